@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.25)
+project(forkd VERSION 0.1.0 LANGUAGES CXX ASM)
+
+option(FORKD_WERROR "Treat compiler warnings as errors" OFF)
+option(FORKD_TESTS "Build the tests" ON)
+
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+
+foreach(part base proto snapshot vmm guest-init pool client forkd tools bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+
+if(FORKD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

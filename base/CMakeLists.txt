@@ -1,0 +1,16 @@
+add_library(forkd_base STATIC
+  child.cc
+  error.cc
+  fd.cc
+  file.cc
+  frame.cc
+  install_paths.cc
+  mapping.cc
+  packet_socket.cc
+  random.cc
+  text.cc
+  units.cc
+  unix_socket.cc)
+target_include_directories(forkd_base PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_definitions(forkd_base PUBLIC FORKD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(forkd_base PUBLIC Threads::Threads)

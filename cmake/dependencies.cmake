@@ -1,0 +1,11 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(Boost 1.81 REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(CLI11 REQUIRED)
+
+# These are linked by name, so that a static program gets the archive and any other the shared library.
+foreach(library protobuf-lite libzstd libxxhash liburing libseccomp)
+  pkg_check_modules(found_${library} REQUIRED ${library})
+endforeach()

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/units.h"
+
+// Numbers that both ends of a protocol agree on.
+namespace forkd {
+
+constexpr uint32_t api_version = 1;
+constexpr uint32_t agent_protocol_version = 1;
+constexpr uint32_t vmm_protocol_version = 1;
+
+// The one vsock port on which the host listens.
+constexpr uint32_t agent_vsock_port = 1;
+constexpr size_t max_agent_message_bytes = 128 * kib;
+constexpr size_t max_vmm_message_bytes = 96 * kib;
+
+// The most that one Data message carries.
+constexpr size_t max_data_bytes = 60 * kib;
+// How many bytes of Data a sender may have on one stream that no Credit has paid back.
+constexpr size_t stream_window_bytes = 256 * kib;
+
+constexpr uint32_t max_vcpus = 16;
+constexpr uint64_t min_memory_bytes = 128 * mib;
+constexpr uint64_t max_memory_bytes = 32 * gib;
+constexpr uint64_t max_disk_bytes = 1024 * gib;
+
+// Where every VMM maps its guest's memory, as one range without the guest's hole at 3 GiB. It lies far from
+// the heap, the stack and the kernel's choices for mmap.
+constexpr uint64_t guest_memory_host_address = uint64_t{1} << 45;
+
+}  // namespace forkd
