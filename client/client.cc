@@ -1,0 +1,225 @@
+#include "client/client.h"
+
+#include "base/error.h"
+
+namespace forkd::client {
+namespace {
+
+using proto::Reply;
+using proto::Request;
+
+// Merges a call's replies, which joins the parts of a list.
+Reply gather(Connection& connection, uint64_t id, Reply::BodyCase expected) {
+  Reply whole = connection.receive(id);
+  while (!whole.last()) whole.MergeFrom(connection.receive(id));
+  throw_if_error(whole);
+  if (whole.body_case() != expected) {
+    fail(ErrorCode::unsupported, "the daemon sent a reply of an unexpected kind; use a client of its version");
+  }
+  return whole;
+}
+
+template <typename Message>
+std::vector<Message> to_vector(const google::protobuf::RepeatedPtrField<Message>& messages) {
+  return {messages.begin(), messages.end()};
+}
+
+}  // namespace
+
+proto::Command make_command(const std::vector<std::string>& argv) {
+  proto::Command command;
+  command.mutable_argv()->Add(argv.begin(), argv.end());
+  return command;
+}
+
+Reply Client::call(Request request, Reply::BodyCase expected) {
+  return gather(connection_, connection_.start(std::move(request)), expected);
+}
+
+proto::Status Client::status() {
+  Request request;
+  request.mutable_status();
+  return call(std::move(request), Reply::kStatus).status();
+}
+
+proto::Sandbox Client::create(const std::string& snapshot, const proto::SandboxOptions& options) {
+  Request request;
+  request.mutable_create()->set_snapshot(snapshot);
+  *request.mutable_create()->mutable_options() = options;
+  return std::move(*call(std::move(request), Reply::kSandbox).mutable_sandbox());
+}
+
+proto::Sandbox Client::boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload) {
+  Request request;
+  *request.mutable_boot() = boot;
+  const uint64_t id = connection_.start(std::move(request));
+  const auto send = [&](proto::BootPart part) {
+    Request next;
+    next.set_id(id);
+    *next.mutable_boot_part() = std::move(part);
+    connection_.send(next);
+  };
+
+  bool ended = false;
+  try {
+    upload([&](proto::BootPart part) {
+      // A refusal should not have to wait for gigabytes that the daemon will drop.
+      connection_.read_available();
+      if (const auto early = connection_.take(id)) {
+        ended = early->last();
+        throw_if_error(*early);
+        fail(ErrorCode::internal, "the daemon answered before it had the whole image");
+      }
+      send(std::move(part));
+    });
+  } catch (...) {
+    if (!ended) connection_.abandon(id);
+    throw;
+  }
+  proto::BootPart closing;
+  closing.set_end(true);
+  send(closing);
+  return gather(connection_, id, Reply::kSandbox).sandbox();
+}
+
+std::vector<proto::Sandbox> Client::list_sandboxes(const std::map<std::string, std::string>& labels) {
+  Request request;
+  request.mutable_list_sandboxes()->mutable_labels()->insert(labels.begin(), labels.end());
+  return to_vector(call(std::move(request), Reply::kSandboxes).sandboxes().sandboxes());
+}
+
+proto::Sandbox Client::inspect(const std::string& sandbox) {
+  Request request;
+  request.mutable_inspect()->set_id(sandbox);
+  return call(std::move(request), Reply::kSandbox).sandbox();
+}
+
+void Client::remove(const std::string& sandbox) {
+  Request request;
+  request.mutable_remove()->set_id(sandbox);
+  call(std::move(request), Reply::kDone);
+}
+
+std::string Client::logs(const std::string& sandbox) {
+  Request request;
+  request.mutable_logs()->set_id(sandbox);
+  return call(std::move(request), Reply::kConsole).console().text();
+}
+
+proto::Snapshot Client::commit(const proto::CommitRequest& commit) {
+  Request request;
+  *request.mutable_commit() = commit;
+  return call(std::move(request), Reply::kSnapshot).snapshot();
+}
+
+proto::Snapshot Client::commit(const std::string& sandbox, const std::string& name) {
+  proto::CommitRequest request;
+  request.set_sandbox(sandbox);
+  request.set_name(name);
+  return commit(request);
+}
+
+std::vector<proto::Sandbox> Client::branch(const std::string& sandbox, uint32_t count,
+                                           const proto::SandboxOptions& options) {
+  Request request;
+  request.mutable_branch()->set_sandbox(sandbox);
+  request.mutable_branch()->set_count(count);
+  *request.mutable_branch()->mutable_options() = options;
+  return to_vector(call(std::move(request), Reply::kSandboxes).sandboxes().sandboxes());
+}
+
+proto::Sandbox Client::pause(const std::string& sandbox) {
+  Request request;
+  request.mutable_pause()->set_id(sandbox);
+  return call(std::move(request), Reply::kSandbox).sandbox();
+}
+
+proto::Sandbox Client::resume(const std::string& sandbox) {
+  Request request;
+  request.mutable_resume()->set_id(sandbox);
+  return call(std::move(request), Reply::kSandbox).sandbox();
+}
+
+proto::Exit Client::exec(const std::string& sandbox, const proto::Command& command, const ExecStreams& streams) {
+  proto::ExecRequest request;
+  request.set_sandbox(sandbox);
+  *request.mutable_command() = command;
+  return client::exec(connection_, std::move(request), streams);
+}
+
+RunResult Client::run(const std::string& sandbox, const std::vector<std::string>& argv,
+                      std::optional<std::string_view> input) {
+  return run_command(sandbox, make_command(argv), input);
+}
+
+RunResult Client::run_command(const std::string& sandbox, const proto::Command& command,
+                              std::optional<std::string_view> input) {
+  RunResult result;
+  ExecStreams streams;
+  if (input) streams.in = *input;
+  streams.out = [&](std::string_view bytes) { result.out += bytes; };
+  streams.err = [&](std::string_view bytes) { result.err += bytes; };
+  const proto::Exit exit = exec(sandbox, command, streams);
+  result.status = static_cast<int>(exit.status());
+  result.timed_out = exit.timed_out();
+  return result;
+}
+
+std::vector<proto::Snapshot> Client::list_snapshots() {
+  Request request;
+  request.mutable_list_snapshots();
+  return to_vector(call(std::move(request), Reply::kSnapshots).snapshots().snapshots());
+}
+
+proto::Snapshot Client::inspect_snapshot(const std::string& snapshot) {
+  Request request;
+  request.mutable_inspect_snapshot()->set_name(snapshot);
+  return call(std::move(request), Reply::kSnapshot).snapshot();
+}
+
+void Client::remove_snapshot(const std::string& snapshot) {
+  Request request;
+  request.mutable_remove_snapshot()->set_name(snapshot);
+  call(std::move(request), Reply::kDone);
+}
+
+void Client::verify_snapshot(const std::string& snapshot) {
+  Request request;
+  request.mutable_verify_snapshot()->set_name(snapshot);
+  call(std::move(request), Reply::kDone);
+}
+
+proto::Snapshot Client::tag_snapshot(const std::string& snapshot, const std::string& name) {
+  Request request;
+  request.mutable_tag_snapshot()->set_snapshot(snapshot);
+  request.mutable_tag_snapshot()->set_name(name);
+  return call(std::move(request), Reply::kSnapshot).snapshot();
+}
+
+proto::Collected Client::collect_garbage() {
+  Request request;
+  request.mutable_collect_garbage();
+  return call(std::move(request), Reply::kCollected).collected();
+}
+
+proto::Pool Client::set_pool(const std::string& snapshot, uint32_t min, uint32_t max) {
+  Request request;
+  request.mutable_set_pool()->set_snapshot(snapshot);
+  request.mutable_set_pool()->set_min(min);
+  request.mutable_set_pool()->set_max(max);
+  return call(std::move(request), Reply::kPool).pool();
+}
+
+std::vector<proto::Pool> Client::list_pools() {
+  Request request;
+  request.mutable_list_pools();
+  return to_vector(call(std::move(request), Reply::kPools).pools().pools());
+}
+
+void Client::remove_pool(const std::string& snapshot) {
+  Request request;
+  request.mutable_remove_pool()->set_name(snapshot);
+  call(std::move(request), Reply::kDone);
+}
+
+}  // namespace forkd::client

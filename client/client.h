@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/connection.h"
+#include "client/exec.h"
+
+namespace forkd::client {
+
+proto::Command make_command(const std::vector<std::string>& argv);
+
+struct RunResult {
+  int status = 0;
+  std::string out;
+  std::string err;
+  bool timed_out = false;
+};
+
+// The daemon's API as blocking calls on one connection. Failures are thrown as forkd::Error, with the daemon's
+// code and message. proto/api.proto describes each call. A Client belongs to one thread at a time.
+class Client {
+ public:
+  explicit Client(const std::string& socket_path) : connection_(socket_path) {}
+  explicit Client(Fd socket) : connection_(std::move(socket)) {}
+
+  // For pipelining. Its calls and those below can be mixed.
+  Connection& connection() { return connection_; }
+
+  proto::Status status();
+
+  proto::Sandbox create(const std::string& snapshot, const proto::SandboxOptions& options = {});
+  // `upload` passes each part to the function that it is given. The closing part is added here.
+  using SendPart = std::function<void(proto::BootPart)>;
+  proto::Sandbox boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload);
+  std::vector<proto::Sandbox> list_sandboxes(const std::map<std::string, std::string>& labels = {});
+  proto::Sandbox inspect(const std::string& sandbox);
+  void remove(const std::string& sandbox);
+  // The guest chose these bytes.
+  std::string logs(const std::string& sandbox);
+  proto::Snapshot commit(const proto::CommitRequest& commit);
+  proto::Snapshot commit(const std::string& sandbox, const std::string& name);
+  std::vector<proto::Sandbox> branch(const std::string& sandbox, uint32_t count = 1,
+                                     const proto::SandboxOptions& options = {});
+  proto::Sandbox pause(const std::string& sandbox);
+  proto::Sandbox resume(const std::string& sandbox);
+
+  proto::Exit exec(const std::string& sandbox, const proto::Command& command, const ExecStreams& streams = {});
+  // These gather all output in memory.
+  RunResult run(const std::string& sandbox, const std::vector<std::string>& argv,
+                std::optional<std::string_view> input = std::nullopt);
+  RunResult run_command(const std::string& sandbox, const proto::Command& command,
+                        std::optional<std::string_view> input = std::nullopt);
+
+  std::vector<proto::Snapshot> list_snapshots();
+  proto::Snapshot inspect_snapshot(const std::string& snapshot);
+  void remove_snapshot(const std::string& snapshot);
+  void verify_snapshot(const std::string& snapshot);
+  proto::Snapshot tag_snapshot(const std::string& snapshot, const std::string& name);
+  proto::Collected collect_garbage();
+
+  proto::Pool set_pool(const std::string& snapshot, uint32_t min, uint32_t max = 0);
+  std::vector<proto::Pool> list_pools();
+  void remove_pool(const std::string& snapshot);
+
+ private:
+  proto::Reply call(proto::Request request, proto::Reply::BodyCase expected);
+
+  Connection connection_;
+};
+
+}  // namespace forkd::client
