@@ -1,0 +1,3 @@
+add_library(forkd_snapshot_store STATIC
+  snapshot_name.cc)
+target_link_libraries(forkd_snapshot_store PUBLIC forkd_snapshot_format forkd_proto PRIVATE uring)

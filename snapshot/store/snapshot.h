@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "base/locked.h"
+#include "proto/snapshot.pb.h"
+#include "snapshot/format/index.h"
+#include "snapshot/store/regions.h"
+
+namespace forkd::snapshot {
+
+struct Record;
+struct OpenLayer;
+
+// A snapshot that is open: its indices are checked and in memory. Immutable, and so safe on any thread. Its files
+// stay while a reference to it does, and dropping the last reference waits for no disk.
+class Snapshot {
+ public:
+  // Store and SnapshotWriter make these.
+  Snapshot(std::shared_ptr<const Record> record, std::shared_ptr<const Snapshot> root);
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
+  ~Snapshot();
+
+  const std::string& id() const;
+  const std::string& parent_id() const;
+  const proto::SnapshotDescription& description() const;
+  bool has_memory() const { return !description().machine_state().empty(); }
+
+  // For a VMM's DiskReader: the sealed disk index, then the disk's layers. All are read-only.
+  std::span<const int> disk_descriptors() const { return disk_descriptors_; }
+
+  // The rest serves the store and the page server.
+
+  // The oldest ancestor with memory, whose cache this snapshot's clones share. Null if there is none.
+  const std::shared_ptr<const Snapshot>& root() const { return root_; }
+  const std::vector<Region>& regions() const { return regions_; }
+  const Index& index(Space space) const { return part(space).index; }
+  const std::vector<std::shared_ptr<const OpenLayer>>& layers(Space space) const { return part(space).layers; }
+  const std::shared_ptr<const Record>& record() const { return record_; }
+  // Runs on the thread that drops the last reference.
+  void on_close(std::function<void()> callback) const;
+
+ private:
+  struct Part {
+    std::string index_bytes;
+    Index index;
+    std::vector<std::shared_ptr<const OpenLayer>> layers;
+  };
+
+  const Part& part(Space space) const { return parts_[static_cast<size_t>(space)]; }
+  void open_part(Space space);
+
+  std::shared_ptr<const Record> record_;
+  std::shared_ptr<const Snapshot> root_;
+  std::array<Part, 2> parts_;
+  std::vector<Region> regions_;
+  Fd sealed_disk_index_;
+  std::vector<int> disk_descriptors_;
+  mutable Locked<std::vector<std::function<void()>>> on_close_;
+};
+
+}  // namespace forkd::snapshot

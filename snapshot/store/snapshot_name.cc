@@ -1,0 +1,47 @@
+#include "snapshot/store/snapshot_name.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "snapshot/format/index.h"
+
+namespace forkd::snapshot {
+namespace {
+
+constexpr size_t max_name_part_length = 64;
+
+bool is_letter_or_digit(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9');
+}
+
+}  // namespace
+
+bool is_snapshot_id(std::string_view text) {
+  return text.size() == snapshot_id_length && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_name_part(std::string_view text) {
+  return !text.empty() && text.size() <= max_name_part_length && is_letter_or_digit(text.front()) &&
+         std::ranges::all_of(text, [](char c) { return is_letter_or_digit(c) || c == '.' || c == '_' || c == '-'; });
+}
+
+std::optional<std::string> try_canonical_name(std::string_view name) {
+  const size_t colon = name.find(':');
+  const std::string_view stem = name.substr(0, colon);
+  const std::string_view tag = colon == std::string_view::npos ? "latest" : name.substr(colon + 1);
+  if (!is_name_part(stem) || !is_name_part(tag) || is_snapshot_id(stem)) return std::nullopt;
+  return cat(stem, ":", tag);
+}
+
+std::string canonical_name(std::string_view name) {
+  auto canonical = try_canonical_name(name);
+  if (!canonical) {
+    fail(ErrorCode::invalid_argument, "\"", printable(name.substr(0, 3 * max_name_part_length)),
+         "\" cannot name a snapshot: use NAME or NAME:TAG, each of up to ", max_name_part_length,
+         " letters, digits, '.', '_' and '-', starting with a letter or digit, and a NAME that does not look like an "
+         "ID");
+  }
+  return std::move(*canonical);
+}
+
+}  // namespace forkd::snapshot

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "snapshot/store/snapshot.h"
+#include "snapshot/store/snapshot_name.h"
+
+namespace forkd::proto {
+class Snapshot;  // proto/api.pb.h
+}
+
+namespace forkd::snapshot {
+
+class Catalog;
+class DataFolder;
+
+// The snapshots under STATE_DIR/snapshots. Safe on any thread. Calls may wait for the disk unless they say
+// otherwise, and one that waits never holds up one that does not.
+//
+// A snapshot lives while it is named, in a name's history, pinned, the root of a living snapshot, or referenced.
+class Store {
+ public:
+  static constexpr size_t default_history = 2;
+
+  struct Pin {
+    std::string key;
+    std::string snapshot_id;  // For resolve().
+    std::string record;
+    std::string problem;  // If the pin itself is damaged. Then only `key` is set.
+  };
+  struct Collected {
+    uint32_t files = 0;
+    uint64_t bytes = 0;
+  };
+
+  // Removes what a crash left. Damaged snapshots do not make it fail; a second Store on the folder does.
+  // Each name keeps `history` of its earlier snapshots.
+  explicit Store(const std::string& state_dir, size_t history = default_history);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  ~Store();
+
+  // Takes NAME, NAME:TAG or an ID. Never null: throws not_found, invalid_argument, damaged or unsupported.
+  std::shared_ptr<const Snapshot> resolve(std::string_view name_or_id);
+  // Never waits and never throws. Null if it takes resolve() to find the snapshot or the error.
+  std::shared_ptr<const Snapshot> find_open(std::string_view name_or_id) const;
+
+  // Neither waits. Both cover damaged snapshots, with `problem` set. Those that are only pinned or in use are not
+  // listed; those in a name's history are, without the name.
+  std::vector<proto::Snapshot> list() const;
+  proto::Snapshot inspect(std::string_view name_or_id) const;
+
+  // Makes the snapshot durable, and then points the name at it atomically.
+  void tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name);
+  // Points the name at its previous snapshot, and forgets the current one.
+  std::shared_ptr<const Snapshot> rollback(std::string_view name);
+  // Removes a name with its history. Given an ID, removes all of its names and takes it out of every history.
+  void remove(std::string_view name_or_id);
+
+  // Like a name, but not listed, without history, and with a record of the caller's. A key is spelled like a tag.
+  void pin(std::string_view key, const std::shared_ptr<const Snapshot>& snapshot, std::string_view record);
+  // Does nothing if there is no such pin.
+  void unpin(std::string_view key);
+  // Does not wait.
+  std::vector<Pin> pins() const;
+
+  // Reads and checks every byte of the snapshot's files. Throws the first damage.
+  void verify(std::string_view name_or_id);
+
+  // Waits for the removals that are under way, then removes and counts the files that nothing needs.
+  Collected collect_garbage();
+
+ private:
+  friend class SnapshotWriter;
+
+  std::shared_ptr<const Snapshot> open(const std::shared_ptr<const Record>& record);
+
+  std::shared_ptr<DataFolder> folder_;
+  std::unique_ptr<Catalog> catalog_;
+};
+
+}  // namespace forkd::snapshot
