@@ -17,6 +17,9 @@ constexpr uint32_t agent_vsock_port = 1;
 constexpr size_t max_agent_message_bytes = 128 * kib;
 constexpr size_t max_vmm_message_bytes = 96 * kib;
 
+// Enough to key the guest kernel's generator by itself.
+constexpr size_t min_renew_entropy_bytes = 32;
+
 // The most that one Data message carries.
 constexpr size_t max_data_bytes = 60 * kib;
 // How many bytes of Data a sender may have on one stream that no Credit has paid back.

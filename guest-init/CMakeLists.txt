@@ -1,0 +1,23 @@
+# The agent, which needs only a socket. Nothing in it changes the machine that it runs on.
+add_library(forkd_agent STATIC
+  account.cc
+  agent.cc
+  command_stdio.cc
+  command_stream.cc
+  console.cc
+  event_loop.cc
+  freezer.cc
+  host_link.cc
+  hosts_file.cc
+  input_queue.cc
+  launch.cc
+  module_index.cc
+  output_tail.cc
+  reaper.cc
+  stream.cc)
+target_link_libraries(forkd_agent PUBLIC forkd_proto)
+
+add_executable(forkd-init cgroup_workload.cc main.cc modules.cc renewal.cc root_tree.cc)
+target_link_libraries(forkd-init PRIVATE forkd_agent)
+# The whole file stays in the memory of every guest.
+target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections $<$<CONFIG:Release>:-s>)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace forkd::guest {
+
+struct Account {
+  uid_t uid = 0;
+  gid_t gid = 0;
+  std::vector<gid_t> groups;  // Starts with `gid`.
+  std::string home;
+};
+
+// Resolves NAME or UID, with an optional :GROUP, against the texts of /etc/passwd and /etc/group. Empty means root.
+// A number needs no entry, and neither does root. A user's other groups apply only if no group is named.
+Account resolve_account(std::string_view user, std::string_view passwd_text, std::string_view group_text);
+
+}  // namespace forkd::guest

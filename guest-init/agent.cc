@@ -1,0 +1,125 @@
+#include "guest-init/agent.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "guest-init/command_stream.h"
+#include "guest-init/console.h"
+#include "guest-init/freezer.h"
+#include "guest-init/hosts_file.h"
+
+namespace forkd::guest {
+namespace {
+
+class Agent {
+ public:
+  Agent(Fd socket, Workload& workload, ClonedState& cloned_state, Clock::duration freeze_limit)
+      : workload_(workload),
+        cloned_state_(cloned_state),
+        link_(std::move(socket)),
+        link_watch_(loop_, Watch::For::reading, [this] { on_readable(); }),
+        freezer_(loop_, link_, workload, freeze_limit) {
+    link_watch_.start(link_.socket());
+  }
+
+  void run() {
+    proto::GuestMessage hello;
+    hello.mutable_hello()->set_protocol_version(agent_protocol_version);
+    link_.send(0, hello);
+
+    while (!link_.closed()) {
+      try {
+        loop_.run_once();
+      } catch (const std::exception& exception) {
+        // The end of PID 1 would be the end of the guest.
+        log_line(exception.what());
+      }
+      streams_.destroy_retired();
+    }
+  }
+
+ private:
+  void on_readable() {
+    proto::HostMessage message;
+    if (!link_.receive(message)) return;
+    // A clone's stream numbers have nothing to do with those that it inherits.
+    if (!message.has_renew() && streams_.deliver(message)) return;
+    try {
+      serve(message);
+    } catch (const std::exception& exception) {
+      link_.send_error(message.stream(), exception);
+    }
+  }
+
+  void serve(const proto::HostMessage& message) {
+    const uint64_t stream = message.stream();
+    switch (message.body_case()) {
+      case proto::HostMessage::kRenew:
+        renew(message.renew());
+        link_.send_done(stream);
+        break;
+      case proto::HostMessage::kFreeze:
+        freezer_.freeze(stream);
+        break;
+      case proto::HostMessage::kThaw:
+        cloned_state_.set_clock(message.thaw().unix_time_ns());
+        freezer_.thaw();
+        link_.send_done(stream);
+        break;
+      case proto::HostMessage::kExec:
+        streams_.add(std::make_unique<CommandStream>(
+            CommandStream::Services{loop_, streams_, reaper_, workload_, null_device_.get()}, stream, message.exec()));
+        break;
+      case proto::HostMessage::kCancel:
+        freezer_.cancel(stream);
+        break;
+      case proto::HostMessage::kData:
+      case proto::HostMessage::kCredit:
+      case proto::HostMessage::kSignal:
+      case proto::HostMessage::kResize:
+        // For a stream that has ended.
+        break;
+      case proto::HostMessage::BODY_NOT_SET:
+        fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
+    }
+  }
+
+  // All that makes a clone its own machine. If a step fails, the workload stays frozen.
+  void renew(const proto::Renew& request) {
+    if (request.entropy().size() < min_renew_entropy_bytes) {
+      fail(ErrorCode::invalid_argument, "a renewal needs at least ", min_renew_entropy_bytes, " bytes of entropy");
+    }
+    if (!request.keep_identity()) validate_hostname(request.hostname());
+
+    streams_.forget_all();
+    freezer_.forget();
+    // First, because the identity is drawn from it.
+    cloned_state_.reseed(request.entropy());
+    cloned_state_.set_clock(request.unix_time_ns());
+    if (!request.keep_identity()) cloned_state_.replace_identity(request.hostname());
+    if (!request.stay_frozen()) freezer_.thaw();
+  }
+
+  Workload& workload_;
+  ClonedState& cloned_state_;
+  // Held, so that commands still start after one of them has removed it.
+  Fd null_device_ = open_file("/dev/null", O_RDWR);
+  EventLoop loop_;
+  HostLink link_;
+  Watch link_watch_;
+  Freezer freezer_;
+  Reaper reaper_{loop_};
+  StreamTable streams_{link_};
+};
+
+}  // namespace
+
+void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, std::chrono::milliseconds freeze_limit) {
+  if (std::signal(SIGPIPE, SIG_IGN) == SIG_ERR) fail_errno(errno, "ignore SIGPIPE");
+  Agent(std::move(socket), workload, cloned_state, freeze_limit).run();
+}
+
+}  // namespace forkd::guest

@@ -1,0 +1,134 @@
+#include "guest-init/cgroup_workload.h"
+
+#include <fcntl.h>
+#include <linux/sched.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/units.h"
+#include "guest-init/fields.h"
+#include "guest-init/root_tree.h"
+
+namespace forkd::guest {
+namespace {
+
+constexpr const char* cgroup_root = "/sys/fs/cgroup";
+constexpr unsigned long cgroup_mount_flags = MS_NOSUID | MS_NODEV | MS_NOEXEC;
+
+std::string workload_file(std::string_view name) {
+  return cat(cgroup_root, "/workload/", name);
+}
+
+// The cpu controller also makes the whole workload one competitor of the agent's, however many processes it has.
+void enable_controllers() {
+  const std::string available = read_file(cat(cgroup_root, "/cgroup.controllers"));
+  std::string_view rest = available;
+  for (std::string_view names = take_field(rest, '\n'); !names.empty();) {
+    write_file(cat(cgroup_root, "/cgroup.subtree_control"), cat("+", take_field(names, ' ')));
+  }
+}
+
+// Makes the workload run out before the machine does. A kernel that has no memory and nothing left to kill, as when
+// files fill a tmpfs, panics.
+void limit_workload() {
+  const auto set_limit = [](std::string_view name, uint64_t value) {
+    const std::string path = workload_file(name);
+    if (::access(path.c_str(), F_OK) == 0) write_file(path, cat(value));
+  };
+  struct sysinfo memory{};
+  check(::sysinfo(&memory), "measure free memory");
+  const uint64_t free_bytes = uint64_t{memory.freeram} * memory.mem_unit;
+  const uint64_t reserve_bytes = std::min(8 * mib + free_bytes / 32, free_bytes / 2);
+  set_limit("memory.max", free_bytes - reserve_bytes);
+
+  const uint64_t max_tasks = std::min(std::stoull(read_file("/proc/sys/kernel/threads-max")),
+                                      std::stoull(read_file("/proc/sys/kernel/pid_max")));
+  set_limit("pids.max", max_tasks - max_tasks / 4);
+}
+
+// A cgroup namespace is rooted where its maker is, and a mount shows the namespace of its maker. So the agent steps
+// into the workload for a moment.
+Fd mount_workload_as_root() {
+  const Fd own_namespace = open_file("/proc/self/ns/cgroup", O_RDONLY);
+  const Fd own_cgroup = open_file(cat(cgroup_root, "/cgroup.procs"), O_WRONLY);
+  write_file(workload_file("cgroup.procs"), "0");
+  check(::unshare(CLONE_NEWCGROUP), "create a cgroup namespace");
+  Fd made = open_file("/proc/self/ns/cgroup", O_RDONLY);
+  check(::umount2(cgroup_root, MNT_DETACH), "unmount ", cgroup_root);
+  mount_filesystem("cgroup2", cgroup_root, cgroup_mount_flags, nullptr);
+  check(::setns(own_namespace.get(), CLONE_NEWCGROUP), "leave the workload's cgroup namespace");
+  write_all(own_cgroup.get(), bytes_of("0"), "the root's cgroup.procs");
+  return made;
+}
+
+// Unlike a move after the fork, this takes no global lock and waits for no RCU grace period.
+pid_t fork_into(int cgroup) {
+  clone_args arguments{.flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = static_cast<uint64_t>(cgroup)};
+  return static_cast<pid_t>(::syscall(SYS_clone3, &arguments, sizeof arguments));
+}
+
+}  // namespace
+
+CgroupWorkload::CgroupWorkload() {
+  // With nsdelegate, commands can neither change /workload's own settings nor move the agent into it.
+  mount_filesystem("cgroup2", cgroup_root, cgroup_mount_flags, "nsdelegate");
+  enable_controllers();
+  check(::mkdir(workload_file("").c_str(), 0755), "create the workload's cgroup");
+  limit_workload();
+  folder_ = open_file(workload_file(""), O_RDONLY | O_DIRECTORY);
+  freeze_ = open_file(workload_file("cgroup.freeze"), O_WRONLY);
+  events_ = open_file(workload_file("cgroup.events"), O_RDONLY);
+  namespace_ = mount_workload_as_root();
+  make_leaf();
+}
+
+void CgroupWorkload::make_leaf() {
+  std::string name = "commands";
+  for (int number = 2; ::mkdirat(folder_.get(), name.c_str(), 0755) < 0; ++number) {
+    if (errno != EEXIST) fail_errno(errno, "create a cgroup for commands");
+    name = cat("commands-", number);
+  }
+  leaf_ =
+      Fd(check(::openat(folder_.get(), name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "open the cgroup ", name));
+}
+
+pid_t CgroupWorkload::fork() {
+  pid_t pid = fork_into(leaf_.get());
+  if (pid < 0 && errno != EAGAIN && errno != ENOMEM) {
+    // A command has removed the leaf, or made it an inner node, which can hold no process.
+    make_leaf();
+    pid = fork_into(leaf_.get());
+  }
+  if (pid < 0 && errno == EAGAIN) {
+    fail(ErrorCode::exhausted, "cannot start a command, because the sandbox has as many processes as it can hold");
+  }
+  return check(pid, "start a process");
+}
+
+void CgroupWorkload::confine() {
+  check(::setns(namespace_.get(), CLONE_NEWCGROUP), "enter the workload's cgroup namespace");
+}
+
+void CgroupWorkload::set_frozen(bool frozen) {
+  if (frozen == frozen_) return;
+  write_at(freeze_.get(), bytes_of(frozen ? "1" : "0"), 0, "cgroup.freeze");
+  frozen_ = frozen;
+}
+
+bool CgroupWorkload::all_frozen() {
+  std::array<char, 128> text{};
+  const size_t size = check(::pread(events_.get(), text.data(), text.size(), 0), "read cgroup.events");
+  return std::string_view(text.data(), size).find("frozen 1") != std::string_view::npos;
+}
+
+}  // namespace forkd::guest

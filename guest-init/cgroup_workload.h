@@ -1,0 +1,37 @@
+#pragma once
+
+#include "base/fd.h"
+#include "guest-init/machine.h"
+
+namespace forkd::guest {
+
+// The workload as a cgroup:
+//
+//   /                    the agent
+//   /workload            frozen and limited as a whole, and all that commands see at /sys/fs/cgroup
+//   /workload/commands   where commands start
+//
+// /workload is the root of the commands' cgroup namespace. Whatever cgroups a container runtime makes therefore lie
+// below it, and since it holds no process itself, the runtime can enable controllers for them.
+class CgroupWorkload final : public Workload {
+ public:
+  // Mounts /sys/fs/cgroup.
+  CgroupWorkload();
+
+  pid_t fork() override;
+  void confine() override;
+  void set_frozen(bool frozen) override;
+  bool all_frozen() override;
+
+ private:
+  void make_leaf();
+
+  Fd folder_;
+  Fd freeze_;
+  Fd events_;
+  Fd namespace_;
+  Fd leaf_;
+  bool frozen_ = false;
+};
+
+}  // namespace forkd::guest

@@ -1,0 +1,218 @@
+#include "guest-init/command_stream.h"
+
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/error.h"
+
+namespace forkd::guest {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long Exit waits for output if the command has ended but others still hold its streams. That lets the `tee` of
+// `exec > >(tee log)` finish, without waiting for a server that was left running.
+constexpr auto straggler_time = 100ms;
+
+// A terminal cannot tell how much it holds. This is well above what it can.
+constexpr size_t max_terminal_backlog_bytes = 128 * kib;
+
+// Keeps a deadline within the clock's range.
+constexpr uint64_t max_timeout_ms = std::chrono::milliseconds(std::chrono::years(100)).count();
+
+constexpr uint32_t signal_status_base = 128;
+
+}  // namespace
+
+CommandStream::CommandStream(const Services& services, uint64_t number, const proto::Command& command)
+    : CommandStream(services, number, command, open_stdio(command)) {
+  // Here, unlike in the other constructor, an exception runs the destructor, which kills the child.
+  reaper_.expect(launch_.pid, [this](int status) {
+    wait_status_ = status;
+    guarded([this] { on_exit(); })();
+  });
+  launch_watch_.start(launch_.report.get());
+  if (command.timeout_ms() > 0)
+    timeout_.start(std::chrono::milliseconds(std::min(command.timeout_ms(), max_timeout_ms)));
+}
+
+CommandStream::CommandStream(const Services& services, uint64_t number, const proto::Command& command, Stdio stdio)
+    : Stream(services.streams, number),
+      reaper_(services.reaper),
+      detached_(command.detach()),
+      has_terminal_(command.has_terminal()),
+      input_(services.loop, std::move(stdio.ours.input), guarded([this] { flush_input(); })),
+      outputs_{{{proto::Data::STDOUT, std::move(stdio.ours.output),
+                 Watch(services.loop, Watch::For::reading, guarded([this] { read_output(outputs_[0]); }))},
+                {proto::Data::STDERR, std::move(stdio.ours.errors),
+                 Watch(services.loop, Watch::For::reading, guarded([this] { read_output(outputs_[1]); }))}}},
+      launch_watch_(services.loop, Watch::For::reading, guarded([this] { on_launch_report(); })),
+      timeout_(services.loop, guarded([this] { on_timeout(); })),
+      stragglers_(services.loop, guarded([this] { on_stragglers_due(); })) {
+  const int input = stdio.theirs.input ? stdio.theirs.input.get() : services.null_device;
+  launch_ = launch(command, {input, stdio.theirs.output.get(), stdio.theirs.errors.get()}, services.workload);
+  if (has_terminal_) terminal_slave_ = std::move(stdio.theirs.input);
+}
+
+CommandStream::~CommandStream() {
+  if (wait_status_) return;
+  signal_group(SIGKILL);
+  reaper_.forget(launch_.pid);
+}
+
+void CommandStream::on_message(const proto::HostMessage& message) {
+  switch (message.body_case()) {
+    case proto::HostMessage::kData:
+      on_input(message.data());
+      break;
+    case proto::HostMessage::kSignal:
+      if (message.signal().number() >= NSIG) {
+        fail(ErrorCode::invalid_argument, "there is no signal ", message.signal().number());
+      }
+      signal_group(static_cast<int>(message.signal().number()));
+      break;
+    case proto::HostMessage::kResize:
+      if (has_terminal_ && outputs_[0].source) resize_terminal(outputs_[0].source.get(), message.resize());
+      break;
+    case proto::HostMessage::BODY_NOT_SET:
+      break;
+    default:
+      fail(ErrorCode::conflict, "received a request on the stream of a running command");
+  }
+}
+
+void CommandStream::on_abort() {
+  if (!detached_) signal_group(SIGKILL);
+  input_.close();
+  advance();
+}
+
+void CommandStream::on_forgotten() {
+  // Input stays open: an end here would pass half of the parent's input off as the whole.
+  detached_ = true;
+  advance();
+}
+
+void CommandStream::on_launch_report() {
+  launch_watch_.stop();
+  const Fd report_pipe = std::move(launch_.report);
+  const LaunchReport report = read_launch_report(report_pipe.get());
+  if (report.exit_status != 0) {
+    send_data(outputs_[has_terminal_ ? 0 : 1].channel, report.complaint + (has_terminal_ ? "\r\n" : "\n"));
+    send_exit(report.exit_status, 0);
+  } else {
+    proto::GuestMessage message;
+    message.mutable_started()->set_pid(launch_.pid);
+    message.set_last(detached_);
+    send(message);
+    flush_input();
+  }
+  advance();
+}
+
+void CommandStream::on_input(const proto::Data& data) {
+  input_.push(data.bytes());
+  if (!data.bytes().empty()) input_in_mid_line_ = !data.bytes().ends_with('\n') && !data.bytes().ends_with('\r');
+  if (data.end()) input_.end(terminal_slave_ ? end_of_input_keys(outputs_[0].source.get(), input_in_mid_line_) : "");
+  // No Credit may overtake Started.
+  if (!launch_.report) flush_input();
+}
+
+void CommandStream::on_exit() {
+  timeout_.stop();
+  terminal_slave_.reset();
+  input_.close();
+  if (!launch_.report) flush_input();
+  if (connected()) stragglers_.start(straggler_time);
+  advance();
+}
+
+void CommandStream::on_timeout() {
+  timed_out_ = true;
+  signal_group(SIGKILL);
+}
+
+void CommandStream::on_stragglers_due() {
+  // All that the command itself wrote is among what is buffered now, however slow the reader is.
+  for (Output& output : outputs_) {
+    if (!output.source) continue;
+    int buffered = 0;
+    if (!has_terminal_) check(::ioctl(output.source.get(), FIONREAD, &buffered), "measure a command's output");
+    output.owed_bytes = has_terminal_ ? max_terminal_backlog_bytes : buffered;
+  }
+  advance();
+}
+
+void CommandStream::flush_input() {
+  if (const size_t consumed = input_.flush(); consumed > 0) send_credit(consumed);
+}
+
+void CommandStream::read_output(Output& output) {
+  // Left unwritten, so that short output dirties one page of it.
+  std::array<char, data_chunk_bytes> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  size_t limit = buffer.size();
+  if (connected()) limit = std::min({limit, window_bytes(), output.owed_bytes.value_or(limit)});
+
+  const ssize_t size = ::read(output.source.get(), buffer.data(), limit);
+  if (size > 0) {
+    const std::string_view bytes(buffer.data(), size);
+    if (connected()) {
+      send_data(output.channel, bytes);
+      if (output.owed_bytes) *output.owed_bytes -= size;
+    } else if (detached_) {
+      if (!tail_) tail_.emplace();
+      tail_->append(output.channel, bytes);
+    }
+  } else if (size == 0 || errno != EAGAIN) {
+    // A pipe reports its end with zero, and a terminal with EIO.
+    output.watch.stop();
+    output.source.reset();
+  }
+  advance();
+}
+
+void CommandStream::signal_group(int number) const {
+  // Once the process is reaped, its number can be another's.
+  if (wait_status_) return;
+  // Only a child that has yet to start its session has no group. SIGKILL goes to the process first, so that it
+  // cannot start the session, and children, between the two calls.
+  if (number == SIGKILL) ::kill(launch_.pid, number);
+  if (::kill(-launch_.pid, number) < 0) ::kill(launch_.pid, number);
+}
+
+void CommandStream::send_exit(uint32_t status, uint32_t signal) {
+  proto::GuestMessage message;
+  message.set_last(true);
+  message.mutable_exit()->set_status(status);
+  message.mutable_exit()->set_signal(signal);
+  message.mutable_exit()->set_timed_out(timed_out_ && signal == SIGKILL);
+  send(message);
+}
+
+void CommandStream::advance() {
+  if (launch_.report) return;
+
+  const auto delivered = [](const Output& output) {
+    if (!output.source || output.owed_bytes == 0U) return true;
+    return output.owed_bytes && is_drained(output.source.get());
+  };
+  if (connected() && wait_status_ && std::ranges::all_of(outputs_, delivered)) {
+    const uint32_t signal = WIFSIGNALED(*wait_status_) ? WTERMSIG(*wait_status_) : 0;
+    send_exit(signal != 0 ? signal_status_base + signal : WEXITSTATUS(*wait_status_), signal);
+  }
+
+  for (Output& output : outputs_) {
+    if (output.source && (!connected() || (window_bytes() > 0 && output.owed_bytes != 0U))) {
+      output.watch.start(output.source.get());
+    } else {
+      output.watch.stop();
+    }
+  }
+  if (wait_status_ && !outputs_[0].source && !outputs_[1].source) retire();
+}
+
+}  // namespace forkd::guest

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "guest-init/command_stdio.h"
+#include "guest-init/input_queue.h"
+#include "guest-init/launch.h"
+#include "guest-init/output_tail.h"
+#include "guest-init/reaper.h"
+#include "guest-init/stream.h"
+
+namespace forkd::guest {
+
+// One command. It lives until its process has been reaped and the last holder of its output has closed that, which
+// can be long after the stream's end: a background child's writes must neither block nor raise SIGPIPE.
+class CommandStream final : public Stream {
+ public:
+  struct Services {
+    EventLoop& loop;
+    StreamTable& streams;
+    Reaper& reaper;
+    Workload& workload;
+    int null_device;
+  };
+
+  CommandStream(const Services& services, uint64_t number, const proto::Command& command);
+  ~CommandStream() override;
+
+ private:
+  struct Output {
+    proto::Data::Channel channel;
+    Fd source;
+    Watch watch;
+    // Once the command has ended and its stragglers have had their time: how much more may precede Exit.
+    std::optional<size_t> owed_bytes;
+  };
+
+  CommandStream(const Services& services, uint64_t number, const proto::Command& command, Stdio stdio);
+
+  void on_message(const proto::HostMessage& message) override;
+  void on_credit() override { advance(); }
+  void on_abort() override;
+  void on_forgotten() override;
+
+  void on_launch_report();
+  void on_input(const proto::Data& data);
+  void on_exit();
+  void on_timeout();
+  void on_stragglers_due();
+
+  void flush_input();
+  void read_output(Output& output);
+  void signal_group(int number) const;
+  void send_exit(uint32_t status, uint32_t signal);
+  // Brings the watches in line with the state, and ends the stream and then the object when their time has come.
+  void advance();
+
+  Reaper& reaper_;
+  bool detached_;
+  bool has_terminal_;
+  // Held while the process lives, so that the terminal does not hang up if the process closes and reopens it.
+  Fd terminal_slave_;
+  InputQueue input_;
+  bool input_in_mid_line_ = false;
+  std::array<Output, 2> outputs_;
+  std::optional<OutputTail> tail_;
+
+  Launch launch_;
+  Watch launch_watch_;
+  Timer timeout_;
+  Timer stragglers_;
+  bool timed_out_ = false;
+  std::optional<int> wait_status_;
+};
+
+}  // namespace forkd::guest

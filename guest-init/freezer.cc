@@ -1,0 +1,70 @@
+#include "guest-init/freezer.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace forkd::guest {
+namespace {
+
+// The state is polled, because the kernel holds a notice about cgroup.events back if it sent one in the last 10 ms,
+// as it does whenever the last command ends. Most freezes complete within the first interval.
+constexpr Clock::duration min_poll_interval = std::chrono::microseconds(100);
+constexpr Clock::duration max_poll_interval = std::chrono::milliseconds(10);
+
+}  // namespace
+
+Freezer::Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit)
+    : link_(link), workload_(workload), limit_(limit), timer_(loop, [this] { poll(); }) {}
+
+void Freezer::freeze(uint64_t stream) {
+  overtake();
+  workload_.set_frozen(true);
+  waiting_ = stream;
+  began_ = Clock::now();
+  poll();
+}
+
+void Freezer::thaw() {
+  overtake();
+  workload_.set_frozen(false);
+}
+
+void Freezer::cancel(uint64_t stream) {
+  if (waiting_ != stream) return;
+  forget();
+  thaw();
+}
+
+void Freezer::forget() {
+  waiting_.reset();
+  timer_.stop();
+}
+
+void Freezer::overtake() {
+  if (waiting_) link_.send_error(*waiting_, Error(ErrorCode::cancelled, "a later request overtook the freeze"));
+  forget();
+}
+
+void Freezer::poll() {
+  if (!waiting_) return;
+  const uint64_t stream = *waiting_;
+  try {
+    if (workload_.all_frozen()) {
+      forget();
+      link_.send_done(stream);
+      return;
+    }
+    const Clock::duration waited = Clock::now() - began_;
+    if (waited >= limit_) {
+      fail(ErrorCode::timeout,
+           "cannot freeze the sandbox, because a process is stuck in the kernel: look for state D in `ps`");
+    }
+    timer_.start(std::clamp(waited / 2, min_poll_interval, max_poll_interval));
+  } catch (const std::exception& exception) {
+    cancel(stream);
+    link_.send_error(stream, exception);
+  }
+}
+
+}  // namespace forkd::guest

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "guest-init/event_loop.h"
+#include "guest-init/host_link.h"
+#include "guest-init/machine.h"
+
+namespace forkd::guest {
+
+// Freezes and thaws the workload, and answers Freeze without holding up the loop.
+class Freezer {
+ public:
+  // A freeze that takes longer than `limit` is undone, and answered with TIMEOUT.
+  Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit);
+
+  // Each ends a Freeze that is still unanswered with CANCELLED.
+  void freeze(uint64_t stream);
+  void thaw();
+
+  // Thaws, if this is the stream of an unanswered Freeze.
+  void cancel(uint64_t stream);
+  // Leaves an unanswered Freeze so.
+  void forget();
+
+ private:
+  void poll();
+  void overtake();
+
+  HostLink& link_;
+  Workload& workload_;
+  Clock::duration limit_;
+  Timer timer_;
+  std::optional<uint64_t> waiting_;
+  Clock::time_point began_;
+};
+
+}  // namespace forkd::guest

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <string>
+
+#include "base/fd.h"
+#include "guest-init/machine.h"
+#include "proto/command.pb.h"
+
+// Turns a Command into a process.
+//
+// The agent only forks. All that touches the workload's files, and so might block, happens in the child: looking up
+// the user, entering the folder, finding the program. For the same reason this is no vfork, which would stop the
+// agent for as long as the child is stuck or frozen.
+namespace forkd::guest {
+
+struct Launch {
+  pid_t pid = -1;
+  Fd report;  // Turns readable once the program runs, or has turned out not to.
+};
+
+// `stdio` are descriptors above 2. The child leads a session of its own.
+Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload);
+
+struct LaunchReport {
+  uint8_t exit_status = 0;  // Zero if the program runs, else 126 or 127.
+  std::string complaint;
+};
+
+// Throws what went wrong ahead of the program itself, such as an unknown user.
+LaunchReport read_launch_report(int report);
+
+}  // namespace forkd::guest

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <string_view>
+
+// What the agent asks of the machine around it. These calls are the only ones that take PID 1's privileges.
+namespace forkd::guest {
+
+// All processes but the agent.
+class Workload {
+ public:
+  virtual ~Workload() = default;
+
+  // As fork(2), but the child belongs to the workload from its first instruction.
+  virtual pid_t fork() = 0;
+  // In that child, while it is still root: takes on the workload's view of the machine.
+  virtual void confine() = 0;
+
+  // Freezing takes a while to complete. Thawing does not.
+  virtual void set_frozen(bool frozen) = 0;
+  virtual bool all_frozen() = 0;
+};
+
+// All that would be the same in each clone of a snapshot, and must not be.
+class ClonedState {
+ public:
+  virtual ~ClonedState() = default;
+
+  virtual void reseed(std::string_view entropy) = 0;
+  virtual void set_clock(uint64_t unix_time_ns) = 0;
+  // Sets the host name, and draws a new machine ID and boot ID.
+  virtual void replace_identity(std::string_view hostname) = 0;
+};
+
+}  // namespace forkd::guest

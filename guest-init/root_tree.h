@@ -1,0 +1,25 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+// The guest's tree of mounts, on top of an image that may hold nothing at all.
+namespace forkd::guest {
+
+// A small tmpfs for the agent's files, which stays writable however full the disk and /run are.
+constexpr const char* agent_folder = "/run/forkd";
+
+// Mounts the root disk, empties the initramfs and makes the disk the root.
+void switch_to_root_disk();
+
+// /proc, /sys, /dev, /run and /tmp.
+void mount_system_folders();
+
+void mount_filesystem(const char* type, const std::string& target, unsigned long flags, const char* options);
+
+// In the order of their names. Empty if the folder is missing.
+std::vector<std::string> list_folder(const std::string& path);
+
+}  // namespace forkd::guest
