@@ -1,0 +1,28 @@
+find_package(LibLZMA REQUIRED)
+
+add_library(forkd_kvm_check STATIC kvm_check.cc)
+target_link_libraries(forkd_kvm_check PUBLIC forkd_base)
+
+# What runs on both sides of the emulator.
+add_library(forkd_relay STATIC job.cc link.cc relay.cc signal_queue.cc)
+target_link_libraries(forkd_relay PUBLIC forkd_base)
+
+add_executable(forkd-emulated-init init/main.cc init/ports.cc init/supervisor.cc init/system_setup.cc)
+target_link_libraries(forkd-emulated-init PRIVATE forkd_relay)
+target_link_options(forkd-emulated-init PRIVATE -static -s)
+set_target_properties(forkd-emulated-init PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FORKD_SHARE_DIR})
+
+add_library(forkd_emulated STATIC
+  boot_files.cc
+  daemon_launch.cc
+  emulator.cc
+  file_server.cc
+  host.cc
+  state_folder.cc
+  stream_copier.cc
+  tsc_rate.cc)
+target_link_libraries(forkd_emulated PUBLIC forkd_kvm_check forkd_relay PRIVATE forkd_cpio zstd LibLZMA::LibLZMA)
+add_dependencies(forkd_emulated forkd-emulated-init)
+
+add_executable(forkd-emulated-host main.cc)
+target_link_libraries(forkd-emulated-host PRIVATE forkd_emulated)

@@ -11,7 +11,7 @@ struct DaemonLaunch {
   std::string state_dir;    // Created if missing. The inner daemon's state is a disk image in it.
   std::string socket_path;  // Its folder is created if missing.
   std::vector<std::string> daemon_arguments;
-  std::optional<uint64_t> memory_bytes;  // By default, half of this machine's.
+  std::optional<uint64_t> memory_bytes;  // By default $FORKD_EMULATED_MEMORY, or else half of this machine's.
 };
 
 // Boots the emulated host and runs this same program there, as

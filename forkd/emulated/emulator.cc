@@ -1,0 +1,144 @@
+#include "forkd/emulated/emulator.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/install_paths.h"
+#include "base/units.h"
+#include "forkd/emulated/boot_files.h"
+#include "forkd/emulated/file_server.h"
+#include "forkd/emulated/link.h"
+#include "forkd/emulated/signal_queue.h"
+#include "forkd/emulated/tsc_rate.h"
+
+namespace forkd::emulated {
+namespace {
+
+// The descriptors that QEMU starts with, after the standard three.
+enum QemuDescriptor : uint8_t { qemu_kernel = 3, qemu_initramfs, qemu_relay, qemu_files, qemu_lock };
+
+constexpr size_t console_tail_bytes = 4 * kib;
+
+std::string kernel_command_line(uint32_t tsc_khz, bool verbose) {
+  return cat("console=ttyS0 panic=-1 oops=panic reboot=t", verbose ? "" : " quiet",
+             // Self-tests and hardening that cost seconds here and protect nothing.
+             " mitigations=off cryptomgr.notests no_timer_check init_on_alloc=0 randomize_kstack_offset=off",
+             // That initcall would refine the rate, to a slightly different value each time.
+             " tsc=reliable tsc_early_khz=", tsc_khz, " initcall_blacklist=init_tsc_clocksource");
+}
+
+// In QEMU's options, a comma that is part of a value is doubled.
+std::string option_value(std::string_view text) {
+  std::string value;
+  for (const char letter : text) value.append(letter == ',' ? 2 : 1, letter);
+  return value;
+}
+
+std::vector<std::string> qemu_arguments(uint64_t memory_bytes, const StateFolder* state, bool verbose) {
+  // setpriv has the kernel kill QEMU if we die.
+  std::vector<std::string> all{"setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"};
+  const auto add = [&](const char* option, const auto&... value) { all.insert(all.end(), {option, cat(value...)}); };
+  const auto add_port = [&](int port, int descriptor) {
+    add("-chardev", "socket,id=port", port, ",fd=", descriptor);
+    add("-device", "virtserialport,chardev=port", port, ",nr=", port);
+  };
+
+  add("-display", "none");
+  add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny");
+  // The microvm machine hangs in TSC calibration, and a second processor makes QEMU's SVM hang guests.
+  add("-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram");
+  add("-accel", "tcg,thread=single");
+  add("-smp", "1");
+  add("-cpu", "EPYC,+svm,+npt");
+  add("-object", "memory-backend-ram,id=ram,reserve=off,size=", memory_bytes / mib, "M");
+  add("-kernel", "/proc/self/fd/", int{qemu_kernel});
+  add("-initrd", "/proc/self/fd/", int{qemu_initramfs});
+  add("-append", kernel_command_line(state != nullptr ? state->tsc_khz() : measure_tsc_khz(), verbose));
+  add("-chardev", "stdio,id=console,signal=off");
+  add("-serial", "chardev:console");
+
+  // It is the first virtio device, which gives its ports the names /dev/vport0pN.
+  add("-device", "virtio-serial-pci,max_ports=3,ioeventfd=off");
+  add_port(relay_port, qemu_relay);
+  add_port(files_port, qemu_files);
+  add("-device", "virtio-balloon-pci,free-page-reporting=on");
+  if (state != nullptr) {
+    // By default a full disk pauses the machine, which would look like a hang.
+    add("-drive", "if=none,id=state,format=raw,cache=writeback,discard=unmap,werror=report,file.driver=file,",
+        "file.filename=", option_value(state->disk_path()));
+    add("-device", "virtio-blk-pci,drive=state");
+  }
+  return all;
+}
+
+}  // namespace
+
+Emulator::Emulator(const Job& job, uint64_t memory_bytes, const StateFolder* state, Fd link)
+    : show_console_(std::getenv("FORKD_EMULATED_CONSOLE") != nullptr) {
+  const std::string kernel_dir = shared_file("kernel");
+  const Fd kernel = unpack_kernel(kernel_dir);
+  const Fd initramfs = make_initramfs(kernel_dir, job);
+  const Fd no_input = open_file("/dev/null", O_RDONLY);
+  auto [files, files_in_qemu] = make_stream_pair();
+  Pipe console = make_pipe();
+  console_ = std::move(console.read_end);
+
+  Child::Options options{.descriptors = {{no_input.get(), STDIN_FILENO},
+                                         {console.write_end.get(), STDOUT_FILENO},
+                                         {console.write_end.get(), STDERR_FILENO},
+                                         {kernel.get(), qemu_kernel},
+                                         {initramfs.get(), qemu_initramfs},
+                                         {link.get(), qemu_relay},
+                                         {files_in_qemu.get(), qemu_files}},
+                         .own_process_group = true};
+  // QEMU holds the lock too, so that no other daemon gets the disk while it can still write.
+  if (state != nullptr) options.descriptors.push_back({state->lock(), qemu_lock});
+  qemu_.emplace(qemu_arguments(memory_bytes, state, show_console_), options);
+
+  file_server_ = std::jthread(
+      [this](Fd stream) {
+        block_all_signals();
+        try {
+          FileServer("/").serve(stream.get());
+        } catch (const std::exception& error) {
+          file_server_failure_ = error.what();
+        }
+      },
+      std::move(files));
+}
+
+void Emulator::read_console() {
+  std::array<char, page_bytes> buffer{};
+  const ssize_t count = retry_interrupted([&] { return ::read(console_.get(), buffer.data(), buffer.size()); });
+  if (count <= 0) return console_.reset();
+  const std::string_view text(buffer.data(), static_cast<size_t>(count));
+  if (show_console_) std::fwrite(text.data(), 1, text.size(), stderr);
+  console_tail_ += text;
+  if (console_tail_.size() > console_tail_bytes) console_tail_.erase(0, console_tail_.size() - console_tail_bytes);
+}
+
+std::string Emulator::stop() {
+  // If it is on its way out, let it say why.
+  qemu_->wait_for(std::chrono::seconds(1));
+  qemu_.reset();
+  file_server_.join();
+  while (console_) read_console();
+
+  std::string report;
+  for (std::string_view rest = console_tail_; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    const bool routine = line.find("TCG doesn't support requested feature") != std::string_view::npos;
+    if (!line.empty() && !routine) report += cat("\n  ", printable(line));
+  }
+  return file_server_failure_.empty() ? report : cat(report, "\n  ", file_server_failure_);
+}
+
+}  // namespace forkd::emulated

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "base/child.h"
+#include "base/fd.h"
+#include "forkd/emulated/job.h"
+#include "forkd/emulated/state_folder.h"
+
+namespace forkd::emulated {
+
+// QEMU booting the emulated host, and the thread that serves it this machine's files. QEMU is killed on scope exit,
+// and also if the constructing thread ends.
+class Emulator {
+ public:
+  // `state` may be null. `link` is the emulated host's end of the relay's link.
+  Emulator(const Job& job, uint64_t memory_bytes, const StateFolder* state, Fd link);
+  Emulator(const Emulator&) = delete;
+  Emulator& operator=(const Emulator&) = delete;
+
+  // Readable when there is work for read_console(). Negative once QEMU has gone.
+  int console_fd() const { return console_.get(); }
+  void read_console();
+
+  // Ends QEMU. Returns what it and the kernel last printed, for an error message.
+  std::string stop();
+
+ private:
+  bool show_console_;
+  Fd console_;
+  std::string console_tail_;
+  std::string file_server_failure_;  // Belongs to that thread until it is joined.
+  std::jthread file_server_;
+  std::optional<Child> qemu_;  // Goes before the thread, which ends when QEMU does.
+};
+
+}  // namespace forkd::emulated

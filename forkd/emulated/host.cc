@@ -1,0 +1,165 @@
+#include "forkd/emulated/host.h"
+
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "forkd/emulated/emulator.h"
+#include "forkd/emulated/job.h"
+#include "forkd/emulated/relay.h"
+#include "forkd/emulated/signal_queue.h"
+#include "forkd/emulated/stream_copier.h"
+
+namespace forkd::emulated {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Many times what they take, because a busy machine is no reason to give up.
+constexpr auto boot_limit = 180s;
+constexpr auto stop_limit = 60s;
+
+constexpr auto slow_client_patience = 2s;
+constexpr auto accept_pause = 100ms;
+
+uint64_t choose_memory_bytes(std::optional<uint64_t> wanted) {
+  constexpr uint64_t least = 256 * mib;
+  constexpr uint64_t most = 512 * gib;  // The emulated processor has 40 address bits.
+  if (const char* text = std::getenv("FORKD_EMULATED_MEMORY"); !wanted && text != nullptr) wanted = parse_size(text);
+  // Booting takes longer with each gigabyte, and one emulated processor cannot keep more than this busy.
+  constexpr uint64_t most_by_default = 16 * gib;
+  const uint64_t machine_bytes = static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes;
+  const uint64_t bytes = wanted.value_or(std::clamp(machine_bytes / 2, least, most_by_default));
+  if (bytes < least || bytes > most) {
+    fail(ErrorCode::invalid_argument, "the emulated host's memory must be from ", format_size(least), " to ",
+         format_size(most), ", not ", format_size(bytes));
+  }
+  return bytes;
+}
+
+Job make_job(const HostOptions& options) {
+  Job job{.arguments = options.arguments,
+          .working_folder = std::filesystem::current_path(),
+          .is_daemon = options.daemon.has_value()};
+  constexpr std::array passed{"FORKD_", "PATH=", "HOME=", "LANG=", "TERM=", "TZ="};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view variable = *entry;
+    if (std::ranges::any_of(passed, [&](const char* start) { return variable.starts_with(start); })) {
+      job.environment.emplace_back(variable);
+    }
+  }
+  return job;
+}
+
+// Each client and each file that the emulated host has open takes a descriptor here.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the descriptor limit");
+  limit.rlim_cur = limit.rlim_max;
+  check(::setrlimit(RLIMIT_NOFILE, &limit), "raise the descriptor limit");
+}
+
+// This side of an emulated host's life, from boot to the job's exit status.
+class HostRun {
+ public:
+  HostRun(const HostOptions& options, std::pair<Fd, Fd> link)
+      : listener_(options.daemon ? options.daemon->listener.fd() : -1),
+        relay_(std::move(link.first), {.on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
+        emulator_(make_job(options), choose_memory_bytes(options.memory_bytes),
+                  options.daemon ? &options.daemon->state : nullptr, std::move(link.second)) {
+    if (options.daemon) {
+      set_nonblocking(listener_);
+    } else {
+      relay_.attach_source(STDIN_FILENO, copier_.reader_of(STDIN_FILENO));
+    }
+    relay_.attach_sink(STDOUT_FILENO, copier_.writer_to(STDOUT_FILENO));
+    relay_.attach_sink(STDERR_FILENO, copier_.writer_to(STDERR_FILENO));
+  }
+
+  int run() {
+    follow_job();
+    if (started_) relay_.finish(slow_client_patience);
+    if (!status_) fail(ErrorCode::unavailable, "the emulated host stopped unexpectedly", emulator_.stop());
+    return *status_;
+  }
+
+ private:
+  void follow_job() {
+    SignalQueue signals{SIGTERM, SIGINT};
+    while (!status_ && relay_.link_open()) {
+      // Until the daemon inside listens, clients wait in our socket's queue.
+      const bool accepting = listening_ && !accept_again_;
+      std::array watched{pollfd{signals.fd(), POLLIN}, pollfd{emulator_.console_fd(), POLLIN},
+                         pollfd{accepting ? listener_ : -1, POLLIN}};
+      relay_.step(watched, accept_again_ ? accept_again_ : deadline_);
+      if (const auto number = watched[0].revents != 0 ? signals.take() : std::nullopt) pass_on(*number);
+      if (watched[1].revents != 0) emulator_.read_console();
+      if (watched[2].revents != 0) accept_client();
+
+      const auto now = Relay::Clock::now();
+      if (accept_again_ && now >= *accept_again_) accept_again_.reset();
+      if (deadline_ && now >= *deadline_ && !status_) {
+        fail(ErrorCode::timeout, "the emulated host did not ", started_ ? "stop" : "boot",
+             " in time; set FORKD_EMULATED_CONSOLE=1 to watch it", emulator_.stop());
+      }
+    }
+  }
+
+  void hear(Notice notice, uint64_t value) {
+    if (notice == Notice::time_wanted) relay_.notify(Notice::time, unix_time_ns());
+    if (notice == Notice::listening) listening_ = true;
+    if (notice == Notice::exited) status_ = static_cast<uint8_t>(value);
+    if (notice == Notice::started) {
+      started_ = true;
+      deadline_.reset();
+    }
+  }
+
+  void pass_on(int signal) {
+    if (!started_) {
+      // Nothing has been written yet, so the host can simply go.
+      constexpr int signal_base = 128;
+      status_ = signal_base + signal;
+      return;
+    }
+    relay_.notify(Notice::signal, static_cast<uint64_t>(signal));
+    if (!deadline_) deadline_ = Relay::Clock::now() + stop_limit;
+  }
+
+  void accept_client() {
+    Fd client(::accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC));
+    if (client) {
+      relay_.open(std::move(client));
+    } else if (errno != EAGAIN && errno != ECONNABORTED) {
+      // With no descriptor to spare, the listener stays readable, and trying again at once would spin.
+      accept_again_ = Relay::Clock::now() + accept_pause;
+    }
+  }
+
+  int listener_;
+  StreamCopier copier_;  // Outlives the relay, whose descriptors its threads wait for.
+  Relay relay_;
+  Emulator emulator_;
+
+  bool started_ = false;
+  bool listening_ = false;
+  std::optional<int> status_;
+  std::optional<Relay::Clock::time_point> deadline_ = Relay::Clock::now() + boot_limit;
+  std::optional<Relay::Clock::time_point> accept_again_;
+};
+
+}  // namespace
+
+int run_on_emulated_host(const HostOptions& options) {
+  std::signal(SIGPIPE, SIG_IGN);
+  raise_descriptor_limit();
+  return HostRun(options, make_stream_pair()).run();
+}
+
+}  // namespace forkd::emulated

@@ -1,0 +1,157 @@
+#include "forkd/emulated/init/supervisor.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <ctime>
+
+#include "base/error.h"
+#include "base/unix_socket.h"
+#include "forkd/emulated/init/system_setup.h"
+
+namespace forkd::emulated {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto time_check_interval = 10s;
+constexpr auto listener_check_interval = 25ms;
+constexpr auto slow_reader_patience = 2s;
+
+// As in a shell.
+constexpr int cannot_run_status = 126;
+constexpr int not_found_status = 127;
+
+}  // namespace
+
+Supervisor::Supervisor(Job job, Fd link)
+    : job_(std::move(job)),
+      relay_(std::move(link), {.connect = [] { return connect_unix(inner_socket_path); },
+                               .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); },
+                               .abandon_after = slow_reader_patience}) {}
+
+void Supervisor::run() {
+  // The outside sends input from the start, so its channel must exist before the first step.
+  Pipe input = make_pipe();
+  if (!job_.is_daemon) relay_.attach_sink(STDIN_FILENO, std::move(input.write_end));
+  input.write_end.reset();
+
+  // The first step asks for the time, which the emulated RTC gave only to the second.
+  do {
+    step();
+  } while (time_asked_ && relay_.link_open());
+
+  if (job_.is_daemon) mount_state_disk();
+  start_job(std::move(input.read_end));
+  while (!status_ && relay_.link_open()) step();
+
+  end_all_processes();
+  if (job_.is_daemon) unmount_state_disk();
+  relay_.finish(slow_reader_patience);
+  if (status_) relay_.notify(Notice::exited, static_cast<uint64_t>(*status_));
+  while (relay_.link_open()) relay_.step();
+}
+
+void Supervisor::start_job(Fd input) {
+  Pipe output = make_pipe();
+  Pipe errors = make_pipe();
+  relay_.attach_source(STDOUT_FILENO, std::move(output.read_end));
+  relay_.attach_source(STDERR_FILENO, std::move(errors.read_end));
+  relay_.notify(Notice::started);
+
+  // The program is searched for in our own PATH, so the job's environment becomes ours.
+  ::clearenv();
+  for (auto& variable : job_.environment) ::putenv(variable.data());
+  try {
+    // A daemon may well be started from a folder that is hidden here, and seldom needs it.
+    const int entered = ::chdir(job_.working_folder.c_str());
+    if (!job_.is_daemon) check(entered, "enter ", job_.working_folder);
+    process_.emplace(job_.arguments, Child::Options{.descriptors = {{input.get(), STDIN_FILENO},
+                                                                    {output.write_end.get(), STDOUT_FILENO},
+                                                                    {errors.write_end.get(), STDERR_FILENO}},
+                                                    .own_process_group = true});
+    awaiting_listener_ = job_.is_daemon;
+  } catch (const Error& error) {
+    const std::string message = cat("emulated-host: ", std::string_view(error.what()).substr(0, page_bytes), "\n");
+    write_all(errors.write_end.get(), bytes_of(message), "an error message");
+    status_ = error.code() == ErrorCode::not_found ? not_found_status : cannot_run_status;
+  }
+}
+
+void Supervisor::step() {
+  const auto now = Relay::Clock::now();
+  if (!time_asked_ && now >= next_time_check_) {
+    time_asked_ = now;
+    relay_.notify(Notice::time_wanted);
+  }
+  std::optional<Relay::Clock::time_point> deadline;
+  if (!time_asked_) deadline = next_time_check_;
+  if (awaiting_listener_) deadline = now + listener_check_interval;
+
+  pollfd children{.fd = child_signals_.fd(), .events = POLLIN};
+  relay_.step({&children, 1}, deadline);
+  if (children.revents != 0) reap();
+  if (awaiting_listener_) look_for_listener();
+}
+
+void Supervisor::hear(Notice notice, uint64_t value) {
+  if (notice == Notice::time && time_asked_) correct_clock(value);
+  if (notice == Notice::signal && process_ && !status_) {
+    // A command gets it as from a terminal. The daemon stops its children itself.
+    ::kill(job_.is_daemon ? process_->pid() : -process_->pid(), static_cast<int>(value));
+  }
+}
+
+void Supervisor::correct_clock(uint64_t outer_time_ns) {
+  const auto now = Relay::Clock::now();
+  const std::chrono::nanoseconds round_trip = now - *time_asked_;
+  time_asked_.reset();
+  next_time_check_ = now + time_check_interval;
+
+  // The answer is at most one round trip old. A clock that agrees with that much is left alone, so that a slow answer
+  // cannot set it back.
+  const std::chrono::nanoseconds ours(unix_time_ns());
+  const std::chrono::nanoseconds earliest(outer_time_ns);
+  const auto corrected = std::clamp(ours, earliest, earliest + round_trip);
+  if (std::chrono::abs(corrected - ours) < 10ms) return;
+  const timespec time{.tv_sec = corrected / 1s, .tv_nsec = (corrected % 1s).count()};
+  check(::clock_settime(CLOCK_REALTIME, &time), "set the clock");
+}
+
+void Supervisor::look_for_listener() {
+  if (::access(inner_socket_path, F_OK) != 0) return;
+  try {
+    connect_unix(inner_socket_path);
+  } catch (const Error& error) {
+    // The name exists a moment before the daemon listens.
+    if (error.code() == ErrorCode::unavailable) return;
+    throw;
+  }
+  awaiting_listener_ = false;
+  relay_.notify(Notice::listening);
+}
+
+void Supervisor::reap() {
+  child_signals_.take();
+  for (;;) {
+    // Only a look, because the job's status belongs to its Child.
+    siginfo_t ended{};
+    if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || ended.si_pid == 0) return;
+    if (process_ && !status_ && ended.si_pid == process_->pid()) {
+      status_ = process_->wait();
+    } else {
+      ::waitpid(ended.si_pid, nullptr, 0);
+    }
+  }
+}
+
+void Supervisor::end_all_processes() {
+  // What the job left behind would hold its output and its disk open.
+  ::kill(-1, SIGKILL);
+  while (retry_interrupted([] { return ::wait(nullptr); }) > 0) {
+  }
+}
+
+}  // namespace forkd::emulated
