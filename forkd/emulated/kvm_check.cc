@@ -1,7 +1,6 @@
 #include "forkd/emulated/kvm_check.h"
 
 #include <fcntl.h>
-#include <linux/kvm.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/kvm_abi.h"
 #include "base/mapping.h"
 #include "base/units.h"
 
