@@ -1,0 +1,2 @@
+add_subdirectory(builder)
+add_subdirectory(forkctl)

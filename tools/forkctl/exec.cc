@@ -1,0 +1,136 @@
+#include "tools/forkctl/exec.h"
+
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <optional>
+
+#include "base/error.h"
+#include "tools/forkctl/exit_status.h"
+#include "tools/forkctl/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+// Passes this process's signals on to the command while it lives.
+class SignalForwarder {
+ public:
+  explicit SignalForwarder(bool has_terminal) {
+    sigset_t signals;
+    ::sigemptyset(&signals);
+    for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2}) ::sigaddset(&signals, number);
+    if (has_terminal) ::sigaddset(&signals, SIGWINCH);
+    // Under nohup a hang-up is ignored, and a signalfd would receive it all the same.
+    struct sigaction hang_up{};
+    ::sigaction(SIGHUP, nullptr, &hang_up);
+    if (hang_up.sa_handler != SIG_IGN) ::sigaddset(&signals, SIGHUP);
+
+    fd_ = Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals"));
+    ::sigprocmask(SIG_BLOCK, &signals, &previous_mask_);
+  }
+  SignalForwarder(const SignalForwarder&) = delete;
+  SignalForwarder& operator=(const SignalForwarder&) = delete;
+  ~SignalForwarder() { ::sigprocmask(SIG_SETMASK, &previous_mask_, nullptr); }
+
+  int fd() const { return fd_.get(); }
+
+  void forward(client::ExecControl& control) {
+    signalfd_siginfo info{};
+    read_fully(fd(), std::as_writable_bytes(std::span(&info, 1)), "a signal");
+    const auto number = static_cast<int>(info.ssi_signo);
+    if (number == SIGWINCH) {
+      control.resize(terminal_size());
+      return;
+    }
+    if (number == SIGINT || number == SIGTERM) count_interruption();
+    control.signal(number);
+  }
+
+ private:
+  // The way out when the command ignores signals, or the guest hangs.
+  void count_interruption() {
+    const auto now = std::chrono::steady_clock::now();
+    interruptions_ = now - last_interruption_ < std::chrono::seconds(2) ? interruptions_ + 1 : 1;
+    last_interruption_ = now;
+    if (interruptions_ == 3) fail(ErrorCode::cancelled, "interrupted three times, so the command was cancelled");
+  }
+
+  Fd fd_;
+  sigset_t previous_mask_{};
+  int interruptions_ = 0;
+  std::chrono::steady_clock::time_point last_interruption_;
+};
+
+struct Outcome {
+  int status = 0;
+  std::optional<uint32_t> pid;
+};
+
+Outcome attach_and_wait(client::Client& client, const std::string& sandbox, const proto::Command& command) {
+  Outcome outcome;
+  proto::Exit exit;
+  {
+    SignalForwarder signals(command.has_terminal());
+    std::optional<RawMode> raw_mode;
+    if (command.has_terminal() && command.open_stdin() && ::isatty(STDIN_FILENO) != 0) raw_mode.emplace();
+
+    client::ExecStreams streams{
+        .out = STDOUT_FILENO,
+        .err = STDERR_FILENO,
+        .on_started = [&](uint32_t pid, client::ExecControl&) { outcome.pid = pid; },
+        .event_fd = signals.fd(),
+        .on_event = [&](client::ExecControl& control) { signals.forward(control); },
+    };
+    if (command.open_stdin()) streams.in = STDIN_FILENO;
+    exit = client.exec(sandbox, command, streams);
+  }
+  if (exit.timed_out()) {
+    print_error("the command ran out of time and was killed");
+    outcome.status = exit_timed_out;
+  } else {
+    // Only eight bits reach our parent, and a guest's 256 must not pass for success.
+    outcome.status = static_cast<int>(std::min<uint32_t>(exit.status(), UINT8_MAX));
+  }
+  return outcome;
+}
+
+// The command may have ended the sandbox itself.
+void remove_if_present(client::Client& client, const std::string& sandbox) {
+  try {
+    client.remove(sandbox);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+  }
+}
+
+}  // namespace
+
+int exec_command(client::Client& client, const std::string& sandbox, const proto::Command& command) {
+  const Outcome outcome = attach_and_wait(client, sandbox, command);
+  if (command.detach() && outcome.pid) print(cat(*outcome.pid, "\n"));
+  return outcome.status;
+}
+
+int run_in_new_sandbox(client::Client& client, const std::string& snapshot, proto::SandboxOptions options,
+                       const proto::Command& command) {
+  options.set_remove_on_disconnect(!command.detach());
+  const std::string sandbox = client.create(snapshot, options).id();
+  Outcome outcome;
+  try {
+    outcome = attach_and_wait(client, sandbox, command);
+  } catch (const Error& error) {
+    if (command.detach() && error.code() != ErrorCode::unavailable) remove_if_present(client, sandbox);
+    throw;
+  }
+  if (command.detach() && outcome.pid) {
+    print(sandbox + "\n");
+  } else {
+    // Disconnecting would do, but the caller's next `ls` could then still see it.
+    remove_if_present(client, sandbox);
+  }
+  return outcome.status;
+}
+
+}  // namespace forkd::forkctl

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "client/client.h"
+
+// Commands joined to forkctl's own streams and signals. Both functions return the status to exit with.
+namespace forkd::forkctl {
+
+// A detached command's process ID is printed.
+int exec_command(client::Client& client, const std::string& sandbox, const proto::Command& command);
+
+// Runs the command in a new sandbox, which it removes afterwards. If the command is detached, the sandbox stays and
+// its ID is printed.
+int run_in_new_sandbox(client::Client& client, const std::string& snapshot, proto::SandboxOptions options,
+                       const proto::Command& command);
+
+}  // namespace forkd::forkctl

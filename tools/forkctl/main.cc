@@ -1,0 +1,28 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <exception>
+
+#include "client/exec.h"
+#include "tools/forkctl/command_line.h"
+#include "tools/forkctl/exit_status.h"
+#include "tools/forkctl/terminal.h"
+
+int main(int argc, char** argv) {
+  using namespace forkd::forkctl;
+  // If a standard stream is closed, the daemon's socket must not take its number.
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) != fd) return exit_failed;
+  }
+  // Dying of SIGPIPE would leave the terminal raw.
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return run_command_line({argv + 1, argv + argc});
+  } catch (const forkd::client::OutputClosed&) {
+    return exit_output_closed;
+  } catch (const std::exception& error) {
+    print_error(error.what());
+    return exit_failed;
+  }
+}

@@ -1,0 +1,227 @@
+#include "tools/forkctl/report.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <ctime>
+
+#include "base/text.h"
+#include "base/units.h"
+#include "tools/forkctl/record.h"
+#include "tools/forkctl/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+using Row = std::vector<std::string>;
+
+// A newer daemon may send a value that has no name here.
+std::string enum_text(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  return name.empty() ? "unknown" : name;
+}
+
+Record describe(const proto::Status& status) {
+  std::vector<Record> features;
+  for (const auto& feature : status.features()) {
+    features.push_back({{"name", feature.name()}, {"available", feature.available()}, {"detail", feature.detail()}});
+  }
+  return {
+      {"version", status.version()},
+      {"api_version", status.api_version()},
+      {"emulated", status.emulated()},
+      {"host_cpus", status.host_cpus()},
+      {"host_memory_bytes", Bytes{status.host_memory_bytes()}},
+      {"available_memory_bytes", Bytes{status.available_memory_bytes()}},
+      {"available_disk_bytes", Bytes{status.available_disk_bytes()}},
+      {"sandboxes", status.sandboxes()},
+      {"parked", status.parked()},
+      {"shells", status.shells()},
+      {"cache_bytes", Bytes{status.cache_bytes()}},
+      {"features", features},
+  };
+}
+
+Record describe(const proto::Sandbox& sandbox) {
+  return {
+      {"id", sandbox.id()},
+      {"state", enum_text(proto::Sandbox::State_Name(sandbox.state()))},
+      {"tier", enum_text(proto::Sandbox::Tier_Name(sandbox.tier()))},
+      {"snapshot", sandbox.snapshot()},
+      {"snapshot_id", sandbox.snapshot_id()},
+      {"vcpus", sandbox.vcpus()},
+      {"memory_bytes", Bytes{sandbox.memory_bytes()}},
+      {"disk_bytes", Bytes{sandbox.disk_bytes()}},
+      {"created_unix_ns", UnixTime{sandbox.created_unix_ns()}},
+      {"labels", Labels(sandbox.labels().begin(), sandbox.labels().end())},
+      {"vmm_pid", sandbox.vmm_pid()},
+      {"end_reason", sandbox.end_reason()},
+      {"private_memory_bytes", Bytes{sandbox.private_memory_bytes()}},
+      {"last_stall_us", sandbox.last_stall_us()},
+  };
+}
+
+Record describe(const proto::Snapshot& snapshot) {
+  return {
+      {"id", snapshot.id()},
+      {"names", Row(snapshot.names().begin(), snapshot.names().end())},
+      {"parent_id", snapshot.parent_id()},
+      {"format_version", snapshot.format_version()},
+      {"vcpus", snapshot.vcpus()},
+      {"memory_bytes", Bytes{snapshot.memory_bytes()}},
+      {"disk_bytes", Bytes{snapshot.disk_bytes()}},
+      {"created_unix_ns", UnixTime{snapshot.created_unix_ns()}},
+      {"source", snapshot.source()},
+      {"layers", snapshot.layers()},
+      {"stored_bytes", Bytes{snapshot.stored_bytes()}},
+      {"own_bytes", Bytes{snapshot.own_bytes()}},
+      {"working_set_bytes", Bytes{snapshot.working_set_bytes()}},
+      {"problem", snapshot.problem()},
+  };
+}
+
+Record describe(const proto::Collected& collected) {
+  return {{"files", collected.files()}, {"bytes", Bytes{collected.bytes()}}};
+}
+
+Record describe(const proto::Pool& pool) {
+  return {
+      {"snapshot", pool.snapshot()}, {"snapshot_id", pool.snapshot_id()}, {"min", pool.min()},
+      {"max", pool.max()},           {"parked", pool.parked()},           {"last_error", pool.last_error()},
+  };
+}
+
+struct TextConverter {
+  std::string operator()(const std::string& text) const { return text; }
+  std::string operator()(bool flag) const { return flag ? "yes" : "no"; }
+  std::string operator()(uint64_t number) const { return cat(number); }
+  std::string operator()(Bytes bytes) const { return format_size(bytes.count); }
+  std::string operator()(UnixTime time) const {
+    const auto seconds = static_cast<time_t>(time.ns / std::nano::den);
+    tm local{};
+    std::array<char, 32> text{};
+    return {text.data(), std::strftime(text.data(), text.size(), "%F %T", ::localtime_r(&seconds, &local))};
+  }
+  std::string operator()(const Row& words) const {
+    std::string text;
+    for (const std::string& word : words) text += cat(text.empty() ? "" : ",", word);
+    return text;
+  }
+  std::string operator()(const Labels& labels) const {
+    Row words;
+    for (const auto& [key, value] : labels) words.push_back(cat(key, "=", value));
+    return (*this)(words);
+  }
+  // Too much for one cell. Whoever has such a field prints it apart.
+  std::string operator()(const std::vector<Record>& /*records*/) const { return ""; }
+};
+
+// The unit in a key is for programs. People see it in the value.
+std::string heading(std::string key) {
+  for (const std::string_view unit : {"_bytes", "_unix_ns"}) {
+    if (key.ends_with(unit)) key.resize(key.size() - unit.size());
+  }
+  return key;
+}
+
+void print_rows(std::vector<Row> rows) {
+  std::vector<size_t> widths;
+  for (Row& row : rows) {
+    widths.resize(row.size());
+    for (size_t column = 0; column < row.size(); ++column) {
+      // A newline in a label must not pass for another row.
+      std::ranges::replace_if(row[column], [](char c) { return c == '\n' || c == '\t'; }, ' ');
+      row[column] = without_controls(row[column]);
+      widths[column] = std::max(widths[column], row[column].size());
+    }
+  }
+  std::string text;
+  for (Row& row : rows) {
+    std::string line;
+    for (size_t column = 0; column < row.size(); ++column) {
+      row[column].resize(widths[column] + 2, ' ');
+      line += row[column];
+    }
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
+  }
+  print(text);
+}
+
+void print_record(const Record& record, Format format) {
+  if (format == Format::json) {
+    print(to_json(record));
+    return;
+  }
+  std::vector<Row> rows;
+  for (const Field& field : record) {
+    std::string text = std::visit(TextConverter(), field.value);
+    if (!text.empty()) rows.push_back({heading(field.key) + ":", std::move(text)});
+  }
+  print_rows(std::move(rows));
+}
+
+template <typename Message>
+void print_list(const std::vector<Message>& messages, const Row& columns, Format format) {
+  std::vector<Record> records;
+  records.reserve(messages.size());
+  for (const Message& message : messages) records.push_back(describe(message));
+  if (format == Format::json) {
+    print(to_json(records));
+    return;
+  }
+  std::vector<Row> rows(1);
+  for (const std::string& key : columns) {
+    std::string& title = rows[0].emplace_back(heading(key));
+    std::ranges::transform(title, title.begin(), [](unsigned char c) { return std::toupper(c); });
+  }
+  for (const Record& record : records) {
+    Row& row = rows.emplace_back();
+    for (const std::string& key : columns) {
+      row.push_back(std::visit(TextConverter(), std::ranges::find(record, key, &Field::key)->value));
+    }
+  }
+  print_rows(std::move(rows));
+}
+
+}  // namespace
+
+void report(const proto::Status& status, Format format) {
+  print_record(describe(status), format);
+  if (format == Format::json) return;
+  for (const auto& feature : status.features()) {
+    if (!feature.available()) print(without_controls(cat("No ", feature.name(), ": ", feature.detail(), "\n")));
+  }
+}
+
+void report(const proto::Sandbox& sandbox, Format format) {
+  print_record(describe(sandbox), format);
+}
+
+void report(const proto::Snapshot& snapshot, Format format) {
+  print_record(describe(snapshot), format);
+}
+
+void report(const proto::Collected& collected, Format format) {
+  print_record(describe(collected), format);
+}
+
+void report(const proto::Pool& pool, Format format) {
+  print_record(describe(pool), format);
+}
+
+void report(const std::vector<proto::Sandbox>& sandboxes, Format format) {
+  print_list(sandboxes, {"id", "snapshot", "state", "tier", "vcpus", "memory_bytes", "created_unix_ns", "labels"},
+             format);
+}
+
+void report(const std::vector<proto::Snapshot>& snapshots, Format format) {
+  print_list(snapshots,
+             {"names", "id", "vcpus", "memory_bytes", "disk_bytes", "stored_bytes", "created_unix_ns", "problem"},
+             format);
+}
+
+void report(const std::vector<proto::Pool>& pools, Format format) {
+  print_list(pools, {"snapshot", "min", "max", "parked", "last_error"}, format);
+}
+
+}  // namespace forkd::forkctl

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "proto/api.pb.h"
+
+// Prints the daemon's answers, as text for people or as JSON.
+namespace forkd::forkctl {
+
+enum class Format : uint8_t { text, json };
+
+void report(const proto::Status& status, Format format);
+void report(const proto::Sandbox& sandbox, Format format);
+void report(const proto::Snapshot& snapshot, Format format);
+void report(const proto::Collected& collected, Format format);
+void report(const proto::Pool& pool, Format format);
+void report(const std::vector<proto::Sandbox>& sandboxes, Format format);
+void report(const std::vector<proto::Snapshot>& snapshots, Format format);
+void report(const std::vector<proto::Pool>& pools, Format format);
+
+}  // namespace forkd::forkctl
