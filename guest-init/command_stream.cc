@@ -117,7 +117,10 @@ void CommandStream::on_launch_report() {
 void CommandStream::on_input(const proto::Data& data) {
   input_.push(data.bytes());
   if (!data.bytes().empty()) input_in_mid_line_ = !data.bytes().ends_with('\n') && !data.bytes().ends_with('\r');
-  if (data.end()) input_.end(terminal_slave_ ? end_of_input_keys(outputs_[0].source.get(), input_in_mid_line_) : "");
+  if (data.end()) {
+    const Fd& master = outputs_[0].source;
+    input_.end(has_terminal_ && master ? end_of_input_keys(master.get(), input_in_mid_line_) : "");
+  }
   // No Credit may overtake Started.
   if (!launch_.report) flush_input();
 }

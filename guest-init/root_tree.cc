@@ -54,8 +54,10 @@ void wait_for_root_device() {
   }
 }
 
+// Files in memory cannot be evicted. The sizes of /dev, /dev/shm (half of memory) and /run leave room for the
+// command that removes them.
 void mount_devices() {
-  mount_filesystem("devtmpfs", "/dev", MS_NOSUID, "mode=755");
+  mount_filesystem("devtmpfs", "/dev", MS_NOSUID, "mode=755,size=1m");
   mount_filesystem("devpts", "/dev/pts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
   mount_filesystem("tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777");
   ensure_link("/dev/fd", "/proc/self/fd");
@@ -85,7 +87,7 @@ void mount_run() {
   // Images that are made for containers count on their folders in /run, such as /run/postgresql.
   ensure_folder("/run");
   const Fd covered = open_file("/run", O_RDONLY | O_DIRECTORY);
-  mount_filesystem("tmpfs", "/run", MS_NOSUID | MS_NODEV, "mode=755,size=20%");
+  mount_filesystem("tmpfs", "/run", MS_NOSUID | MS_NODEV, "mode=755,size=10%");
   copy_folders(cat("/proc/self/fd/", covered.get()), "/run");
   ensure_folder("/run/lock", shared_folder_mode);
 
