@@ -80,12 +80,13 @@ TEST_CASE_METHOD(Commands, "A command starts with its own session, three descrip
 }
 
 TEST_CASE_METHOD(Commands, "A command runs as its user, who can reopen its streams but not enter root's folder") {
-  if (::geteuid() != 0) {
-    WARN("SKIPPED: only root can change user");
-    return;
-  }
   proto::Command command = shell("echo $(id -u) $(id -G) $PWD >/dev/stdout");
   command.set_user("54321:54322");
+  if (::geteuid() != 0) {
+    WARN("SKIPPED: only root can change user. Checking only that the command does not run as another.");
+    CHECK(host.run(command).error);
+    return;
+  }
   CHECK(host.run(command).output == "54321 54322 /\n");
   command.set_workdir(folder.path());
   CHECK(host.run(command).error.value().code() == proto::Error::PERMISSION_DENIED);
