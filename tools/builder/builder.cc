@@ -1,5 +1,7 @@
 #include "tools/builder/builder.h"
 
+#include <sys/stat.h>
+
 #include <chrono>
 #include <filesystem>
 
@@ -110,7 +112,7 @@ Fd make_disk(const std::string& source, const Kernel& kernel, uint64_t disk_byte
   image::read_tree(source, [&](const image::Entry& entry) {
     tree.add(entry);
     meter.add(entry.size);
-    has_files = has_files || entry.size > 0;
+    has_files = has_files || S_ISREG(entry.attributes.mode);
   });
   if (!has_files) fail(ErrorCode::invalid_argument, source, " holds no files; --from takes a root file system");
 
