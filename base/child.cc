@@ -71,7 +71,7 @@ Child::Child(const std::vector<std::string>& arguments, const Options& options) 
   const int group = options.own_process_group ? POSIX_SPAWN_SETPGROUP : 0;
   ::posix_spawnattr_setflags(&attributes, static_cast<short>(POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | group));
 
-  const auto environment = environment_with(options.environment);
+  const auto environment = options.inherit_environment ? environment_with(options.environment) : options.environment;
   const int result = ::posix_spawnp(&pid_, arguments.at(0).c_str(), &actions, &attributes, c_strings(arguments).data(),
                                     c_strings(environment).data());
   ::posix_spawnattr_destroy(&attributes);

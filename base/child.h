@@ -26,6 +26,7 @@ class Child {
     std::vector<Descriptor> descriptors;   // The standard three are inherited unless they are named here.
     std::vector<std::string> environment;  // KEY=VALUE, on top of ours.
     bool own_process_group = false;        // Keeps the terminal's Ctrl-C away from it.
+    bool inherit_environment = true;
   };
 
   // Searches PATH for arguments[0]. A missing program is ErrorCode::not_found.

@@ -1,0 +1,16 @@
+add_library(forkd_pool STATIC
+  agent_link.cc
+  async.cc
+  capture.cc
+  cpu_compatibility.cc
+  launcher.cc
+  packet_channel.cc
+  process_memory.cc
+  shell_stock.cc
+  vm.cc
+  warm_pools.cc
+  working_set.cc
+  zygote.cc)
+# Asio's non-template code is compiled once, in async.cc.
+target_compile_definitions(forkd_pool PUBLIC BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED)
+target_link_libraries(forkd_pool PUBLIC forkd_snapshot_store forkd_proto Boost::headers spdlog::spdlog)

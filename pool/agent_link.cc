@@ -1,0 +1,121 @@
+#include "pool/agent_link.h"
+
+#include "base/random.h"
+#include "proto/errors.h"
+#include "proto/wire_limits.h"
+
+namespace forkd::pool {
+namespace {
+
+// Keeps a guest from passing its words off as the host's, or from writing to a terminal.
+void defuse(proto::Error& error) {
+  constexpr size_t longest_message = 1024;
+  error.set_message(printable(std::string_view(error.message()).substr(0, longest_message)));
+  const auto code = error.code();
+  if (code == proto::Error::INTERNAL || code == proto::Error::DAMAGED || code == proto::Error::UNAVAILABLE) {
+    error.set_code(proto::Error::GUEST_FAILED);
+  }
+}
+
+}  // namespace
+
+Task<proto::GuestMessage> AgentLink::Answer::get(Clock::duration limit) const {
+  const auto state = state_;
+  if (!state->message) co_await state->arrived.wait(Clock::now() + limit);
+  if (!state->message) {
+    fail(ErrorCode::timeout, "the guest did not answer within ",
+         std::chrono::duration_cast<std::chrono::seconds>(limit).count(), " s");
+  }
+  if (state->message->has_error()) throw from_proto(state->message->error());
+  co_return std::move(*state->message);
+}
+
+AgentLink::AgentLink(const Executor& executor, Fd socket, std::function<void(const Error&)> on_breach)
+    : on_breach_(std::move(on_breach)),
+      channel_(executor, std::move(socket), 0,
+               {.on_packet = [this](Packet& packet) { receive(packet.bytes); },
+                // A plain end means that the VMM has ended, and its control socket tells why.
+                .on_end =
+                    [this](const std::exception* error) {
+                      if (error == nullptr) return;
+                      on_breach_(Error(ErrorCode::guest_failed, cat("the guest was stopped: ", error->what())));
+                    }}),
+      // A clone still sends on its parent's streams until it is renewed. Never 0, which is Hello's.
+      next_stream_(random_u64() / 2 + 1) {}
+
+uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
+  if (closed_because_) throw Error(*closed_because_);
+  if (streams_.size() >= max_streams) fail(ErrorCode::exhausted, "the sandbox has ", max_streams, " calls open already");
+  if (constexpr size_t limit = max_agent_message_bytes - kib; request.ByteSizeLong() > limit) {
+    fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
+  }
+  const uint64_t stream = next_stream_++;
+  streams_.emplace(stream, std::make_shared<Handler>(std::move(handler)));
+  transmit(stream, request);
+  return stream;
+}
+
+AgentLink::Handler AgentLink::answer_handler(const Answer& answer) {
+  return [state = answer.state_](proto::GuestMessage& message) {
+    state->message = std::move(message);
+    state->arrived.notify_all();
+  };
+}
+
+AgentLink::Answer AgentLink::ask(proto::HostMessage request) {
+  Answer answer;
+  open(std::move(request), answer_handler(answer));
+  return answer;
+}
+
+AgentLink::Answer AgentLink::expect_hello() {
+  if (closed_because_) throw Error(*closed_because_);
+  Answer answer;
+  streams_.emplace(0, std::make_shared<Handler>(answer_handler(answer)));
+  return answer;
+}
+
+void AgentLink::send(uint64_t stream, proto::HostMessage message) {
+  if (streams_.contains(stream)) transmit(stream, message);
+}
+
+void AgentLink::cancel(uint64_t stream) {
+  if (streams_.erase(stream) == 0) return;
+  proto::HostMessage message;
+  message.mutable_cancel();
+  transmit(stream, message);
+}
+
+void AgentLink::transmit(uint64_t stream, proto::HostMessage& message) {
+  message.set_stream(stream);
+  if (channel_.send(message.SerializeAsString()) == PacketChannel::Sent::overflowed) {
+    on_breach_(Error(ErrorCode::guest_failed, "the guest was stopped: its agent does not read what it is sent"));
+  }
+}
+
+void AgentLink::receive(std::string_view bytes) {
+  proto::GuestMessage message;
+  if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    fail(ErrorCode::guest_failed, "its agent sent a malformed message");
+  }
+  const auto stream = streams_.find(message.stream());
+  if (stream == streams_.end()) return;
+  if (message.has_error()) defuse(*message.mutable_error());
+  if (message.has_error() || message.has_hello()) message.set_last(true);
+  const auto handler = stream->second;
+  if (message.last()) streams_.erase(stream);
+  (*handler)(message);
+}
+
+void AgentLink::close(const Error& reason) {
+  closed_because_ = reason;
+  channel_.close();
+  for (const auto& [stream, handler] : std::exchange(streams_, {})) {
+    proto::GuestMessage message;
+    message.set_last(true);
+    *message.mutable_error() = to_proto(reason);
+    (*handler)(message);
+  }
+}
+
+}  // namespace forkd::pool

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "base/error.h"
+#include "pool/packet_channel.h"
+#include "proto/agent.pb.h"
+
+namespace forkd::pool {
+
+// The streams between the daemon and one guest's agent.
+class AgentLink {
+ public:
+  static constexpr size_t max_streams = 1024;
+
+  // Gets each message of a stream, up to the one with `last`. If the link closes, that is an Error with the reason.
+  // What it throws counts as the guest's breach of the protocol.
+  using Handler = std::function<void(proto::GuestMessage&)>;
+
+  // The end of a stream that has one answer.
+  class Answer {
+   public:
+    // Throws the agent's Error, or ErrorCode::timeout.
+    Task<proto::GuestMessage> get(Clock::duration limit) const;
+
+   private:
+    friend class AgentLink;
+    struct State {
+      std::optional<proto::GuestMessage> message;
+      Notifier arrived;
+    };
+    std::shared_ptr<State> state_ = std::make_shared<State>();
+  };
+
+  // `on_breach` is to stop the VM, and so close the link.
+  AgentLink(const Executor& executor, Fd socket, std::function<void(const Error&)> on_breach);
+
+  // Sends a request, and returns its stream.
+  uint64_t open(proto::HostMessage request, Handler handler);
+  Answer ask(proto::HostMessage request);
+  Answer expect_hello();
+
+  // Both do nothing if the stream has ended.
+  void send(uint64_t stream, proto::HostMessage message);
+  void cancel(uint64_t stream);
+
+  // Delivers what the guest had sent already.
+  void drain() { channel_.drain(); }
+  void close(const Error& reason);
+
+ private:
+  static Handler answer_handler(const Answer& answer);
+  void receive(std::string_view bytes);
+  void transmit(uint64_t stream, proto::HostMessage& message);
+
+  std::function<void(const Error&)> on_breach_;
+  PacketChannel channel_;
+  std::map<uint64_t, std::shared_ptr<Handler>> streams_;
+  uint64_t next_stream_;
+  std::optional<Error> closed_because_;
+};
+
+}  // namespace forkd::pool

@@ -1,0 +1,105 @@
+#include "pool/capture.h"
+
+#include "base/file.h"
+#include "pool/process_memory.h"
+#include "snapshot/store/snapshot_writer.h"
+
+namespace forkd::pool {
+namespace {
+
+constexpr uint64_t pages_per_copy = 256;
+
+proto::SavedVm read_saved_vm(int file, const proto::SnapshotDescription& base) {
+  // The state of 16 vCPUs and the devices, and at worst a run for each block of the disk.
+  constexpr uint64_t state_bytes = 2 * mib, bytes_per_run = 24;
+  const uint64_t size = file_size(file);
+  proto::SavedVm saved;
+  if (size <= state_bytes + base.disk_bytes() / page_bytes * bytes_per_run) {
+    std::string bytes(size, '\0');
+    read_at(file, std::as_writable_bytes(std::span(bytes)), 0, "the saved state");
+    if (!saved.ParseFromString(bytes)) saved.Clear();
+  }
+  bool valid = !saved.machine_state().empty() && saved.machine_state().size() <= state_bytes;
+  uint64_t next_block = 0;
+  for (const auto& run : saved.disk()) {
+    valid = valid && run.blocks().first() >= next_block;
+    next_block = uint64_t{run.blocks().first()} + run.blocks().count();
+  }
+  if (!valid || next_block > base.disk_bytes() / page_bytes) {
+    fail(ErrorCode::guest_failed, "the VMM saved a malformed state");
+  }
+  return saved;
+}
+
+// Calls copy(done, buffer) for pieces that add up to `count` pages.
+template <typename Copy>
+void in_pieces(std::span<std::byte> buffer, uint64_t count, Copy copy) {
+  for (uint64_t done = 0; done < count; done += pages_per_copy) {
+    copy(done, buffer.first(std::min(pages_per_copy, count - done) * page_bytes));
+  }
+}
+
+SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
+                          const proto::SavedVm& saved) {
+  proto::SnapshotDescription description = base->description();
+  description.set_machine_state(saved.machine_state());
+  description.set_created_unix_ns(unix_time_ns());
+
+  snapshot::SnapshotWriter writer(store, base);
+  std::vector<std::byte> buffer(pages_per_copy * page_bytes);
+  // Any other page is still the base's, and reading it could fault it in.
+  const auto is_anonymous = [](PageUse use) { return use == PageUse::written || use == PageUse::shared; };
+  for_each_run(memory.page_uses(description.shape().memory_bytes()), is_anonymous, [&](uint64_t first, uint64_t count) {
+    in_pieces(buffer, count, [&](uint64_t done, std::span<std::byte> pages) {
+      memory.read(first + done, pages);
+      writer.add_memory(first + done, pages);
+    });
+  });
+  for (const auto& run : saved.disk()) {
+    in_pieces(buffer, run.blocks().count(), [&](uint64_t done, std::span<std::byte> blocks) {
+      read_at(disk_writes, blocks, (run.first_slot() + done) * page_bytes, "the sandbox's disk");
+      writer.add_disk(run.blocks().first() + done, blocks);
+    });
+  }
+  return writer.finish(description);
+}
+
+}  // namespace
+
+Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
+                       Workers& workers) {
+  const bool carry_on = after == AfterCapture::carry_on;
+  const Fd state_file = make_memory_file("saved-vm");
+  const auto disk_writes = vm->disk_writes();
+  proto::VmmRequest save;
+  save.mutable_save()->set_carry_on(carry_on);
+  proto::VmmRequest release;
+  release.mutable_release_saved();
+
+  Captured captured;
+  try {
+    // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
+    const auto frozen = freeze(*vm);
+    co_await frozen.get(agent_answer_limit);
+    const proto::VmmEvent answer = co_await vm->ask(save, state_file.get());
+    captured.stall_us = answer.saved().stall_us();
+    if (carry_on) thaw(*vm);
+
+    const pid_t source = carry_on ? static_cast<pid_t>(answer.saved().holder_pid()) : vm->pid();
+    co_await workers.run([&] {
+      const ProcessMemory memory(source, vm->pid(), vm->pidfd());
+      const proto::SavedVm saved = read_saved_vm(state_file.get(), base->description());
+      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved);
+    });
+  } catch (const std::exception&) {
+    vm->tell(release);
+    resume_vcpus(*vm);
+    vm->throw_if_stopped();
+    thaw(*vm);
+    throw;
+  }
+  vm->tell(release);
+  co_return captured;
+}
+
+}  // namespace forkd::pool

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "pool/launcher.h"
+#include "snapshot/store/store.h"
+
+namespace forkd::pool {
+
+enum class AfterCapture : uint8_t {
+  carry_on,     // The guest stands still only while its state is saved and its memory forked.
+  stay_paused,  // For a VM that is to be destroyed. If the capture fails, it carries on.
+};
+
+struct Captured {
+  SnapshotPtr snapshot;  // Without a name, and not yet durable.
+  uint64_t stall_us = 0;
+};
+
+// Saves a running VM as a child of `base`, the snapshot that it started from. One capture a VM at a time.
+Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
+                       Workers& workers);
+
+}  // namespace forkd::pool

@@ -1,0 +1,186 @@
+#include "pool/launcher.h"
+
+#include "base/file.h"
+#include "base/random.h"
+#include "pool/cpu_compatibility.h"
+#include "proto/wire_limits.h"
+
+namespace forkd::pool {
+namespace {
+
+constexpr auto boot_limit = std::chrono::seconds(180);
+
+constexpr std::string_view base_kernel_arguments =
+    // Each byte on the console is an exit, so only errors go there. A panic resets, which ends the VM.
+    "console=ttyS0 quiet panic=-1 "
+    // Hardware that the board lacks, and whose probes stall the boot or leave timers running.
+    "pci=off nomce initcall_blacklist=cmos_init no_timer_check nmi_watchdog=0 cryptomgr.notests "
+    // A huge page would turn a clone's one-byte write into 2 MiB of private memory.
+    "transparent_hugepage=madvise "
+    // Report free memory from 128 KiB up; the default of 2 MiB leaves much of it behind.
+    "page_reporting.page_reporting_order=5";
+
+AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
+  constexpr size_t entropy_bytes = 32;
+  proto::HostMessage request;
+  proto::Renew& renewal = *request.mutable_renew();
+  renewal.set_entropy(random_bytes(entropy_bytes));
+  renewal.set_unix_time_ns(unix_time_ns());
+  renewal.set_hostname(id);
+  renewal.set_stay_frozen(purpose == Purpose::park);
+  renewal.set_keep_identity(purpose == Purpose::resume);
+  return vm.agent().ask(std::move(request));
+}
+
+Fd make_plan(const snapshot::MemoryImage& image) {
+  const proto::SnapshotDescription& description = image.snapshot()->description();
+  proto::RestorePlan plan;
+  plan.set_machine_state(description.machine_state());
+  for (auto& region : image.regions()) *plan.add_regions() = std::move(region);
+  plan.set_memory_files(image.files().size());
+  plan.set_disk_bytes(description.disk_bytes());
+  *plan.mutable_map_for_reading() = description.working_set().fork_reads();
+  *plan.mutable_map_for_writing() = description.working_set().fork_writes();
+  return make_sealed_file("restore-plan", plan.SerializeAsString());
+}
+
+// Has the stock refilled when a launch ends, however it ends.
+using RefillAfter = std::unique_ptr<ShellStock, void (*)(ShellStock*)>;
+RefillAfter refill_after(ShellStock& shells) {
+  return {&shells, [](ShellStock* stock) { stock->refill(); }};
+}
+
+}  // namespace
+
+std::optional<std::string> Launcher::why_unusable(const proto::SnapshotDescription& description) const {
+  if (description.machine_state().empty()) return "it holds only a disk";
+  if (description.agent_protocol_version() > agent_protocol_version) return "its agent is newer than this daemon";
+  return cpu_mismatch(description.shape().cpu(), shells_.host().cpu(), shells_.host().tsc_scaling());
+}
+
+std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot) {
+  if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
+  if (const auto problem = why_unusable(snapshot->description())) {
+    fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
+         "; build it again on this host");
+  }
+  std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
+  auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
+                                               make_plan(*pages_.acquire(snapshot)));
+  recipes_.emplace(snapshot->id(), recipe);
+  return recipe;
+}
+
+Task<std::shared_ptr<snapshot::MemoryImage>> Launcher::load(SnapshotPtr snapshot) {
+  auto image = pages_.acquire(snapshot);
+  if (image->complete()) co_return image;
+  const Executor executor = co_await asio::this_coro::executor;
+  Notifier loaded;
+  std::exception_ptr failure;
+  image->when_complete([&, executor](const std::exception_ptr& outcome) {
+    post_to(executor, [&, outcome] {
+      failure = outcome;
+      loaded.notify_all();
+    });
+  });
+  co_await loaded.wait();
+  if (failure) std::rethrow_exception(failure);
+  co_return image;
+}
+
+void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image) {
+  proto::VmmRequest request;
+  request.mutable_restore()->set_lazy(!image->complete());
+  std::vector<int> descriptors{recipe.plan.get()};
+  std::ranges::copy(image->files(), std::back_inserter(descriptors));
+  std::ranges::copy(image->snapshot()->disk_descriptors(), std::back_inserter(descriptors));
+  vm.tell(request, descriptors);
+  if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
+}
+
+Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purpose) {
+  const auto recipe = recipe_for(snapshot);
+  auto image = pages_.acquire(snapshot);
+  // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
+  const bool can_start_lazily =
+      shells_.host().userfaultfd() && pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park;
+  if (!can_start_lazily && !image->complete()) co_await load(snapshot);
+
+  const auto refill = refill_after(shells_);
+  const auto hold = purpose == Purpose::park ? Foreground::Hold(nullptr, nullptr) : foreground_.hold();
+  Launched launched{.id = std::move(id), .tier = proto::Sandbox::FORK};
+  if (purpose != Purpose::park) launched.vm = shells_.take(recipe->shape);
+  if (launched.vm) restore(*launched.vm, *recipe, image);
+  // A shell from the stock may have been killed a moment ago.
+  if (!launched.vm || launched.vm->stop_reason()) {
+    launched.tier = proto::Sandbox::SCRATCH;
+    launched.vm = co_await shells_.build(recipe->shape.shape);
+    restore(*launched.vm, *recipe, image);
+  }
+  const auto renewed = renew(*launched.vm, launched.id, purpose);
+  co_await renewed.get(agent_answer_limit);
+  co_return launched;
+}
+
+Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start) {
+  const proto::SnapshotDescription& description = files.disk->description();
+  Launched launched{.id = random_id()};
+  launched.vm = co_await shells_.build(description.shape());
+  Vm& vm = *launched.vm;
+  on_start(launched.vm);
+
+  proto::VmmRequest request;
+  request.mutable_boot()->set_command_line(cat(base_kernel_arguments, " ", files.kernel_arguments));
+  request.mutable_boot()->set_disk_bytes(description.disk_bytes());
+  std::vector<int> descriptors{files.kernel.get(), files.initramfs.get()};
+  std::ranges::copy(files.disk->disk_descriptors(), std::back_inserter(descriptors));
+  const auto hello = vm.agent().expect_hello();
+  vm.tell(request, descriptors);
+
+  std::optional<Error> failure;
+  try {
+    const proto::GuestMessage greeting = co_await hello.get(boot_limit);
+    if (greeting.hello().protocol_version() != agent_protocol_version) {
+      fail(ErrorCode::unsupported, "its agent belongs to another version of forkd");
+    }
+    const auto renewed = renew(vm, launched.id, Purpose::serve);
+    co_await renewed.get(agent_answer_limit);
+    co_return launched;
+  } catch (const Error& error) {
+    failure = error;
+  }
+  // There will be no sandbox whose log could be read, so the error carries the end of it.
+  constexpr size_t quoted_bytes = 2048;
+  const std::string console = co_await vm.console();
+  std::string quote;
+  for (const char& c : std::string_view(console).substr(console.size() - std::min(console.size(), quoted_bytes))) {
+    if (c != '\r') quote += c == '\n' ? "\n  " : printable({&c, 1});
+  }
+  fail(failure->code(), "the boot failed: ", failure->what(), quote.empty() ? "" : "\nIts console ends with:\n  ", quote);
+}
+
+AgentLink::Answer freeze(Vm& vm) {
+  proto::HostMessage request;
+  request.mutable_freeze();
+  return vm.agent().ask(std::move(request));
+}
+
+AgentLink::Answer thaw(Vm& vm) {
+  proto::HostMessage request;
+  request.mutable_thaw()->set_unix_time_ns(unix_time_ns());
+  return vm.agent().ask(std::move(request));
+}
+
+Task<> pause_vcpus(Vm& vm) {
+  proto::VmmRequest request;
+  request.mutable_pause();
+  co_await vm.ask(std::move(request));
+}
+
+void resume_vcpus(Vm& vm) {
+  proto::VmmRequest request;
+  request.mutable_resume();
+  vm.tell(request);
+}
+
+}  // namespace forkd::pool

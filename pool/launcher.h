@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+
+#include "pool/shell_stock.h"
+#include "proto/api.pb.h"
+
+namespace forkd::pool {
+
+using SnapshotPtr = std::shared_ptr<const snapshot::Snapshot>;
+
+// How long an agent may take over a request of the daemon's own. An emulated host under load needs many seconds.
+constexpr auto agent_answer_limit = std::chrono::seconds(60);
+
+// A VM whose guest has been renewed and has answered.
+struct Launched {
+  std::shared_ptr<Vm> vm;
+  std::string id;
+  proto::Sandbox::Tier tier = proto::Sandbox::BOOT;
+};
+
+enum class Purpose : uint8_t {
+  serve,   // A client is waiting for it.
+  resume,  // The same, but the guest keeps its identity.
+  park,    // For the warm pool: it stays frozen, and leaves the shells in stock to clients.
+};
+
+struct BootFiles {
+  Fd kernel;
+  Fd initramfs;
+  std::string kernel_arguments;
+  SnapshotPtr disk;  // Its description gives the shape.
+};
+
+// Turns shells into running guests.
+class Launcher {
+ public:
+  Launcher(ShellStock& shells, Foreground& foreground, snapshot::PageServer& pages)
+      : shells_(shells), foreground_(foreground), pages_(pages) {}
+
+  // `id` becomes the guest's host name.
+  Task<Launched> fork(SnapshotPtr snapshot, std::string id, Purpose purpose);
+  // `on_start` gets the VM as soon as there is one, so that the caller can stop a boot that is no longer wanted.
+  Task<Launched> boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start);
+
+  // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
+  void expect(const SnapshotPtr& snapshot) { shells_.expect(recipe_for(snapshot)->shape); }
+  // Returns once all of the snapshot's memory is in the cache. Hold the image to keep it there.
+  Task<std::shared_ptr<snapshot::MemoryImage>> load(SnapshotPtr snapshot);
+  std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
+
+ private:
+  // What each fork of a snapshot would otherwise work out again.
+  struct Recipe {
+    std::weak_ptr<const snapshot::Snapshot> snapshot;
+    KeyedShape shape;
+    Fd plan;
+  };
+
+  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot);
+  void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image);
+
+  ShellStock& shells_;
+  Foreground& foreground_;
+  snapshot::PageServer& pages_;
+  std::map<std::string, std::shared_ptr<const Recipe>> recipes_;
+};
+
+// Stops and restarts a guest's processes, by way of its agent. Thawing also sets the wall clock.
+AgentLink::Answer freeze(Vm& vm);
+AgentLink::Answer thaw(Vm& vm);
+// Stops and restarts the vCPUs and the guest's time.
+Task<> pause_vcpus(Vm& vm);
+void resume_vcpus(Vm& vm);
+
+}  // namespace forkd::pool

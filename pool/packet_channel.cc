@@ -1,0 +1,112 @@
+#include "pool/packet_channel.h"
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+
+#include "proto/wire_limits.h"
+
+namespace forkd::pool {
+
+class PacketChannel::State : public std::enable_shared_from_this<State> {
+ public:
+  State(const Executor& executor, Fd socket, size_t max_descriptors, Handlers handlers)
+      : socket_(executor, socket.release()), max_descriptors_(max_descriptors), handlers_(std::move(handlers)) {}
+
+  void await_input() {
+    socket_.async_wait(Socket::wait_read, [self = shared_from_this()](const boost::system::error_code&) {
+      // A peer that floods gets its turn like any other.
+      constexpr size_t packets_per_turn = 16;
+      self->receive(packets_per_turn);
+      if (self->socket_.is_open()) self->await_input();
+    });
+  }
+
+  void receive(size_t most_packets) {
+    // A handler may drain another channel, but has parsed its own packet by then.
+    static thread_local std::vector<char> buffer(std::max(max_agent_message_bytes, max_vmm_message_bytes));
+    try {
+      for (size_t count = 0; count < most_packets && socket_.is_open(); ++count) {
+        Packet packet = receive_packet(socket_.native_handle(), buffer, Wait::no, max_descriptors_);
+        if (packet.outcome == Transfer::would_block) return;
+        if (packet.outcome == Transfer::closed) return end(nullptr);
+        handlers_.on_packet(packet);
+      }
+    } catch (const std::exception& error) {
+      end(&error);
+    }
+  }
+
+  Sent send(std::string bytes, std::span<const int> descriptors) {
+    if (!socket_.is_open()) return Sent::peer_gone;
+    if (backlog_.empty()) {
+      const Transfer outcome = send_packet(socket_.native_handle(), bytes, Wait::no, descriptors);
+      if (outcome != Transfer::would_block) return outcome == Transfer::done ? Sent::accepted : Sent::peer_gone;
+      await_room();
+    }
+    // Descriptors are only borrowed, and go with the rare requests that a healthy peer reads at once.
+    if (!descriptors.empty() || backlog_bytes_ > max_backlog_bytes) return Sent::overflowed;
+    backlog_bytes_ += cost_of(bytes);
+    backlog_.push_back(std::move(bytes));
+    return Sent::accepted;
+  }
+
+  void close() {
+    boost::system::error_code ignored;
+    static_cast<void>(socket_.close(ignored));
+  }
+
+ private:
+  using Socket = asio::posix::stream_descriptor;
+  static constexpr size_t max_backlog_bytes = 96 * mib;
+
+  static size_t cost_of(const std::string& bytes) { return sizeof bytes + bytes.size(); }
+
+  void await_room() {
+    socket_.async_wait(Socket::wait_write, [self = shared_from_this()](const boost::system::error_code&) {
+      try {
+        self->flush();
+      } catch (const std::exception& error) {
+        self->end(&error);
+      }
+    });
+  }
+
+  void flush() {
+    for (; socket_.is_open() && !backlog_.empty(); backlog_.pop_front()) {
+      if (send_packet(socket_.native_handle(), backlog_.front(), Wait::no) == Transfer::would_block) return await_room();
+      backlog_bytes_ -= cost_of(backlog_.front());
+    }
+  }
+
+  void end(const std::exception* error) {
+    if (!socket_.is_open()) return;
+    close();
+    handlers_.on_end(error);
+  }
+
+  Socket socket_;
+  size_t max_descriptors_;
+  Handlers handlers_;
+  std::list<std::string> backlog_;
+  size_t backlog_bytes_ = 0;
+};
+
+PacketChannel::PacketChannel(const Executor& executor, Fd socket, size_t max_descriptors, Handlers handlers)
+    : state_(std::make_shared<State>(executor, std::move(socket), max_descriptors, std::move(handlers))) {
+  state_->await_input();
+}
+
+PacketChannel::Sent PacketChannel::send(std::string bytes, std::span<const int> descriptors) {
+  return state_->send(std::move(bytes), descriptors);
+}
+
+void PacketChannel::drain() {
+  // More than a socket's buffer can hold, and yet an end.
+  constexpr size_t most_packets = 1024;
+  std::shared_ptr(state_)->receive(most_packets);
+}
+
+void PacketChannel::close() {
+  state_->close();
+}
+
+}  // namespace forkd::pool

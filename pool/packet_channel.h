@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/packet_socket.h"
+#include "pool/async.h"
+
+namespace forkd::pool {
+
+// A packet socket on the event loop, to a peer that is not trusted to read or to stop writing.
+class PacketChannel {
+ public:
+  struct Handlers {
+    std::function<void(Packet&)> on_packet;
+    // Runs at most once: with null if the peer closed, or with what receiving or on_packet threw.
+    std::function<void(const std::exception*)> on_end;
+  };
+
+  PacketChannel(const Executor& executor, Fd socket, size_t max_descriptors, Handlers handlers);
+  PacketChannel(const PacketChannel&) = delete;
+  PacketChannel& operator=(const PacketChannel&) = delete;
+  ~PacketChannel() { close(); }
+
+  // Queues what the socket cannot take now, up to a limit.
+  enum class Sent : uint8_t { accepted, peer_gone, overflowed };
+  Sent send(std::string bytes, std::span<const int> descriptors = {});
+  // Handles the packets that have arrived already.
+  void drain();
+  // No handler runs afterwards. A handler may call this, or destroy the channel.
+  void close();
+
+ private:
+  class State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace forkd::pool

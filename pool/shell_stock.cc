@@ -1,0 +1,88 @@
+#include "pool/shell_stock.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace forkd::pool {
+
+ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground,
+                       size_t shells_per_shape, std::string disk_folder)
+    : workers_(workers),
+      foreground_(foreground),
+      shells_per_shape_(shells_per_shape),
+      disk_folder_(std::move(disk_folder)),
+      // Enough to keep every CPU busy, and few enough to fit the zygote's socket.
+      builders_(std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 2, 32)) {
+  spawn(executor, keep_filled());
+}
+
+size_t ShellStock::ready_count() const {
+  size_t count = 0;
+  for (const auto& shelf : shelves_) count += shelf->shells.size();
+  return count;
+}
+
+ShellStock::Shelf& ShellStock::shelf_for(const KeyedShape& shape) {
+  const auto found = std::ranges::find_if(shelves_, [&](const auto& shelf) { return shelf->shape.key == shape.key; });
+  if (found != shelves_.end()) {
+    shelves_.splice(shelves_.begin(), shelves_, found);
+  } else {
+    shelves_.push_front(std::make_shared<Shelf>(shape));
+    if (shelves_.size() > max_shapes) shelves_.pop_back();
+  }
+  return *shelves_.front();
+}
+
+void ShellStock::expect(const KeyedShape& shape) {
+  shelf_for(shape);
+  refill();
+}
+
+std::shared_ptr<Vm> ShellStock::take(const KeyedShape& shape) {
+  auto& shells = shelf_for(shape).shells;
+  if (shells.empty()) return nullptr;
+  // The newest, whose pages are the likeliest to be in the CPU's caches.
+  auto shell = std::move(shells.back());
+  shells.pop_back();
+  shell->on_stop(nullptr);
+  return shell;
+}
+
+Task<std::shared_ptr<Vm>> ShellStock::build(const proto::Shape& shape) {
+  const auto pass = co_await builders_.enter();
+  co_return co_await Vm::make_shell(zygote_, workers_, shape, disk_folder_);
+}
+
+std::shared_ptr<ShellStock::Shelf> ShellStock::emptiest_shelf() const {
+  const auto found = std::ranges::min_element(shelves_, {}, [](const auto& shelf) { return shelf->shells.size(); });
+  return found != shelves_.end() && (*found)->shells.size() < shells_per_shape_ ? *found : nullptr;
+}
+
+Task<> ShellStock::keep_filled() {
+  Backoff backoff;
+  for (;;) {
+    while (!emptiest_shelf()) co_await wanted_.wait();
+    co_await foreground_.give_way();
+    const auto shelf = emptiest_shelf();
+    if (!shelf) continue;
+    try {
+      auto shell = co_await build(shelf->shape.shape);
+      shell->on_stop([this, &shells = shelf->shells] {
+        std::erase_if(shells, [](const auto& held) { return held->stop_reason().has_value(); });
+        refill();
+      });
+      shelf->shells.push_back(std::move(shell));
+      backoff.reset();
+      continue;
+    } catch (const std::exception& error) {
+      spdlog::warn("cannot build a shell ahead: {}", error.what());
+      // Otherwise a shape that can never be built would starve the others. Its next request brings it back.
+      if (shelf->shells.empty()) shelves_.remove(shelf);
+    }
+    co_await sleep_for(backoff.next());
+  }
+}
+
+}  // namespace forkd::pool

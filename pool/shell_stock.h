@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+#include <list>
+
+#include "pool/foreground.h"
+#include "pool/vm.h"
+#include "pool/zygote.h"
+
+namespace forkd::pool {
+
+// A shape, and its bytes, by which shapes are told apart.
+struct KeyedShape {
+  explicit KeyedShape(const proto::Shape& value) : shape(value), key(value.SerializeAsString()) {}
+  proto::Shape shape;
+  std::string key;
+};
+
+// Shells built ahead, for each of the shapes that were most recently in demand.
+class ShellStock {
+ public:
+  static constexpr size_t max_shapes = 8;
+
+  ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, size_t shells_per_shape,
+             std::string disk_folder);
+
+  const proto::ZygoteReady& host() const { return zygote_.host(); }
+  size_t ready_count() const;
+
+  // Keeps shells of this shape from now on.
+  void expect(const KeyedShape& shape);
+  // Null if none is ready. Call refill() once the launch is over.
+  std::shared_ptr<Vm> take(const KeyedShape& shape);
+  void refill() { wanted_.notify_all(); }
+  // A shell that is not from the stock.
+  Task<std::shared_ptr<Vm>> build(const proto::Shape& shape);
+
+ private:
+  struct Shelf {
+    KeyedShape shape;
+    std::deque<std::shared_ptr<Vm>> shells;
+  };
+
+  Shelf& shelf_for(const KeyedShape& shape);
+  std::shared_ptr<Shelf> emptiest_shelf() const;
+  Task<> keep_filled();
+
+  Workers& workers_;
+  const Foreground& foreground_;
+  size_t shells_per_shape_;
+  std::string disk_folder_;
+  Zygote zygote_;
+  Turnstile builders_;
+  std::list<std::shared_ptr<Shelf>> shelves_;  // Most recently used first.
+  Notifier wanted_;
+};
+
+}  // namespace forkd::pool

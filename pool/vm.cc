@@ -1,0 +1,148 @@
+#include "pool/vm.h"
+
+#include <csignal>
+
+#include "base/file.h"
+#include "pool/zygote.h"
+#include "proto/errors.h"
+
+namespace forkd::pool {
+namespace {
+
+// Generous, because an emulated host under load takes seconds for what is milliseconds on hardware.
+constexpr auto vmm_answer_limit = std::chrono::seconds(60);
+
+Error vmm_error(const proto::Error& error) {
+  constexpr size_t longest_message = 1024;
+  return {from_proto(error).code(), printable(std::string_view(error.message()).substr(0, longest_message))};
+}
+
+}  // namespace
+
+Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
+                                         const std::string& disk_folder) {
+  const Executor executor = co_await asio::this_coro::executor;
+  std::shared_ptr<Vm> vm;
+  {
+    auto [control, their_control] = make_packet_socket_pair();
+    auto [agent, their_agent] = make_packet_socket_pair();
+    Fd disk_writes = open_unnamed_file(disk_folder);
+    zygote.spawn_shell(shape, std::array{their_control.get(), their_agent.get(), disk_writes.get()});
+    vm = std::make_shared<Vm>(executor, workers, std::move(control), std::move(agent), std::move(disk_writes));
+  }
+  co_await vm->wait_for(vm->pending_.emplace_back(std::make_shared<Pending>()));
+  co_return vm;
+}
+
+Vm::Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes)
+    : executor_(executor),
+      workers_(workers),
+      control_(executor, std::move(control), 2,
+               {.on_packet = [this](Packet& packet) { receive(packet); },
+                .on_end =
+                    [this](const std::exception* error) {
+                      stop(error == nullptr ? Error(ErrorCode::guest_failed, "the VMM was killed, or crashed")
+                                            : from_proto(to_proto(*error)));
+                    }}),
+      agent_(executor, std::move(agent), [this](const Error& breach) { stop(breach); }),
+      disk_writes_(std::make_shared<Fd>(std::move(disk_writes))) {}
+
+Vm::~Vm() {
+  on_stop_ = nullptr;
+  stop(Error(ErrorCode::cancelled, "the sandbox was removed"));
+}
+
+void Vm::tell(const proto::VmmRequest& request, std::span<const int> descriptors) {
+  if (control_.send(request.SerializeAsString(), descriptors) == PacketChannel::Sent::accepted) return;
+  const auto self = shared_from_this();
+  control_.drain();
+  stop(Error(ErrorCode::guest_failed, "the VMM takes no requests"));
+}
+
+Task<proto::VmmEvent> Vm::ask(proto::VmmRequest request, int descriptor) {
+  throw_if_stopped();
+  const auto self = shared_from_this();
+  tell(request, std::span(&descriptor, descriptor < 0 ? 0 : 1));
+  co_return co_await wait_for(pending_.emplace_back(std::make_shared<Pending>()));
+}
+
+Task<proto::VmmEvent> Vm::wait_for(std::shared_ptr<Pending> pending) {
+  throw_if_stopped();
+  co_await pending->arrived.wait(Clock::now() + vmm_answer_limit);
+  if (!pending->event) stop(Error(ErrorCode::timeout, "the VMM stopped answering"));
+  throw_if_stopped();
+  if (pending->event->has_error()) throw vmm_error(pending->event->error());
+  co_return std::move(*pending->event);
+}
+
+void Vm::receive(Packet& packet) {
+  const auto self = shared_from_this();
+  proto::VmmEvent event;
+  const bool parsed = event.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()));
+  if (parsed && event.has_stopped()) {
+    last_console_ = event.stopped().console();
+    agent_.drain();
+    stop(vmm_error(event.stopped().reason()));
+    return;
+  }
+  // Only the first message comes from a process that no guest has touched.
+  const bool first = !pidfd_;
+  if (!parsed || pending_.empty() || event.has_ready() != first || packet.descriptors.empty() == first) {
+    fail(ErrorCode::guest_failed, "the VMM broke its protocol");
+  }
+  if (first) {
+    pid_ = static_cast<pid_t>(event.ready().pid());
+    pidfd_ = std::move(packet.descriptors[0]);
+    if (packet.descriptors.size() > 1) userfaultfd_ = std::move(packet.descriptors[1]);
+  }
+  pending_.front()->event = std::move(event);
+  pending_.front()->arrived.notify_all();
+  pending_.pop_front();
+}
+
+void Vm::use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server) {
+  image_ = std::move(image);
+  Fd userfaultfd = std::move(userfaultfd_);
+  if (server == nullptr) return;
+  watch_ = server->watch(image_, std::move(userfaultfd), [executor = executor_, vm = weak_from_this()](const Error& error) {
+    post_to(executor, [vm, error] {
+      if (const auto alive = vm.lock()) alive->stop(error);
+    });
+  });
+}
+
+void Vm::stop(const Error& reason) {
+  if (stop_reason_) return;
+  // A callback may drop the last other reference. In the destructor this is null, and none is needed.
+  const auto self = weak_from_this().lock();
+  stop_reason_ = reason;
+  // A shell that is not ready yet ends by itself when it finds its socket closed.
+  if (pidfd_) signal_process(pidfd_.get(), SIGKILL);
+  control_.close();
+  watch_ = {};
+  image_.reset();
+  // Freeing a large file's blocks takes long.
+  workers_.discard(std::const_pointer_cast<Fd>(std::exchange(disk_writes_, nullptr)));
+  for (const auto& pending : std::exchange(pending_, {})) pending->arrived.notify_all();
+  agent_.close(reason);
+  if (const auto callback = std::exchange(on_stop_, nullptr)) callback();
+}
+
+void Vm::throw_if_stopped() const {
+  if (stop_reason_) throw Error(*stop_reason_);
+}
+
+Task<std::string> Vm::console() {
+  const auto self = shared_from_this();
+  proto::VmmRequest request;
+  request.mutable_read_console();
+  try {
+    proto::VmmEvent answer = co_await ask(std::move(request));
+    co_return answer.console();
+  } catch (const Error&) {
+    if (!stop_reason_) throw;
+  }
+  co_return last_console_;
+}
+
+}  // namespace forkd::pool

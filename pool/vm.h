@@ -1,0 +1,80 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "pool/agent_link.h"
+#include "proto/vmm.pb.h"
+#include "snapshot/store/page_server.h"
+
+namespace forkd::pool {
+
+class Zygote;
+
+// The daemon's hold on one forkd-vmm process, from empty shell to the end. Destroying it kills the process.
+// Once a guest has run there, nothing that the process says is trusted.
+class Vm : public std::enable_shared_from_this<Vm> {
+ public:
+  // Returns a shell that is ready. Its disk writes go to an unnamed file in `disk_folder`.
+  static Task<std::shared_ptr<Vm>> make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
+                                              const std::string& disk_folder);
+
+  Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes);
+  Vm(const Vm&) = delete;
+  Vm& operator=(const Vm&) = delete;
+  ~Vm();
+
+  AgentLink& agent() { return agent_; }
+  pid_t pid() const { return pid_; }
+  int pidfd() const { return pidfd_.get(); }
+  const std::shared_ptr<const Fd>& disk_writes() const { return disk_writes_; }
+
+  // For a request without an answer. If the VMM is gone, the VM has stopped by the time this returns.
+  void tell(const proto::VmmRequest& request, std::span<const int> descriptors = {});
+  // Throws the VMM's Error, or why the VM stopped. A VMM that does not answer in time is stopped.
+  Task<proto::VmmEvent> ask(proto::VmmRequest request, int descriptor = -1);
+
+  // Keeps the image for as long as the VM maps it. With a server, has the VM's faults served too.
+  void use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server);
+
+  // Kills the process, and ends every open stream and request with `reason`. Only the first call counts.
+  void stop(const Error& reason);
+  const std::optional<Error>& stop_reason() const { return stop_reason_; }
+  void throw_if_stopped() const;
+  // Runs inside stop(), but not for the destructor's.
+  void on_stop(std::function<void()> callback) { on_stop_ = std::move(callback); }
+
+  // The end of the guest's console. After a stop, that is whatever the VMM left behind.
+  Task<std::string> console();
+  const std::string& last_console() const { return last_console_; }
+
+ private:
+  struct Pending {
+    std::optional<proto::VmmEvent> event;
+    Notifier arrived;
+  };
+
+  Task<proto::VmmEvent> wait_for(std::shared_ptr<Pending> pending);
+  void receive(Packet& packet);
+
+  Executor executor_;
+  Workers& workers_;
+  PacketChannel control_;
+  AgentLink agent_;
+  std::shared_ptr<const Fd> disk_writes_;
+  pid_t pid_ = 0;
+  Fd pidfd_;
+  Fd userfaultfd_;
+  std::shared_ptr<const snapshot::MemoryImage> image_;
+  snapshot::Watch watch_;
+  std::list<std::shared_ptr<Pending>> pending_;
+  std::optional<Error> stop_reason_;
+  std::function<void()> on_stop_;
+  std::string last_console_;
+};
+
+}  // namespace forkd::pool

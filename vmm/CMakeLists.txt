@@ -1,0 +1,33 @@
+add_library(forkd_vmm STATIC
+  boot/acpi.cc
+  boot/kernel_loader.cc
+  boot/long_mode.cc
+  devices/balloon.cc
+  devices/block.cc
+  devices/board.cc
+  devices/overlay_disk.cc
+  devices/rng.cc
+  devices/serial.cc
+  devices/virtio_mmio.cc
+  devices/virtqueue.cc
+  devices/vsock.cc
+  guest_memory.cc
+  jail/isolation.cc
+  jail/seccomp.cc
+  kick.cc
+  kvm/clock.cc
+  kvm/cpuid.cc
+  kvm/kvm.cc
+  kvm/vcpu.cc
+  kvm/vm.cc
+  machine.cc
+  memory_backing.cc
+  shell.cc
+  vcpu_threads.cc
+  zygote.cc)
+target_link_libraries(forkd_vmm PUBLIC forkd_snapshot_format forkd_proto seccomp)
+
+# Static, so that each shell copies few mappings when it is forked and needs no file in its jail.
+add_executable(forkd-vmm main.cc)
+target_link_libraries(forkd-vmm PRIVATE forkd_vmm)
+target_link_options(forkd-vmm PRIVATE -static-pie LINKER:--gc-sections)

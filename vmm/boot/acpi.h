@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace forkd::vmm {
+
+// Hardware-reduced ACPI tables for the board, to be placed at layout::acpi_tables. The RSDP comes first.
+std::string make_acpi_tables(uint32_t vcpus);
+
+}  // namespace forkd::vmm

@@ -1,0 +1,94 @@
+#include "vmm/devices/block.h"
+
+#include <linux/virtio_blk.h>
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "vmm/kvm/flexible.h"
+
+namespace forkd::vmm {
+namespace {
+
+// Requests count in these, whatever the size of a block.
+constexpr uint64_t request_sector_bytes = 512;
+constexpr uint32_t max_segments = 64;
+constexpr uint32_t max_segment_bytes = 256 * kib;
+
+// No flush is offered: the disk ends with the sandbox, and a commit makes its own copy durable.
+constexpr uint64_t block_features =
+    1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
+
+uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, OverlayDisk& disk) {
+  const bool reading = header.type == VIRTIO_BLK_T_IN;
+  Buffers& data = reading ? request.chain.writable : request.chain.readable;
+  uint64_t length = data.remaining() - (reading ? 1 : 0);
+  if (length > uint64_t{max_segments} * max_segment_bytes) guest_fault("it asked its disk for ", length, " bytes at once");
+  if (header.sector > request.disk_bytes / request_sector_bytes) return VIRTIO_BLK_S_IOERR;
+  uint64_t offset = header.sector * request_sector_bytes;
+  if (offset % page_bytes != 0 || length % page_bytes != 0 || length > request.disk_bytes - offset) {
+    return VIRTIO_BLK_S_IOERR;
+  }
+
+  std::array<std::byte, 64 * kib> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled before each use
+  while (length > 0) {
+    const auto piece = std::span(buffer).first(std::min(length, buffer.size()));
+    if (reading) {
+      disk.read(offset / page_bytes, piece);
+      data.write(piece);
+    } else {
+      data.read(piece);
+      disk.write(offset / page_bytes, piece);
+    }
+    offset += piece.size();
+    length -= piece.size();
+  }
+  return VIRTIO_BLK_S_OK;
+}
+
+}  // namespace
+
+Block::Block(Wiring wiring, std::function<void()> wake)
+    : VirtioMmio(std::move(wiring), VIRTIO_ID_BLOCK, block_features, 1), wake_(std::move(wake)) {}
+
+std::string Block::configuration() const {
+  return struct_bytes(virtio_blk_config{.capacity = disk_bytes_ / request_sector_bytes,
+                                        .size_max = max_segment_bytes,
+                                        .seg_max = max_segments,
+                                        .blk_size = page_bytes});
+}
+
+std::optional<Block::Request> Block::take() {
+  Virtqueue* requests = queue(0);
+  auto chain = requests == nullptr ? std::nullopt : requests->pop();
+  if (!chain) return std::nullopt;
+  return Request{std::move(*chain), disk_bytes_, resets_};
+}
+
+uint32_t Block::serve(Request& request, OverlayDisk& disk) {
+  Buffers& reply = request.chain.writable;
+  const uint64_t reply_bytes = reply.remaining();
+  if (reply_bytes == 0) guest_fault("a disk request has no room for its status");
+  const auto header = request.chain.readable.read_value<virtio_blk_outhdr>();
+
+  uint8_t status = VIRTIO_BLK_S_UNSUPP;
+  try {
+    if (header.type == VIRTIO_BLK_T_IN || header.type == VIRTIO_BLK_T_OUT) status = transfer(request, header, disk);
+  } catch (const Error& error) {
+    // A full host disk may pass, so the guest gets to carry on. Anything else stops it, with the cause.
+    if (error.code() != ErrorCode::exhausted) throw;
+    status = VIRTIO_BLK_S_IOERR;
+  }
+  reply.skip(reply.remaining() - 1);
+  reply.write_value(status);
+  return reply_bytes;
+}
+
+void Block::finish(const Request& request, uint32_t written) {
+  Virtqueue* requests = queue(0);
+  if (requests == nullptr || request.resets != resets_) return;
+  requests->push(request.chain, written);
+  announce_used();
+}
+
+}  // namespace forkd::vmm

@@ -1,0 +1,121 @@
+#include "vmm/devices/board.h"
+
+#include <algorithm>
+
+#include "vmm/layout.h"
+
+namespace forkd::vmm {
+namespace {
+
+// What a read gives where there is no device.
+constexpr std::byte floating_bus{0xff};
+
+VirtioMmio::Wiring slot_wiring(const Board::Wiring& board, layout::VirtioSlot slot) {
+  return {board.memory, [interrupt = board.interrupt, slot] { interrupt(layout::virtio_first_gsi + slot); }};
+}
+
+// ACPI 6.5, section 4.8.3.7.
+bool asks_for_soft_off(std::byte sleep_control) {
+  constexpr uint8_t sleep_enable = 1 << 5;
+  return static_cast<uint8_t>(sleep_control) == (sleep_enable | layout::soft_off_sleep_type << 2);
+}
+
+}  // namespace
+
+Board::Board(const Wiring& wiring)
+    : serial_([interrupt = wiring.interrupt] { interrupt(layout::serial_gsi); }),
+      vsock_(slot_wiring(wiring, layout::vsock_slot), wiring.agent_socket),
+      block_(slot_wiring(wiring, layout::block_slot), wiring.wake_disk_thread),
+      rng_(slot_wiring(wiring, layout::rng_slot)),
+      balloon_(slot_wiring(wiring, layout::balloon_slot)) {}
+
+void Board::attach_disk(OverlayDisk disk, uint64_t bytes) {
+  disk_.lock()->emplace(std::move(disk));
+  block_.lock()->set_size(bytes);
+}
+
+void Board::port(Access access, uint16_t number, std::span<std::byte> data) {
+  const auto serial_offset = static_cast<uint16_t>(number - layout::serial_port);
+  const bool is_serial = serial_offset < layout::serial_port_count;
+  if (access == Access::read) {
+    std::ranges::fill(data, floating_bus);
+    if (is_serial) data.front() = std::byte{serial_.lock()->read(serial_offset)};
+  } else if (is_serial) {
+    serial_.lock()->write(serial_offset, static_cast<uint8_t>(data.front()));
+  } else if (number == layout::reset_port) {
+    reset();
+  } else if (number == layout::sleep_port && asks_for_soft_off(data.front())) {
+    fail(ErrorCode::guest_failed, "the guest powered off");
+  }
+}
+
+void Board::mmio(Access access, uint64_t address, std::span<std::byte> data) {
+  if (access == Access::read) std::ranges::fill(data, floating_bus);
+  const uint64_t offset = address - layout::virtio_base;
+  with_virtio(offset / layout::virtio_slot_bytes,
+              [&](VirtioMmio& device) { device.access(access, offset % layout::virtio_slot_bytes, data); });
+}
+
+void Board::reset() {
+  // Linux is told to reset on a panic, and says why on the console first.
+  const std::string log = console();
+  const size_t panic = log.rfind("Kernel panic");
+  if (panic == std::string::npos) fail(ErrorCode::guest_failed, "the guest reset itself");
+  constexpr size_t longest_quote = 200;
+  const std::string line = log.substr(panic, std::min(log.find_first_of("\r\n", panic) - panic, longest_quote));
+  fail(ErrorCode::guest_failed, "the guest panicked: ", printable(line));
+}
+
+void Board::with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use) {
+  switch (slot) {
+    case layout::vsock_slot:
+      return use(*vsock_.lock());
+    case layout::block_slot:
+      return use(*block_.lock());
+    case layout::rng_slot:
+      return use(*rng_.lock());
+    case layout::balloon_slot:
+      return use(*balloon_.lock());
+    default:
+      return;
+  }
+}
+
+void Board::serve_disk() {
+  const auto guard = disk_.lock();
+  std::optional<OverlayDisk>& disk = *guard;
+  while (disk) {
+    auto request = block_.lock()->take();
+    if (!request) return;
+    const uint32_t written = Block::serve(*request, *disk);
+    block_.lock()->finish(*request, written);
+  }
+}
+
+void Board::save(proto::MachineState& state) {
+  *state.mutable_serial() = serial_.lock()->save();
+  for (uint64_t slot = 0; slot < layout::virtio_slots; ++slot) {
+    with_virtio(slot, [&](VirtioMmio& device) { *state.add_virtio() = device.save(); });
+  }
+}
+
+void Board::restore(const proto::MachineState& state) {
+  if (state.virtio_size() > layout::virtio_slots) {
+    fail(ErrorCode::unsupported, "the snapshot has devices that this version lacks; upgrade forkd");
+  }
+  serial_.lock()->restore(state.serial());
+  uint64_t slot = 0;
+  for (const auto& saved : state.virtio()) with_virtio(slot++, [&](VirtioMmio& device) { device.restore(saved); });
+}
+
+void Board::hold_disk(proto::SavedVm& saved) {
+  const auto guard = disk_.lock();
+  if (auto& disk = *guard) disk->hold(saved);
+}
+
+void Board::release_disk() {
+  const auto guard = disk_.lock();
+  if (auto& disk = *guard) disk->release();
+}
+
+}  // namespace forkd::vmm

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "base/locked.h"
+#include "vmm/bus.h"
+#include "vmm/devices/balloon.h"
+#include "vmm/devices/block.h"
+#include "vmm/devices/rng.h"
+#include "vmm/devices/serial.h"
+#include "vmm/devices/vsock.h"
+
+namespace forkd::vmm {
+
+// All devices, at their addresses. Any thread may call.
+class Board final : public Bus {
+ public:
+  struct Wiring {
+    const GuestMemory& memory;
+    std::function<void(uint32_t gsi)> interrupt;
+    int agent_socket;
+    std::function<void()> wake_disk_thread;  // It is to call serve_disk().
+  };
+
+  explicit Board(const Wiring& wiring);
+
+  void attach_disk(OverlayDisk disk, uint64_t bytes);
+
+  void port(Access access, uint16_t number, std::span<std::byte> data) override;
+  void mmio(Access access, uint64_t address, std::span<std::byte> data) override;
+  [[noreturn]] void reset() override;
+
+  void pump_agent_socket() { vsock_.lock()->pump(); }
+  // Returns once the queue is empty, and no other thread has a request in hand.
+  void serve_disk();
+  std::string console() { return serial_.lock()->log(); }
+
+  // With the vCPUs stopped and the disk served.
+  void save(proto::MachineState& state);
+  void restore(const proto::MachineState& state);
+  void hold_disk(proto::SavedVm& saved);
+  void release_disk();
+
+ private:
+  void with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use);
+
+  Locked<Serial> serial_;
+  Locked<Vsock> vsock_;
+  Locked<Block> block_;
+  Locked<Rng> rng_;
+  Locked<Balloon> balloon_;
+  // Taken before block_.
+  Locked<std::optional<OverlayDisk>> disk_;
+};
+
+}  // namespace forkd::vmm

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "base/fd.h"
+#include "proto/vmm.pb.h"
+
+namespace forkd::vmm {
+
+// A guest's own copy-on-write disk: the snapshot's blocks, under a private file of the blocks that it wrote.
+//
+// The file is a row of slots, given out in the order of writing. That makes a point-in-time copy free: while one is
+// held, a write goes to a new slot and leaves the old one for the daemon to read.
+class OverlayDisk {
+ public:
+  using BaseReader = std::function<void(uint64_t first_block, std::span<std::byte> blocks)>;
+
+  OverlayDisk(Fd file, BaseReader base) : file_(std::move(file)), base_(std::move(base)) {}
+
+  // Whole blocks, inside the disk.
+  void read(uint32_t first_block, std::span<std::byte> blocks);
+  // If this throws, each block holds its old or its new contents.
+  void write(uint32_t first_block, std::span<const std::byte> blocks);
+
+  // Lists the written blocks, whose slots then stay as they are until release().
+  void hold(proto::SavedVm& saved);
+  void release();
+
+ private:
+  static constexpr uint32_t no_slot = UINT32_MAX;
+  static constexpr uint32_t group_blocks = 256;
+
+  uint32_t slot_of(uint32_t block) const;
+  void assign(uint32_t block, uint32_t slot);
+  // How many of at most `limit` blocks lie in consecutive slots, or are all unwritten.
+  uint32_t run_length(uint32_t first_block, uint32_t limit) const;
+
+  Fd file_;
+  BaseReader base_;
+  std::map<uint32_t, std::array<uint32_t, group_blocks>> slots_;
+  uint32_t slot_count_ = 0;
+  uint32_t held_slots_ = 0;
+  std::vector<uint32_t> spare_slots_;
+};
+
+}  // namespace forkd::vmm

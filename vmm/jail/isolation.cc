@@ -1,0 +1,82 @@
+#include "vmm/jail/isolation.h"
+
+#include <grp.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "base/error.h"
+#include "base/file.h"
+
+namespace forkd::vmm {
+namespace {
+
+constexpr uid_t nobody = 65534;
+
+// Gives an ordinary user the right to make the other namespaces.
+void enter_user_namespace() {
+  const uid_t user = ::geteuid();
+  const gid_t group = ::getegid();
+  check(::unshare(CLONE_NEWUSER), "create a user namespace");
+  write_file("/proc/self/setgroups", "deny");
+  write_file("/proc/self/uid_map", cat(nobody, " ", user, " 1"));
+  write_file("/proc/self/gid_map", cat(nobody, " ", group, " 1"));
+}
+
+void leave_network() {
+  check(::unshare(CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS), "create a network namespace");
+}
+
+void leave_file_system() {
+  check(::unshare(CLONE_NEWNS), "create a mount namespace");
+  check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "detach from the host's mounts");
+  // Any folder would do as the mount point, and this one exists everywhere.
+  check(::mount("jail", "/proc", "tmpfs", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=0111"), "mount a root");
+  check(::chdir("/proc"), "enter the empty root");
+  check(::syscall(SYS_pivot_root, ".", "."), "switch to the empty root");
+  check(::umount2(".", MNT_DETACH), "unmount the host's root");
+  check(::chdir("/"), "enter the empty root");
+}
+
+void drop_privileges(bool is_root) {
+  if (is_root) {
+    check(::setgroups(0, nullptr), "leave root's groups");
+    check(::setresgid(nobody, nobody, nobody), "become the group nogroup");
+    check(::setresuid(nobody, nobody, nobody), "become the user nobody");
+  }
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
+  check(::syscall(SYS_capset, &header, none.data()), "drop capabilities");
+  check(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "give up new privileges");
+  // A core file would hold a guest's memory.
+  const rlimit no_core{0, 0};
+  check(::setrlimit(RLIMIT_CORE, &no_core), "turn off core files");
+}
+
+}  // namespace
+
+std::vector<proto::JailLayer> isolate_process() {
+  std::vector<proto::JailLayer> layers;
+  const auto attempt = [&](const char* name, void (*enter)()) {
+    layers.emplace_back().set_name(name);
+    try {
+      enter();
+    } catch (const Error& error) {
+      layers.back().set_missing_because(error.what());
+    }
+  };
+  const bool is_root = ::geteuid() == 0;
+  if (!is_root) attempt("user namespace", enter_user_namespace);
+  attempt("empty network", leave_network);
+  attempt("empty file system", leave_file_system);
+  drop_privileges(is_root);
+  return layers;
+}
+
+}  // namespace forkd::vmm

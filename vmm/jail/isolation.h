@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "proto/vmm.pb.h"
+
+namespace forkd::vmm {
+
+// Leaves this single-threaded process with an empty file system, no network and no privileges, as far as the host
+// allows, and says how far that was. It throws rather than stay root.
+std::vector<proto::JailLayer> isolate_process();
+
+}  // namespace forkd::vmm

@@ -1,0 +1,103 @@
+#include "vmm/jail/seccomp.h"
+
+#include <fcntl.h>
+#include <linux/kvm.h>
+#include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
+#include <seccomp.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <memory>
+
+#include "base/error.h"
+#include "base/file.h"
+
+namespace forkd::vmm {
+namespace {
+
+// Stands for the shell's own process ID until install() knows it. No real one is as large.
+constexpr uint32_t own_pid_placeholder = 0x7f0c0de0;
+
+class Rules {
+ public:
+  Rules() : context_(::seccomp_init(SCMP_ACT_KILL_PROCESS), ::seccomp_release) {
+    if (!context_) fail(ErrorCode::unsupported, "this kernel has no seccomp filters, which the jail needs");
+    must(::seccomp_attr_set(context_.get(), SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS));
+  }
+
+  void allow(std::initializer_list<int> calls) {
+    for (const int call : calls) must(::seccomp_rule_add_array(context_.get(), SCMP_ACT_ALLOW, call, 0, nullptr));
+  }
+  // The kernel looks at only the low half of each argument that is checked here.
+  void allow_if(int call, unsigned argument, uint32_t value, uint32_t mask = UINT32_MAX) {
+    const scmp_arg_cmp condition{argument, SCMP_CMP_MASKED_EQ, mask, value};
+    must(::seccomp_rule_add_array(context_.get(), SCMP_ACT_ALLOW, call, 1, &condition));
+  }
+
+  std::vector<sock_filter> compile() {
+    const Fd file = make_memory_file("seccomp");
+    must(::seccomp_export_bpf(context_.get(), file.get()));
+    std::vector<sock_filter> program(file_size(file.get()) / sizeof(sock_filter));
+    read_at(file.get(), std::as_writable_bytes(std::span(program)), 0, "the seccomp filter");
+    return program;
+  }
+
+ private:
+  static void must(int result) {
+    if (result < 0) fail_errno(-result, "build the seccomp filter");
+  }
+
+  std::unique_ptr<void, void (*)(scmp_filter_ctx)> context_;
+};
+
+}  // namespace
+
+SeccompFilter::SeccompFilter() {
+  Rules rules;
+  // The two sockets, the disk's files, and the files that come with a request.
+  rules.allow({SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_pwrite64, SYS_close, SYS_fstat});
+  rules.allow_if(SYS_newfstatat, 3, AT_EMPTY_PATH);
+  // Guest memory and the heap. Nothing new becomes executable.
+  rules.allow({SYS_brk, SYS_munmap, SYS_mremap});
+  rules.allow_if(SYS_mmap, 2, 0, PROT_EXEC);
+  for (const uint32_t advice : {MADV_DONTNEED, MADV_POPULATE_READ, MADV_POPULATE_WRITE}) {
+    rules.allow_if(SYS_madvise, 2, advice);
+  }
+  // Locks, kicks, and the end of a thread or of the process.
+  rules.allow({SYS_futex, SYS_rt_sigtimedwait, SYS_rt_sigprocmask, SYS_getpid, SYS_gettid, SYS_restart_syscall,
+               SYS_exit, SYS_exit_group});
+  rules.allow_if(SYS_tgkill, 0, own_pid_placeholder);
+  // The entropy device, and timing where the vDSO cannot do it.
+  rules.allow({SYS_getrandom, SYS_clock_gettime});
+  // The memory holder: a plain fork, which inherits this filter and waits on a pipe.
+  rules.allow_if(SYS_clone, 0, SIGCHLD);
+  rules.allow({SYS_pipe2, SYS_close_range, SYS_read});
+
+  // Running, saving and restoring. Nothing here creates a KVM object or changes the memory slots.
+  for (const uint32_t request : std::initializer_list<uint32_t>{
+           KVM_RUN,           KVM_IRQ_LINE,        KVM_GET_REGS,        KVM_SET_REGS,        KVM_GET_SREGS,
+           KVM_SET_SREGS,     KVM_GET_XSAVE,       KVM_GET_XSAVE2,      KVM_SET_XSAVE,       KVM_GET_XCRS,
+           KVM_SET_XCRS,      KVM_GET_DEBUGREGS,   KVM_SET_DEBUGREGS,   KVM_GET_LAPIC,       KVM_SET_LAPIC,
+           KVM_GET_MSRS,      KVM_SET_MSRS,        KVM_GET_MP_STATE,    KVM_SET_MP_STATE,    KVM_GET_VCPU_EVENTS,
+           KVM_SET_VCPU_EVENTS, KVM_GET_IRQCHIP,   KVM_SET_IRQCHIP,     KVM_GET_CLOCK,       KVM_SET_CLOCK,
+           KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR, UFFDIO_REGISTER}) {
+    rules.allow_if(SYS_ioctl, 1, request);
+  }
+  program_ = rules.compile();
+}
+
+void SeccompFilter::install() const {
+  auto program = program_;
+  for (sock_filter& instruction : program) {
+    if (instruction.k == own_pid_placeholder) instruction.k = ::getpid();
+  }
+  const sock_fprog filter{static_cast<unsigned short>(program.size()), program.data()};
+  const long result = ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter);
+  if (check(result, "install the seccomp filter") != 0) fail(ErrorCode::internal, "a thread refused the seccomp filter");
+}
+
+}  // namespace forkd::vmm

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <csignal>
+
+// A kick makes a thread's KVM_RUN return.
+//
+// The signal is blocked everywhere but inside KVM_RUN, so it needs no handler, and one that comes early is not lost.
+namespace forkd::vmm {
+
+constexpr int kick_signal = SIGIO;
+
+// Call before any thread starts.
+void block_kicks();
+void kick(pthread_t thread);
+// Call before looking at whatever a kick may announce.
+void consume_kick();
+
+// Has the kernel kick the calling thread when the socket gets input, has room again or closes.
+void kick_on_activity(int socket);
+
+}  // namespace forkd::vmm

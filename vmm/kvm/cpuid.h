@@ -1,0 +1,24 @@
+#pragma once
+
+#include <linux/kvm.h>
+
+#include <span>
+
+#include "proto/machine.pb.h"
+#include "vmm/kvm/flexible.h"
+
+namespace forkd::vmm {
+
+// A kvm_cpuid2.
+using CpuidTable = CountedArray<kvm_cpuid_entry2, 2 * sizeof(uint32_t)>;
+
+// What KVM supports, less the features whose state a snapshot would not hold, and less the host's topology.
+proto::CpuModel guest_cpu_model(std::span<const kvm_cpuid_entry2> supported);
+
+// Adds the topology: one package with a core for each vCPU.
+CpuidTable cpuid_for_vcpu(const proto::CpuModel& model, uint32_t vcpu, uint32_t vcpus);
+
+// The bits of XCR0 that the model allows.
+uint64_t supported_xcr0(const proto::CpuModel& model);
+
+}  // namespace forkd::vmm

@@ -1,0 +1,120 @@
+#include "vmm/machine.h"
+
+#include <utility>
+
+#include "vmm/boot/acpi.h"
+#include "vmm/boot/long_mode.h"
+#include "vmm/kick.h"
+#include "vmm/kvm/clock.h"
+#include "vmm/layout.h"
+
+namespace forkd::vmm {
+namespace {
+
+std::vector<Vcpu> make_vcpus(const Kvm& kvm, const Vm& vm, const proto::Shape& shape) {
+  std::vector<Vcpu> vcpus;
+  vcpus.reserve(shape.vcpus());
+  for (uint32_t index = 0; index < shape.vcpus(); ++index) vcpus.emplace_back(kvm, vm, shape, index);
+  return vcpus;
+}
+
+}  // namespace
+
+Machine::Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket)
+    : cpu_(shape.cpu()),
+      backing_(shape.memory_bytes()),
+      memory_(backing_.range()),
+      vm_(kvm, memory_),
+      vcpus_(make_vcpus(kvm, vm_, shape)),
+      board_({.memory = memory_,
+              .interrupt = [this](uint32_t gsi) { vm_.interrupt(gsi); },
+              .agent_socket = agent_socket,
+              .wake_disk_thread = [this] { disk_thread_.wake(); }}),
+      disk_thread_([this] {
+        try {
+          board_.serve_disk();
+        } catch (...) {
+          report_failure(std::current_exception());
+        }
+      }),
+      other_vcpus_(std::span(vcpus_).subspan(1), board_,
+                   [this](std::exception_ptr failure) { report_failure(std::move(failure)); }) {
+  vcpus_.front().prepare_to_run();
+  throw_reported_failure();
+}
+
+void Machine::boot(const BootImage& image) {
+  const GuestAddress entry = load_kernel(memory_, image);
+  memory_.write_bytes(GuestAddress{layout::acpi_tables}, bytes_of(make_acpi_tables(vcpus_.size())));
+  for (Vcpu& vcpu : vcpus_) vcpu.prepare_for_boot(cpu_);
+  enter_long_mode(memory_, vcpus_.front(), entry);
+  start();
+}
+
+void Machine::restore(const proto::MachineState& state) {
+  load(state);
+  start();
+}
+
+void Machine::rehearse_restore() {
+  paused_clock_ = save_clock(vm_, vcpus_);
+  proto::MachineState state;
+  if (state.ParseFromString(save().SerializeAsString())) load(state);
+}
+
+void Machine::load(const proto::MachineState& state) {
+  if (std::cmp_not_equal(state.vcpus_size(), vcpus_.size())) {
+    fail(ErrorCode::damaged, "the saved state is for another number of vCPUs");
+  }
+  int index = 0;
+  for (Vcpu& vcpu : vcpus_) vcpu.restore(state.vcpus(index++));
+  // After the LAPICs, to which the IOAPIC delivers what it has pending.
+  vm_.restore_irqchips(state);
+  restore_clock(vm_, vcpus_, state.clock());
+  board_.restore(state);
+}
+
+void Machine::start() {
+  phase_ = Phase::running;
+  other_vcpus_.resume();
+}
+
+void Machine::run() {
+  throw_reported_failure();
+  board_.pump_agent_socket();
+  vcpus_.front().run(board_);
+}
+
+void Machine::pause() {
+  other_vcpus_.pause();
+  // Each completion raises an interrupt, which must be in KVM's state before that is read.
+  board_.serve_disk();
+  throw_reported_failure();
+  paused_clock_ = save_clock(vm_, vcpus_);
+  phase_ = Phase::paused;
+}
+
+void Machine::resume(PausedTime time) {
+  if (time == PausedTime::skipped) restore_clock(vm_, vcpus_, paused_clock_);
+  start();
+}
+
+proto::MachineState Machine::save() {
+  proto::MachineState state;
+  *state.mutable_clock() = paused_clock_;
+  board_.save(state);
+  for (const Vcpu& vcpu : vcpus_) *state.add_vcpus() = vcpu.save();
+  vm_.save_irqchips(state);
+  return state;
+}
+
+void Machine::report_failure(std::exception_ptr failure) {
+  if (const auto first = failure_.lock(); !*first) *first = std::move(failure);
+  kick(main_thread_);
+}
+
+void Machine::throw_reported_failure() {
+  if (const std::exception_ptr failure = *failure_.lock()) std::rethrow_exception(failure);
+}
+
+}  // namespace forkd::vmm

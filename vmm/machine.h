@@ -1,0 +1,69 @@
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "vmm/boot/kernel_loader.h"
+#include "vmm/devices/board.h"
+#include "vmm/disk_thread.h"
+#include "vmm/memory_backing.h"
+#include "vmm/vcpu_threads.h"
+
+namespace forkd::vmm {
+
+// One VM. It starts empty, is booted or restored once, and then runs and pauses.
+//
+// The thread that constructs it calls every method and runs the first vCPU itself, so that nothing is handed from
+// thread to thread between a request and the guest's answer.
+class Machine {
+ public:
+  Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket);
+
+  MemoryBacking& backing() { return backing_; }
+  Board& board() { return board_; }
+  bool running() const { return phase_ == Phase::running; }
+  bool empty() const { return phase_ == Phase::empty; }
+
+  // Memory must be mapped and the disk attached first.
+  void boot(const BootImage& image);
+  void restore(const proto::MachineState& state);
+
+  // Takes an empty machine through most of a restore, so that the real one finds its code and heap mapped.
+  void rehearse_restore();
+
+  // Runs the guest until this thread is kicked. Throws why the guest stopped, on whichever thread that was.
+  void run();
+
+  // Stops the vCPUs, the devices and the guest's time.
+  void pause();
+  // After a brief pause, it is better to let the guest's time catch up than to set its wall clock again.
+  enum class PausedTime : uint8_t { skipped, counted };
+  void resume(PausedTime time);
+
+  // While paused.
+  proto::MachineState save();
+
+ private:
+  enum class Phase : uint8_t { empty, running, paused };
+
+  void load(const proto::MachineState& state);
+  void start();
+  void report_failure(std::exception_ptr failure);
+  void throw_reported_failure();
+
+  proto::CpuModel cpu_;
+  MemoryBacking backing_;
+  GuestMemory memory_;
+  Vm vm_;
+  std::vector<Vcpu> vcpus_;
+  Board board_;
+  Phase phase_ = Phase::empty;
+  proto::ClockState paused_clock_;
+  pthread_t main_thread_ = ::pthread_self();
+  Locked<std::exception_ptr> failure_;
+  DiskThread disk_thread_;
+  VcpuThreads other_vcpus_;
+};
+
+}  // namespace forkd::vmm

@@ -1,0 +1,191 @@
+#include "vmm/shell.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <memory>
+
+#include "base/child.h"
+#include "base/file.h"
+#include "base/packet_socket.h"
+#include "proto/errors.h"
+#include "proto/wire_limits.h"
+#include "snapshot/format/disk_reader.h"
+#include "vmm/kick.h"
+#include "vmm/machine.h"
+
+namespace forkd::vmm {
+namespace {
+
+void send_event(int control, const proto::VmmEvent& event, std::span<const int> descriptors = {}) {
+  send_packet(control, event.SerializeAsString(), Wait::yes, descriptors);
+}
+
+proto::RestorePlan read_plan(int file) {
+  std::string bytes(file_size(file), '\0');
+  read_at(file, std::as_writable_bytes(std::span(bytes)), 0, "the restore plan");
+  proto::RestorePlan plan;
+  if (!plan.ParseFromString(bytes)) fail(ErrorCode::internal, "the restore plan is malformed");
+  return plan;
+}
+
+class Shell {
+ public:
+  Shell(Inheritance& inheritance, const proto::Shape& shape, int control, Fd agent, Fd disk_writes)
+      : control_(control),
+        agent_(std::move(agent)),
+        disk_writes_(std::move(disk_writes)),
+        userfaultfd_(make_userfaultfd(inheritance.userfaultfd_device.get())),
+        machine_(inheritance.kvm, shape, agent_.get()) {
+    kick_on_activity(control_);
+    kick_on_activity(agent_.get());
+    machine_.rehearse_restore();
+
+    const Fd pidfd = open_pidfd(::getpid());
+    inheritance.kvm.close();
+    inheritance.userfaultfd_device.reset();
+    inheritance.filter.install();
+
+    proto::VmmEvent event;
+    event.mutable_ready()->set_pid(::getpid());
+    const std::array descriptors{pidfd.get(), userfaultfd_.get()};
+    send_event(control_, event, std::span(descriptors).first(userfaultfd_ ? 2 : 1));
+  }
+
+  // Returns when the control socket closes.
+  void serve() {
+    for (;;) {
+      consume_kick();
+      Packet packet;
+      do {
+        packet = receive_packet(control_, request_buffer_, machine_.running() ? Wait::no : Wait::yes,
+                                max_descriptors_per_packet);
+        if (packet.outcome == Transfer::closed) return;
+        if (packet.outcome == Transfer::done) handle(packet);
+        // A kick that came while the thread slept would otherwise end the next run at once.
+        if (packet.outcome == Transfer::done) consume_kick();
+      } while (packet.outcome == Transfer::done);
+      machine_.run();
+    }
+  }
+
+  std::string console() { return machine_.board().console(); }
+
+ private:
+  void handle(Packet& packet) {
+    proto::VmmRequest request;
+    if (!request.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()))) {
+      fail(ErrorCode::internal, "the daemon sent a malformed request");
+    }
+    proto::VmmEvent reply;
+    switch (request.body_case()) {
+      case proto::VmmRequest::kBoot:
+        return boot(request.boot(), packet.descriptors);
+      case proto::VmmRequest::kRestore:
+        return restore(request.restore(), packet.descriptors);
+      case proto::VmmRequest::kResume:
+        if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
+        return;
+      case proto::VmmRequest::kReleaseSaved:
+        return release_saved();
+      case proto::VmmRequest::kPause:
+        if (machine_.running()) machine_.pause();
+        reply.mutable_done();
+        break;
+      case proto::VmmRequest::kSave:
+        reply = save(request.save(), packet.descriptors.at(0).get());
+        break;
+      case proto::VmmRequest::kReadConsole:
+        reply.set_console(console());
+        break;
+      default:
+        *reply.mutable_error() = to_proto(Error(ErrorCode::unsupported, "this sandbox's VMM is too old for that"));
+    }
+    send_event(control_, reply);
+  }
+
+  void boot(const proto::Boot& request, std::span<Fd> descriptors) {
+    const Mapping kernel = map_for_reading(descriptors[0].get());
+    const Mapping initramfs = map_for_reading(descriptors[1].get());
+    machine_.backing().map_zeros();
+    attach_disk(descriptors.subspan(2), request.disk_bytes());
+    machine_.boot({kernel.bytes(), initramfs.bytes(), request.command_line()});
+  }
+
+  void restore(const proto::Restore& request, std::span<Fd> descriptors) {
+    const proto::RestorePlan plan = read_plan(descriptors[0].get());
+    proto::MachineState state;
+    if (!state.ParseFromString(plan.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
+    // Memory comes first: KVM writes to it while it takes some MSRs.
+    machine_.backing().map(plan, descriptors.subspan(1, plan.memory_files()), request.lazy() ? userfaultfd_.get() : -1);
+    attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
+    machine_.restore(state);
+  }
+
+  void attach_disk(std::span<Fd> index_and_layers, uint64_t bytes) {
+    std::vector<Fd> layers;
+    for (Fd& layer : index_and_layers.subspan(1)) layers.push_back(std::move(layer));
+    auto base = std::make_shared<snapshot::DiskReader>(std::move(index_and_layers.front()), std::move(layers));
+    auto read_base = [base](uint64_t first_block, std::span<std::byte> blocks) { base->read(first_block, blocks); };
+    machine_.board().attach_disk(OverlayDisk(std::move(disk_writes_), std::move(read_base)), bytes);
+  }
+
+  proto::VmmEvent save(const proto::Save& request, int file) {
+    const auto start = std::chrono::steady_clock::now();
+    if (machine_.running()) machine_.pause();
+    proto::VmmEvent reply;
+    try {
+      proto::SavedVm saved;
+      const proto::MachineState state = machine_.save();
+      machine_.board().hold_disk(saved);
+      if (request.carry_on()) reply.mutable_saved()->set_holder_pid(holder_.emplace().pid());
+      saved.set_machine_state(state.SerializeAsString());
+      write_at(file, bytes_of(saved.SerializeAsString()), 0, "the saved state");
+      const auto stall = std::chrono::steady_clock::now() - start;
+      reply.mutable_saved()->set_stall_us(std::chrono::duration_cast<std::chrono::microseconds>(stall).count());
+    } catch (const std::exception& error) {
+      release_saved();
+      *reply.mutable_error() = to_proto(error);
+    }
+    if (request.carry_on()) machine_.resume(Machine::PausedTime::counted);
+    return reply;
+  }
+
+  void release_saved() {
+    holder_.reset();
+    machine_.board().release_disk();
+  }
+
+  int control_;
+  Fd agent_;
+  Fd disk_writes_;
+  // Kept open here too: if the daemon's copy were the last and closed, the guest would read holes as zeros.
+  Fd userfaultfd_;
+  Machine machine_;
+  std::optional<MemoryHolder> holder_;
+  std::array<char, 2 * page_bytes> request_buffer_{};
+};
+
+}  // namespace
+
+void send_stopped(int control, const std::exception& reason, std::string console) {
+  proto::VmmEvent event;
+  *event.mutable_stopped()->mutable_reason() = to_proto(reason);
+  event.mutable_stopped()->set_console(std::move(console));
+  send_event(control, event);
+}
+
+void run_shell(Inheritance& inheritance, const proto::Shape& shape, ShellDescriptors descriptors) {
+  const int control = descriptors.control.get();
+  std::optional<Shell> shell;
+  try {
+    shell.emplace(inheritance, shape, control, std::move(descriptors.agent), std::move(descriptors.disk_writes));
+    shell->serve();
+  } catch (const std::exception& error) {
+    send_stopped(control, error, shell ? shell->console() : "");
+  }
+  // The kernel frees everything, and a thread that is stuck in a page fault could not be joined.
+  ::_exit(0);
+}
+
+}  // namespace forkd::vmm

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "base/fd.h"
+#include "vmm/jail/seccomp.h"
+#include "vmm/kvm/kvm.h"
+
+namespace forkd::vmm {
+
+// What a shell inherits from the zygote.
+struct Inheritance {
+  Kvm kvm;
+  Fd userfaultfd_device;
+  SeccompFilter filter;
+};
+
+// The descriptors of SpawnShell.
+struct ShellDescriptors {
+  Fd control;
+  Fd agent;
+  Fd disk_writes;
+};
+
+// The life of a newly forked process: builds an empty VM, closes the jail, and serves the control socket.
+[[noreturn]] void run_shell(Inheritance& inheritance, const proto::Shape& shape, ShellDescriptors descriptors);
+
+// Tells the daemon why a shell has ended, or could not begin.
+void send_stopped(int control, const std::exception& reason, std::string console = {});
+
+}  // namespace forkd::vmm

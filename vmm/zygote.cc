@@ -1,0 +1,116 @@
+#include "vmm/zygote.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <optional>
+
+#include "base/packet_socket.h"
+#include "proto/errors.h"
+#include "proto/vmm.pb.h"
+#include "proto/wire_limits.h"
+#include "vmm/jail/isolation.h"
+#include "vmm/kick.h"
+#include "vmm/memory_backing.h"
+#include "vmm/shell.h"
+
+namespace forkd::vmm {
+namespace {
+
+class Zygote {
+ public:
+  explicit Zygote(Fd& socket) : socket_(socket) {
+    // Each further arena would cost every VM its own pages.
+    ::mallopt(M_ARENA_MAX, 1);
+    // A guest's first write to a zero page should cost 4 KiB, not 2 MiB.
+    check(::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0), "turn off huge pages");
+    block_kicks();
+
+    sigset_t child_ended;
+    ::sigemptyset(&child_ended);
+    ::sigaddset(&child_ended, SIGCHLD);
+    ::pthread_sigmask(SIG_BLOCK, &child_ended, nullptr);
+    children_ = Fd(check(::signalfd(-1, &child_ended, SFD_CLOEXEC), "watch shells"));
+  }
+
+  void enter_jail(proto::ZygoteReady& ready) {
+    for (const auto& layer : isolate_process()) *ready.add_jail() = layer;
+    *ready.mutable_cpu() = inheritance_.kvm.cpu();
+    ready.set_tsc_scaling(inheritance_.kvm.has_tsc_scaling());
+    ready.set_userfaultfd(static_cast<bool>(make_userfaultfd(inheritance_.userfaultfd_device.get())));
+  }
+
+  void serve() {
+    std::vector<char> buffer(max_vmm_message_bytes);
+    for (;;) {
+      std::array<pollfd, 2> watched{{{socket_.get(), POLLIN}, {children_.get(), POLLIN}}};
+      check(retry_interrupted([&] { return ::poll(watched.data(), watched.size(), -1); }), "wait for the daemon");
+      if (watched[1].revents != 0) reap();
+      Packet packet = receive_packet(socket_.get(), buffer, Wait::no, 3);
+      if (packet.outcome == Transfer::closed) return;
+      if (packet.outcome == Transfer::done) spawn(packet);
+    }
+  }
+
+ private:
+  void spawn(Packet& packet) {
+    proto::SpawnShell request;
+    if (!request.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()))) {
+      fail(ErrorCode::internal, "the daemon sent a malformed request");
+    }
+    auto& fds = packet.descriptors;
+    ShellDescriptors descriptors{std::move(fds.at(0)), std::move(fds.at(1)), std::move(fds.at(2))};
+    try {
+      if (check(::fork(), "start a VMM") != 0) return;
+    } catch (const Error& error) {
+      send_stopped(descriptors.control.get(), Error(ErrorCode::exhausted, error.what()));
+      return;
+    }
+    // A shell must not be able to ask for more shells, nor to write to the daemon's log.
+    socket_.reset();
+    children_.reset();
+    ::close_range(STDIN_FILENO, STDERR_FILENO, 0);
+    // Its memory holders need no reaping.
+    static_cast<void>(std::signal(SIGCHLD, SIG_IGN));
+    run_shell(inheritance_, request.shape(), std::move(descriptors));
+  }
+
+  void reap() {
+    signalfd_siginfo ignored{};
+    read_fully(children_.get(), std::as_writable_bytes(std::span(&ignored, 1)), "a signal");
+    int status = 0;
+    for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+      // SIGKILL is how the daemon ends a VM. Any other signal is a crash, or a call that the jail forbids.
+      if (!WIFSIGNALED(status) || WTERMSIG(status) == SIGKILL) continue;
+      const std::string line = cat("forkd-vmm: process ", pid, " died of SIG", ::sigabbrev_np(WTERMSIG(status)), "\n");
+      write_all(STDERR_FILENO, bytes_of(line), "the log");
+    }
+  }
+
+  Fd& socket_;
+  Fd children_;
+  Inheritance inheritance_{.userfaultfd_device = Fd(::open("/dev/userfaultfd", O_RDWR | O_CLOEXEC))};
+};
+
+}  // namespace
+
+void run_zygote(Fd socket) {
+  proto::ZygoteReady ready;
+  ready.set_protocol_version(vmm_protocol_version);
+  std::optional<Zygote> zygote;
+  try {
+    zygote.emplace(socket).enter_jail(ready);
+  } catch (const std::exception& error) {
+    *ready.mutable_error() = to_proto(error);
+    zygote.reset();
+  }
+  send_packet(socket.get(), ready.SerializeAsString(), Wait::yes);
+  if (zygote) zygote->serve();
+}
+
+}  // namespace forkd::vmm
