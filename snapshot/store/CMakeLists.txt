@@ -1,3 +1,21 @@
 add_library(forkd_snapshot_store STATIC
-  snapshot_name.cc)
+  cache.cc
+  cache_table.cc
+  catalog.cc
+  data_folder.cc
+  filler.cc
+  janitor.cc
+  mailbox.cc
+  page_loop.cc
+  page_server.cc
+  read_slots.cc
+  record.cc
+  regions.cc
+  snapshot.cc
+  snapshot_name.cc
+  snapshot_writer.cc
+  space_writer.cc
+  store.cc
+  userfault.cc
+  watcher.cc)
 target_link_libraries(forkd_snapshot_store PUBLIC forkd_snapshot_format forkd_proto PRIVATE uring)

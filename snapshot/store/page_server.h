@@ -43,7 +43,7 @@ class MemoryImage : public std::enable_shared_from_this<MemoryImage> {
   // Once this is true it stays so, and a VM needs no userfaultfd. Until then, only a watched VM may touch the files.
   bool complete() const;
   // Loads everything, whatever the policy. Calls back once, with null or the error: at once if the image is
-  // complete, and otherwise on the server's thread, which the callback must not hold up.
+  // complete, and otherwise on the server's thread, which the callback must not hold up. It must not throw.
   void when_complete(std::function<void(std::exception_ptr)> callback) const;
 
   // In the order of files().

@@ -26,7 +26,8 @@ struct ContentRun {
   Content content;
 };
 
-enum class Backing : uint8_t { root, delta, anonymous };
+// The first two are numbers among an image's files.
+enum class Backing : uint8_t { root = 0, delta = 1, anonymous };
 
 struct Region {
   uint32_t first;

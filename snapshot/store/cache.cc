@@ -1,0 +1,117 @@
+#include "snapshot/store/cache.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "snapshot/store/record.h"
+
+namespace forkd::snapshot {
+
+Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor)
+    : snapshot_id_(snapshot.id()),
+      janitor_(std::move(janitor)),
+      writer_(make_memory_file(cat("forkd-cache-", snapshot_id_).c_str())) {
+  const int fd = writer_.get();
+  check(::ftruncate(fd, static_cast<off_t>(snapshot.index(Space::memory).pages * page_bytes)), "size a page cache");
+  check(::fcntl(fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK), "seal a page cache");
+  // A memory file starts out open to all, so whoever holds a descriptor could reopen it for writing.
+  check(::fchmod(fd, S_IRUSR), "protect a page cache");
+  reader_ = open_file(cat("/proc/self/fd/", fd), O_RDONLY);
+}
+
+Cache::~Cache() {
+  reader_.reset();
+  janitor_->post([last = writer_.release()] { ::close(last); });
+}
+
+void Cache::measure() {
+  constexpr uint64_t stat_block_bytes = 512;
+  struct stat status{};
+  if (::fstat(writer_.get(), &status) == 0) bytes_ = status.st_blocks * stat_block_bytes;
+}
+
+void Cache::prepare(const Snapshot& snapshot) {
+  if (prepared_) return;
+  const Index& index = snapshot.index(Space::memory);
+  std::vector<Extent> extents;
+  for (const Region& region : snapshot.regions()) {
+    if (snapshot.root() && region.backing != Backing::delta) continue;
+    for (const Extent& extent : extents_from(index.extents, region.first)) {
+      if (extent.first >= region.end()) break;
+      extents.push_back(extent.slice(std::max(extent.first, region.first), std::min(extent.end(), region.end())));
+    }
+  }
+
+  std::vector<bool> needed(index.chunks.size());
+  for (const Extent& extent : extents) needed[extent.chunk] = true;
+  std::vector<uint32_t> numbers(index.chunks.size());
+  chunks_.clear();
+  for (size_t i = 0; i < index.chunks.size(); ++i) {
+    numbers[i] = chunks_.size();
+    if (needed[i]) chunks_.push_back(index.chunks[i]);
+  }
+  for (Extent& extent : extents) extent.chunk = numbers[extent.chunk];
+
+  by_page_ = extents;
+  std::ranges::stable_sort(extents, {}, &Extent::chunk);
+  by_chunk_ = std::move(extents);
+  layers_ = snapshot.layers(Space::memory);
+  states_.assign(chunks_.size(), State::absent);
+  unfilled_ = chunks_.size();
+  prepared_ = true;
+  if (unfilled_ == 0) finish();
+}
+
+Cache::Stretch Cache::stretch_at(uint32_t page, uint32_t end) const {
+  const auto rest = extents_from(by_page_, page);
+  if (rest.empty()) return {end - page, std::nullopt};
+  if (rest.front().first > page) return {std::min(rest.front().first, end) - page, std::nullopt};
+  return {std::min(rest.front().end(), end) - page, rest.front().chunk};
+}
+
+uint32_t Cache::filled_pages_at(uint32_t page, uint32_t end) const {
+  uint32_t reached = page;
+  for (const Extent& extent : extents_from(by_page_, page)) {
+    if (reached >= end || extent.first > reached || states_[extent.chunk] != State::filled) break;
+    reached = extent.end();
+  }
+  return std::min(reached, end) - page;
+}
+
+void Cache::list_absent_chunks(uint32_t page, uint32_t end, std::vector<uint32_t>& out) const {
+  for (const Extent& extent : extents_from(by_page_, page)) {
+    if (extent.first >= end) break;
+    if (states_[extent.chunk] == State::absent && (out.empty() || out.back() != extent.chunk)) {
+      out.push_back(extent.chunk);
+    }
+  }
+}
+
+void Cache::fill(uint32_t chunk, std::span<const std::byte> pages) {
+  for (const Extent& extent : std::ranges::equal_range(by_chunk_, chunk, {}, &Extent::chunk)) {
+    write_at(writer_.get(), pages.subspan(extent.position * page_bytes, extent.count * page_bytes),
+             extent.first * page_bytes, "the page cache");
+  }
+  measure();
+  states_[chunk] = State::filled;
+  if (--unfilled_ == 0) finish();
+}
+
+Error Cache::give_up(uint32_t chunk, const Error& cause) {
+  states_[chunk] = State::absent;
+  return about_snapshot(snapshot_id_, Error(cause.code(), cat(layer_of(chunk)->file->name(), ": ", cause.what())));
+}
+
+void Cache::finish() {
+  // One more barrier, which the pages are right without. F_SEAL_WRITE would wait for every page that KVM has pinned.
+  ::fcntl(writer_.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL);
+  layers_.clear();
+  by_chunk_ = std::vector<Extent>();
+  complete_ = true;
+}
+
+}  // namespace forkd::snapshot

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/fd.h"
+#include "snapshot/store/janitor.h"
+#include "snapshot/store/snapshot.h"
+
+namespace forkd::snapshot {
+
+// A file in shared memory that holds a root's pages, or the pages in a child's delta regions, each at its own offset.
+// What the file seems to hold proves nothing: a stray touch plants a page of zeros, and so does a huge page. Only the
+// record kept here says what is filled.
+class Cache {
+ public:
+  enum class State : uint8_t { absent, reading, filled };
+
+  // Consecutive pages that are alike.
+  struct Stretch {
+    uint32_t count;
+    std::optional<uint32_t> chunk;  // None if they are zero.
+  };
+
+  Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor);
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache();
+
+  // For any thread.
+
+  int read_only_fd() const { return reader_.get(); }
+  bool complete() const { return complete_; }
+  // The memory that it took when it was last measured.
+  uint64_t bytes() const { return bytes_; }
+  void measure();
+  void add_user() { ++users_; }
+  void remove_user() { --users_; }
+  bool used() const { return users_ != 0; }
+
+  // For the server's thread.
+
+  // Works out what belongs in the file, the first time that it is called. The calls below need it.
+  void prepare(const Snapshot& snapshot);
+
+  // Chunks are numbered in the order of storage.
+  uint32_t chunk_count() const { return chunks_.size(); }
+  const ChunkEntry& entry(uint32_t chunk) const { return chunks_[chunk]; }
+  const std::shared_ptr<const OpenLayer>& layer_of(uint32_t chunk) const { return layers_[chunks_[chunk].layer]; }
+  State state(uint32_t chunk) const { return states_[chunk]; }
+
+  // From `page`, and not beyond `end`.
+  Stretch stretch_at(uint32_t page, uint32_t end) const;
+  uint32_t filled_pages_at(uint32_t page, uint32_t end) const;
+  void list_absent_chunks(uint32_t page, uint32_t end, std::vector<uint32_t>& out) const;
+
+  void begin_reading(uint32_t chunk) { states_[chunk] = State::reading; }
+  void fill(uint32_t chunk, std::span<const std::byte> pages);
+  // The chunk is absent again, and the next to need it tries anew. Returns the error to pass on.
+  Error give_up(uint32_t chunk, const Error& cause);
+
+ private:
+  void finish();
+
+  std::string snapshot_id_;
+  std::shared_ptr<Janitor> janitor_;
+  Fd writer_;
+  Fd reader_;
+  std::atomic<bool> complete_ = false;
+  std::atomic<uint64_t> bytes_ = 0;
+  std::atomic<uint32_t> users_ = 0;
+
+  bool prepared_ = false;
+  std::vector<std::shared_ptr<const OpenLayer>> layers_;
+  std::vector<ChunkEntry> chunks_;
+  std::vector<State> states_;
+  std::vector<Extent> by_page_;
+  std::vector<Extent> by_chunk_;
+  uint32_t unfilled_ = 0;
+};
+
+}  // namespace forkd::snapshot

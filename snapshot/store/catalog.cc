@@ -1,0 +1,215 @@
+#include "snapshot/store/catalog.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "snapshot/store/snapshot_name.h"
+
+namespace forkd::snapshot {
+namespace {
+
+constexpr FileType reference_file{"forkdREF", format_version};
+
+std::string_view suffix_of(Catalog::Kind kind) {
+  return kind == Catalog::Kind::name ? ".name" : ".pin";
+}
+
+[[noreturn]] void fail_unknown(std::string_view name) {
+  fail(ErrorCode::not_found, "there is no snapshot ", name, ": `forkctl snapshot ls` shows those that exist");
+}
+
+bool surely_lacks(const std::string& path, std::string_view contents) {
+  try {
+    return read_file(path) != contents;
+  } catch (const Error& error) {
+    return error.code() == ErrorCode::not_found;
+  }
+}
+
+}  // namespace
+
+Catalog::Catalog(std::string path, Fd lock, RecordLoader& loader, size_t history)
+    : path_(std::move(path)), lock_(std::move(lock)), history_(history) {
+  make_folder(path_);
+  const auto state = state_.lock();
+  for (const std::string& file : files_in(path_)) {
+    // The draft of a change that a crash cut off.
+    if (file.ends_with(".new")) ::unlink(cat(path_, "/", file).c_str());
+    for (const Kind kind : {Kind::name, Kind::pin}) {
+      if (!file.ends_with(suffix_of(kind))) continue;
+      const std::string key = file.substr(0, file.size() - suffix_of(kind).size());
+      if (kind == Kind::name ? try_canonical_name(key) == key : is_name_part(key)) {
+        state->of(kind)[key] = load(kind, key, loader);
+      }
+    }
+  }
+  for (const auto& [id, record] : loader.loaded()) state->by_id[id] = record;
+}
+
+std::string Catalog::path_of(Kind kind, const std::string& key) const {
+  return cat(path_, "/", key, suffix_of(kind));
+}
+
+Reference Catalog::load(Kind kind, const std::string& key, RecordLoader& loader) const {
+  Reference reference;
+  try {
+    const std::string path = path_of(kind, key);
+    proto::Reference stored;
+    if (!stored.ParseFromString(read_checked_file(path, reference_file).payload) || stored.key() != key ||
+        stored.snapshot_ids().empty() || !std::ranges::all_of(stored.snapshot_ids(), is_snapshot_id)) {
+      fail(ErrorCode::damaged, path, " does not hold what its name says");
+    }
+    for (const std::string& id : stored.snapshot_ids()) reference.records.push_back(loader.load(id));
+    reference.note = stored.record();
+  } catch (const Error& error) {
+    reference.unreadable = about_snapshot(key, error);
+    reference.records = loader.load_all();
+  }
+  return reference;
+}
+
+void Catalog::introduce(const std::shared_ptr<const Record>& record) {
+  const auto state = state_.lock();
+  if (state->by_id.size() >= state->prune_at) {
+    std::erase_if(state->by_id, [](const auto& entry) { return entry.second.expired(); });
+    state->prune_at = 2 * (state->by_id.size() + 1);
+  }
+  state->by_id[record->manifest.id()] = record;
+}
+
+std::shared_ptr<const Record> Catalog::find(std::string_view name_or_id) const {
+  if (is_snapshot_id(name_or_id)) {
+    const auto state = state_.lock();
+    const auto found = state->by_id.find(name_or_id);
+    auto record = found == state->by_id.end() ? nullptr : found->second.lock();
+    if (!record) fail_unknown(name_or_id);
+    return record;
+  }
+  const std::string name = canonical_name(name_or_id);
+  const auto reference = get(Kind::name, name);
+  if (!reference) fail_unknown(name);
+  if (reference->unreadable) throw Error(*reference->unreadable);
+  return reference->records.front();
+}
+
+std::shared_ptr<const Snapshot> Catalog::find_open(std::string_view name_or_id) const {
+  const auto name = try_canonical_name(name_or_id);
+  const auto state = state_.lock();
+  if (name) {
+    const auto found = state->names.find(*name);
+    return found == state->names.end() ? nullptr : found->second.open;
+  }
+  const auto found = state->by_id.find(name_or_id);
+  const auto record = found == state->by_id.end() ? nullptr : found->second.lock();
+  return record ? record->status.lock()->open.lock() : nullptr;
+}
+
+void Catalog::keep_open(const std::shared_ptr<const Snapshot>& snapshot) {
+  const auto state = state_.lock();
+  for (auto& [name, reference] : state->names) {
+    if (reference.points_at(*snapshot->record())) reference.open = snapshot;
+  }
+}
+
+References Catalog::all(Kind kind) const {
+  return state_.lock()->of(kind);
+}
+
+std::optional<Reference> Catalog::get(Kind kind, const std::string& key) const {
+  const auto state = state_.lock();
+  const auto found = state->of(kind).find(key);
+  if (found == state->of(kind).end()) return std::nullopt;
+  return found->second;
+}
+
+void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot) {
+  const std::scoped_lock changing(changing_);
+  Reference reference{.records = {snapshot->record()}, .open = snapshot};
+  if (const auto old = get(Kind::name, name); old && !old->unreadable) {
+    for (const auto& earlier : old->records) {
+      const bool worth_keeping = earlier != snapshot->record() && !earlier->unreadable;
+      if (worth_keeping && reference.records.size() <= history_) reference.records.push_back(earlier);
+    }
+  }
+  put(Kind::name, name, std::move(reference));
+}
+
+std::shared_ptr<const Snapshot> Catalog::rollback(const std::string& name, const Opener& open) {
+  const std::scoped_lock changing(changing_);
+  auto reference = get(Kind::name, name);
+  if (!reference) fail_unknown(name);
+  if (reference->unreadable) throw Error(*reference->unreadable);
+  if (reference->records.size() < 2) fail(ErrorCode::conflict, name, " has no earlier snapshot to go back to");
+  reference->records.erase(reference->records.begin());
+  auto snapshot = open(reference->records.front());
+  reference->open = snapshot;
+  put(Kind::name, name, std::move(*reference));
+  return snapshot;
+}
+
+void Catalog::remove_name(const std::string& name) {
+  const std::scoped_lock changing(changing_);
+  if (!get(Kind::name, name)) fail_unknown(name);
+  erase(Kind::name, name);
+}
+
+void Catalog::remove_id(std::string_view id) {
+  const std::scoped_lock changing(changing_);
+  const auto record = find(id);
+  bool removed = false;
+  for (auto& [name, reference] : all(Kind::name)) {
+    if (reference.points_at(*record)) {
+      erase(Kind::name, name);
+    } else if (std::erase(reference.records, record) == 0) {
+      continue;
+    } else if (reference.unreadable) {
+      state_.lock()->names[name] = std::move(reference);
+    } else {
+      put(Kind::name, name, std::move(reference));
+    }
+    removed = true;
+  }
+  if (!removed) {
+    fail(ErrorCode::conflict, "snapshot ", id,
+         " has no name to remove: it goes by itself with the last sandbox or snapshot that needs it");
+  }
+}
+
+void Catalog::pin(const std::string& key, std::shared_ptr<const Record> record, std::string_view note) {
+  const std::scoped_lock changing(changing_);
+  put(Kind::pin, key, {.records = {std::move(record)}, .note = std::string(note)});
+}
+
+void Catalog::unpin(const std::string& key) {
+  const std::scoped_lock changing(changing_);
+  if (get(Kind::pin, key)) erase(Kind::pin, key);
+}
+
+void Catalog::put(Kind kind, const std::string& key, Reference reference) {
+  proto::Reference stored;
+  stored.set_key(key);
+  for (const auto& record : reference.records) stored.add_snapshot_ids(record->manifest.id());
+  stored.set_record(reference.note);
+  const std::string contents = wrap_checked(reference_file, stored.SerializeAsString());
+  try {
+    replace_file(path_of(kind, key), contents);
+  } catch (const Error&) {
+    // If only the last sync failed, the next start may find either version. Both must then be whole.
+    if (!surely_lacks(path_of(kind, key), contents)) in_doubt_.push_back(std::move(reference));
+    throw;
+  }
+  // What the key pointed at is dropped outside the lock.
+  std::swap(state_.lock()->of(kind)[key], reference);
+}
+
+void Catalog::erase(Kind kind, const std::string& key) {
+  const std::string path = path_of(kind, key);
+  if (::unlink(path.c_str()) != 0 && errno != ENOENT) check(-1, "remove ", path);
+  // Before the snapshot's files go, or a crash could bring the name back without them.
+  sync_folder(path_);
+  const auto dropped = state_.lock()->of(kind).extract(key);
+}
+
+}  // namespace forkd::snapshot

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "base/locked.h"
+#include "snapshot/store/record.h"
+#include "snapshot/store/snapshot.h"
+
+namespace forkd::snapshot {
+
+// A name or a pin.
+struct Reference {
+  // The current snapshot, then earlier ones. If the reference is unreadable: all that it might have meant.
+  std::vector<std::shared_ptr<const Record>> records;
+  std::shared_ptr<const Snapshot> open;  // The current one of a name, once it has been used.
+  std::string note;
+  std::optional<Error> unreadable;
+
+  bool points_at(const Record& record) const { return !unreadable && records.front().get() == &record; }
+};
+using References = std::map<std::string, Reference>;
+
+// The names and pins: one small file each, so that damage to one costs one. Changes reach the disk first, one at a
+// time, and then the copy in memory, which is all that look-ups wait for.
+class Catalog {
+ public:
+  enum class Kind : uint8_t { name, pin };
+
+  Catalog(std::string path, Fd lock, RecordLoader& loader, size_t history);
+
+  // Makes a new snapshot known by its ID, for as long as it lives.
+  void introduce(const std::shared_ptr<const Record>& record);
+  std::shared_ptr<const Record> find(std::string_view name_or_id) const;
+  std::shared_ptr<const Snapshot> find_open(std::string_view name_or_id) const;
+  // Has the snapshot's names hold it open.
+  void keep_open(const std::shared_ptr<const Snapshot>& snapshot);
+  References all(Kind kind) const;
+
+  // The snapshot is durable already, and `name` canonical.
+  void tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot);
+  using Opener = std::function<std::shared_ptr<const Snapshot>(const std::shared_ptr<const Record>&)>;
+  std::shared_ptr<const Snapshot> rollback(const std::string& name, const Opener& open);
+  void remove_name(const std::string& name);
+  void remove_id(std::string_view id);
+  void pin(const std::string& key, std::shared_ptr<const Record> record, std::string_view note);
+  void unpin(const std::string& key);
+
+ private:
+  struct State {
+    References names;
+    References pins;
+    std::map<std::string, std::weak_ptr<const Record>, std::less<>> by_id;
+    size_t prune_at = 0;
+
+    References& of(Kind kind) { return kind == Kind::name ? names : pins; }
+  };
+
+  std::string path_of(Kind kind, const std::string& key) const;
+  Reference load(Kind kind, const std::string& key, RecordLoader& loader) const;
+  std::optional<Reference> get(Kind kind, const std::string& key) const;
+  // Their callers hold changing_.
+  void put(Kind kind, const std::string& key, Reference reference);
+  void erase(Kind kind, const std::string& key);
+
+  std::string path_;
+  Fd lock_;
+  size_t history_;
+  std::mutex changing_;
+  std::vector<Reference> in_doubt_;  // Under changing_. After a crash, the disk may or may not hold these.
+  mutable Locked<State> state_;
+};
+
+}  // namespace forkd::snapshot

@@ -1,0 +1,112 @@
+#include "snapshot/store/snapshot.h"
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "snapshot/format/layer.h"
+#include "snapshot/store/record.h"
+
+namespace forkd::snapshot {
+namespace {
+
+// Walks a snapshot's memory from its first page to its last.
+class MemoryCursor {
+ public:
+  struct Place {
+    const StoredFile* layer;
+    uint64_t chunk_offset;
+    uint32_t position;
+    bool operator==(const Place&) const = default;
+  };
+  struct Stretch {
+    uint32_t end;
+    std::optional<Place> place;  // Of its first page. None if it is zero.
+  };
+
+  explicit MemoryCursor(const Snapshot& snapshot) : snapshot_(snapshot), rest_(snapshot.index(Space::memory).extents) {}
+
+  Stretch advance_to(uint32_t page) {
+    const Index& index = snapshot_.index(Space::memory);
+    while (!rest_.empty() && rest_.front().end() <= page) rest_ = rest_.subspan(1);
+    if (rest_.empty()) return {index.pages, std::nullopt};
+    const Extent& extent = rest_.front();
+    if (extent.first > page) return {extent.first, std::nullopt};
+    const ChunkEntry& chunk = index.chunks[extent.chunk];
+    return {extent.end(), Place{snapshot_.layers(Space::memory)[chunk.layer]->file.get(), chunk.offset,
+                                extent.position + (page - extent.first)}};
+  }
+
+ private:
+  const Snapshot& snapshot_;
+  std::span<const Extent> rest_;
+};
+
+// Pages are equal if they are stored in the same place. Hashes decide nothing.
+std::vector<ContentRun> compare_memory(const Snapshot& snapshot, const Snapshot& root) {
+  std::vector<ContentRun> runs;
+  MemoryCursor own_cursor(snapshot);
+  MemoryCursor root_cursor(root);
+  for (uint32_t page = 0; page < snapshot.index(Space::memory).pages;) {
+    const auto own = own_cursor.advance_to(page);
+    const auto roots = root_cursor.advance_to(page);
+    Content content = roots.place ? Content::cleared : Content::zero;
+    if (own.place) content = own.place == roots.place ? Content::inherited : Content::changed;
+
+    const uint32_t end = std::min(own.end, roots.end);
+    if (runs.empty() || runs.back().content != content) runs.push_back({0, content});
+    runs.back().count += end - page;
+    page = end;
+  }
+  return runs;
+}
+
+}  // namespace
+
+Snapshot::Snapshot(std::shared_ptr<const Record> record, std::shared_ptr<const Snapshot> root)
+    : record_(std::move(record)), root_(std::move(root)) {
+  for (const Space space : both_spaces) open_part(space);
+
+  if (root_ && root_->index(Space::memory).pages != index(Space::memory).pages) {
+    fail(ErrorCode::damaged, "its memory is not as large as its root's");
+  }
+  regions_ = plan_regions(compare_memory(*this, root_ ? *root_ : *this));
+
+  // A VMM gets the very bytes that were checked, and so need not check them again in every clone.
+  sealed_disk_index_ = make_sealed_file("forkd-disk-index", part(Space::disk).index_bytes);
+  disk_descriptors_.push_back(sealed_disk_index_.get());
+  for (const auto& layer : layers(Space::disk)) disk_descriptors_.push_back(layer->fd.get());
+}
+
+Snapshot::~Snapshot() {
+  const auto callbacks = std::move(*on_close_.lock());
+  for (const auto& callback : callbacks) callback();
+}
+
+void Snapshot::open_part(Space space) {
+  Part& opened = parts_[static_cast<size_t>(space)];
+  opened.index_bytes = record_->file(index_name(id(), space))->read();
+  opened.index = parse_index_of(*record_, space, opened.index_bytes);
+  for (const proto::Layer& listed : record_->layers(space)) {
+    auto layer = record_->file(layer_name(listed.id(), space))->open_shared();
+    check_layer_size(file_size(layer->fd.get()), listed.bytes(), layer->file->name());
+    opened.layers.push_back(std::move(layer));
+  }
+}
+
+const std::string& Snapshot::id() const {
+  return record_->manifest.id();
+}
+
+const std::string& Snapshot::parent_id() const {
+  return record_->manifest.parent_id();
+}
+
+const proto::SnapshotDescription& Snapshot::description() const {
+  return record_->manifest.description();
+}
+
+void Snapshot::on_close(std::function<void()> callback) const {
+  on_close_.lock()->push_back(std::move(callback));
+}
+
+}  // namespace forkd::snapshot

@@ -1,0 +1,242 @@
+#include "snapshot/store/store.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <filesystem>
+#include <set>
+
+#include "base/file.h"
+#include "proto/api.pb.h"
+#include "snapshot/store/catalog.h"
+
+namespace forkd::snapshot {
+namespace {
+
+// Each store removes the files that it does not know, so two on one folder would destroy each other's snapshots.
+Fd lock_folder(const std::string& path) {
+  Fd folder = open_file(path, O_RDONLY | O_DIRECTORY);
+  const int result = ::flock(folder.get(), LOCK_EX | LOCK_NB);
+  if (result != 0 && errno == EWOULDBLOCK) {
+    fail(ErrorCode::conflict, "another forkd uses ", path, ": stop it, or choose another --state-dir");
+  }
+  check(result, "lock ", path);
+  return folder;
+}
+
+uint64_t working_set_pages(const proto::WorkingSet& set) {
+  std::vector<std::pair<uint64_t, uint64_t>> runs;
+  for (const auto* part : {&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()}) {
+    for (const proto::PageRun& run : *part) runs.emplace_back(run.first(), uint64_t{run.first()} + run.count());
+  }
+  std::ranges::sort(runs);
+  uint64_t pages = 0;
+  uint64_t reached = 0;
+  for (const auto& [first, end] : runs) {
+    if (end <= reached) continue;
+    pages += end - std::max(first, reached);
+    reached = end;
+  }
+  return pages;
+}
+
+proto::Snapshot summarize(const Record& record, const References& names) {
+  const proto::SnapshotDescription& description = record.manifest.description();
+  proto::Snapshot summary;
+  summary.set_id(record.manifest.id());
+  for (const auto& [name, reference] : names) {
+    if (reference.points_at(record)) summary.add_names(name);
+  }
+  summary.set_problem(record.status.lock()->problem);
+  if (record.unreadable) return summary;
+
+  summary.set_parent_id(record.manifest.parent_id());
+  summary.set_format_version(record.version);
+  summary.set_vcpus(description.shape().vcpus());
+  summary.set_memory_bytes(description.shape().memory_bytes());
+  summary.set_disk_bytes(description.disk_bytes());
+  summary.set_created_unix_ns(description.created_unix_ns());
+  summary.set_source(description.source());
+  summary.set_working_set_bytes(working_set_pages(description.working_set()) * page_bytes);
+  for (const Space space : both_spaces) {
+    for (const proto::Layer& layer : record.layers(space)) {
+      summary.set_layers(summary.layers() + 1);
+      summary.set_stored_bytes(summary.stored_bytes() + layer.bytes());
+      if (layer.own()) summary.set_own_bytes(summary.own_bytes() + layer.bytes());
+    }
+  }
+  return summary;
+}
+
+proto::Snapshot summarize_unreadable(const std::string& name, const Error& error) {
+  proto::Snapshot summary;
+  summary.add_names(name);
+  summary.set_problem(error.what());
+  return summary;
+}
+
+// Runs a step that reads a snapshot. What is wrong with it is remembered for listings, and thrown with advice.
+template <typename Step>
+auto noting_problems(const Record& record, std::string_view asked_for, Step step) {
+  try {
+    return step();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged && error.code() != ErrorCode::unsupported) throw;
+    record.status.lock()->problem = error.what();
+    const std::string prefix = is_snapshot_id(asked_for) ? "" : cat(asked_for, ": ");
+    if (error.code() == ErrorCode::unsupported) fail(error.code(), prefix, error.what());
+    fail(error.code(), prefix, error.what(), "; remove it with `forkctl snapshot rm ", asked_for,
+         "` and make it again");
+  }
+}
+
+void make_durable(const Snapshot& snapshot, const DataFolder& folder) {
+  try {
+    snapshot.record()->sync();
+    sync_folder(folder.path());
+  } catch (const Error& error) {
+    throw about_snapshot(snapshot.id(), error);
+  }
+}
+
+}  // namespace
+
+Store::Store(const std::string& state_dir, size_t history) {
+  std::error_code failure;
+  std::filesystem::create_directories(state_dir, failure);
+  if (failure) fail_errno(failure.value(), cat("create ", state_dir));
+  const std::string path = state_dir + "/snapshots";
+  make_folder(path);
+  Fd lock = lock_folder(path);
+
+  folder_ = std::make_shared<DataFolder>(path + "/data");
+  {
+    // The loader claims every file. Those that no name or pin has led to go with it.
+    RecordLoader loader(*folder_);
+    catalog_ = std::make_unique<Catalog>(path + "/refs", std::move(lock), loader, history);
+    folder_->set_removing(true);
+  }
+  folder_->wait_for_removals();
+}
+
+Store::~Store() {
+  folder_->set_removing(false);
+  folder_->wait_for_removals();
+}
+
+std::shared_ptr<const Snapshot> Store::resolve(std::string_view name_or_id) {
+  if (auto snapshot = find_open(name_or_id)) return snapshot;
+  const auto record = catalog_->find(name_or_id);
+  auto snapshot = noting_problems(*record, name_or_id, [&] { return open(record); });
+  catalog_->keep_open(snapshot);
+  return snapshot;
+}
+
+std::shared_ptr<const Snapshot> Store::find_open(std::string_view name_or_id) const {
+  return catalog_->find_open(name_or_id);
+}
+
+std::shared_ptr<const Snapshot> Store::open(const std::shared_ptr<const Record>& record) {
+  if (record->unreadable) throw Error(*record->unreadable);
+  const std::scoped_lock opening(record->opening);
+  if (auto snapshot = record->status.lock()->open.lock()) return snapshot;
+
+  std::shared_ptr<const Snapshot> root;
+  try {
+    if (record->root) root = open(record->root);
+  } catch (const Error& error) {
+    // Without its root a snapshot shares less memory, but is whole.
+    if (error.code() != ErrorCode::damaged) throw;
+  }
+  try {
+    auto snapshot = std::make_shared<const Snapshot>(record, std::move(root));
+    record->status.lock()->open = snapshot;
+    return snapshot;
+  } catch (const Error& error) {
+    throw about_snapshot(record->manifest.id(), error);
+  }
+}
+
+std::vector<proto::Snapshot> Store::list() const {
+  const References names = catalog_->all(Catalog::Kind::name);
+  std::vector<proto::Snapshot> summaries;
+  std::set<const Record*> listed;
+  const auto add = [&](const Record& record) {
+    if (listed.insert(&record).second) summaries.push_back(summarize(record, names));
+  };
+  for (const auto& [name, reference] : names) {
+    if (reference.unreadable) {
+      summaries.push_back(summarize_unreadable(name, *reference.unreadable));
+    } else {
+      add(*reference.records.front());
+    }
+  }
+  for (const auto& [name, reference] : names) {
+    for (const auto& record : reference.records) add(*record);
+  }
+  return summaries;
+}
+
+proto::Snapshot Store::inspect(std::string_view name_or_id) const {
+  const References names = catalog_->all(Catalog::Kind::name);
+  if (const auto found = names.find(try_canonical_name(name_or_id).value_or("")); found != names.end()) {
+    const auto& [name, reference] = *found;
+    if (reference.unreadable) return summarize_unreadable(name, *reference.unreadable);
+  }
+  return summarize(*catalog_->find(name_or_id), names);
+}
+
+void Store::tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name) {
+  const std::string canonical = canonical_name(name);
+  make_durable(*snapshot, *folder_);
+  catalog_->tag(canonical, snapshot);
+}
+
+std::shared_ptr<const Snapshot> Store::rollback(std::string_view name) {
+  return catalog_->rollback(canonical_name(name), [&](const std::shared_ptr<const Record>& record) {
+    return noting_problems(*record, record->manifest.id(), [&] { return open(record); });
+  });
+}
+
+void Store::remove(std::string_view name_or_id) {
+  if (is_snapshot_id(name_or_id)) {
+    catalog_->remove_id(name_or_id);
+  } else {
+    catalog_->remove_name(canonical_name(name_or_id));
+  }
+}
+
+void Store::pin(std::string_view key, const std::shared_ptr<const Snapshot>& snapshot, std::string_view record) {
+  if (!is_name_part(key)) fail(ErrorCode::invalid_argument, "\"", printable(key), "\" cannot be the key of a pin");
+  make_durable(*snapshot, *folder_);
+  catalog_->pin(std::string(key), snapshot->record(), record);
+}
+
+void Store::unpin(std::string_view key) {
+  catalog_->unpin(std::string(key));
+}
+
+std::vector<Store::Pin> Store::pins() const {
+  std::vector<Pin> found;
+  for (const auto& [key, reference] : catalog_->all(Catalog::Kind::pin)) {
+    if (reference.unreadable) {
+      found.push_back({.key = key, .problem = reference.unreadable->what()});
+    } else {
+      found.push_back({.key = key, .snapshot_id = reference.records.front()->manifest.id(), .record = reference.note});
+    }
+  }
+  return found;
+}
+
+void Store::verify(std::string_view name_or_id) {
+  const auto record = catalog_->find(name_or_id);
+  noting_problems(*record, name_or_id, [&] { record->verify(); });
+  record->status.lock()->problem.clear();
+}
+
+Store::Collected Store::collect_garbage() {
+  const auto [files, bytes] = folder_->remove_unclaimed();
+  return {files, bytes};
+}
+
+}  // namespace forkd::snapshot
