@@ -19,18 +19,7 @@
 namespace forkd::image {
 namespace {
 
-// mmdebstrap runs this with the image's root as $1. It copies the builder's host name and resolver into the image,
-// and a mirror's address may hold a password.
-constexpr std::string_view finishing_hook = R"(set -e
-chroot "$1" python3 -m compileall -q /usr/lib/python3 /usr/lib/python3.11
-rm -f "$1/etc/hostname" "$1/etc/resolv.conf"
-echo forkd >"$1/etc/hostname"
-: >"$1/etc/resolv.conf"
-printf '127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n' >"$1/etc/hosts"
-chmod 644 "$1/etc/hostname" "$1/etc/resolv.conf" "$1/etc/hosts"
-find "$1/etc/apt" -name '*.list' -exec sed -i -E 's#://[^/ ]*@#://#' {} +
-)";
-
+// A hook gets the image's root as $1.
 std::vector<std::string> mmdebstrap_command() {
   return {
       "mmdebstrap",
@@ -45,7 +34,12 @@ std::vector<std::string> mmdebstrap_command() {
       "--dpkgopt=path-exclude=/usr/share/man/*",
       // Some packages fail to install without the folders.
       "--dpkgopt=path-include=/usr/share/man/man[1-9]",
-      cat("--customize-hook=", finishing_hook),
+      R"(--customize-hook=chroot "$1" python3 -m compileall -q /usr/lib/python3 /usr/lib/python3.11)",
+      // mmdebstrap copies these two from this machine.
+      R"(--customize-hook=cd "$1/etc" && rm -f hostname resolv.conf && echo forkd >hostname && : >resolv.conf)",
+      R"(--customize-hook=printf '127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n' >"$1/etc/hosts")",
+      // A mirror's address may hold a password.
+      R"(--customize-hook=find "$1/etc/apt" -name '*.list' -exec sed -i -E 's#://[^/ ]*@#://#' {} +)",
       "bookworm",
       "-",
   };
