@@ -40,7 +40,7 @@ Entry folder_entry(const std::string& path, uint32_t permissions = 0755) {
 
 DiskInspector disk_of(const std::vector<Entry>& entries, uint64_t bytes = 32 * mib) {
   TreeWriter tree(bytes);
-  for (Entry entry : entries) tree.add(entry);
+  for (const Entry& entry : entries) tree.add(entry);
   return DiskInspector(std::move(tree).finish());
 }
 
