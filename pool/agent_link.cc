@@ -45,7 +45,8 @@ AgentLink::AgentLink(const Executor& executor, Fd socket, std::function<void(con
 
 uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
   if (closed_because_) throw Error(*closed_because_);
-  if (streams_.size() >= max_streams) fail(ErrorCode::exhausted, "the sandbox has ", max_streams, " calls open already");
+  if (streams_.size() >= max_streams)
+    fail(ErrorCode::exhausted, "the sandbox has ", max_streams, " calls open already");
   if (constexpr size_t limit = max_agent_message_bytes - kib; request.ByteSizeLong() > limit) {
     fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
   }

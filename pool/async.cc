@@ -98,9 +98,4 @@ void Workers::discard(std::shared_ptr<void> object) {
   asio::post(*threads_, [held = std::move(object)] {});
 }
 
-void Workers::stop() {
-  threads_->stop();
-  threads_->join();
-}
-
 }  // namespace forkd

@@ -78,8 +78,6 @@ class Workers {
   Task<> run(std::function<void()> job);
   // Destroys the object on a worker.
   void discard(std::shared_ptr<void> object);
-  // Waits for the jobs that have begun, and drops the rest.
-  void stop();
 
  private:
   struct Threads;

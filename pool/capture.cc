@@ -93,13 +93,17 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
     });
   } catch (const std::exception&) {
     vm->tell(release);
-    resume_vcpus(*vm);
+    abandon_capture(*vm);
     vm->throw_if_stopped();
-    thaw(*vm);
     throw;
   }
   vm->tell(release);
   co_return captured;
+}
+
+void abandon_capture(Vm& vm) {
+  resume_vcpus(vm);
+  if (!vm.stop_reason()) thaw(vm);
 }
 
 }  // namespace forkd::pool

@@ -19,4 +19,7 @@ struct Captured {
 Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
                        Workers& workers);
 
+// Lets a VM carry on that was to stay paused.
+void abandon_capture(Vm& vm);
+
 }  // namespace forkd::pool

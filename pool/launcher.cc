@@ -21,10 +21,9 @@ constexpr std::string_view base_kernel_arguments =
     "page_reporting.page_reporting_order=5";
 
 AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
-  constexpr size_t entropy_bytes = 32;
   proto::HostMessage request;
   proto::Renew& renewal = *request.mutable_renew();
-  renewal.set_entropy(random_bytes(entropy_bytes));
+  renewal.set_entropy(random_bytes(min_renew_entropy_bytes));
   renewal.set_unix_time_ns(unix_time_ns());
   renewal.set_hostname(id);
   renewal.set_stay_frozen(purpose == Purpose::park);
@@ -102,8 +101,8 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
   const auto recipe = recipe_for(snapshot);
   auto image = pages_.acquire(snapshot);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
-  const bool can_start_lazily =
-      shells_.host().userfaultfd() && pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park;
+  const bool can_start_lazily = shells_.host().userfaultfd() &&
+                                pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park;
   if (!can_start_lazily && !image->complete()) co_await load(snapshot);
 
   const auto refill = refill_after(shells_);
@@ -156,7 +155,8 @@ Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::sha
   for (const char& c : std::string_view(console).substr(console.size() - std::min(console.size(), quoted_bytes))) {
     if (c != '\r') quote += c == '\n' ? "\n  " : printable({&c, 1});
   }
-  fail(failure->code(), "the boot failed: ", failure->what(), quote.empty() ? "" : "\nIts console ends with:\n  ", quote);
+  fail(failure->code(), "the boot failed: ", failure->what(), quote.empty() ? "" : "\nIts console ends with:\n  ",
+       quote);
 }
 
 AgentLink::Answer freeze(Vm& vm) {

@@ -72,7 +72,8 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
 
   void flush() {
     for (; socket_.is_open() && !backlog_.empty(); backlog_.pop_front()) {
-      if (send_packet(socket_.native_handle(), backlog_.front(), Wait::no) == Transfer::would_block) return await_room();
+      if (send_packet(socket_.native_handle(), backlog_.front(), Wait::no) == Transfer::would_block)
+        return await_room();
       backlog_bytes_ -= cost_of(backlog_.front());
     }
   }

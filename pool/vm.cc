@@ -104,11 +104,12 @@ void Vm::use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot
   image_ = std::move(image);
   Fd userfaultfd = std::move(userfaultfd_);
   if (server == nullptr) return;
-  watch_ = server->watch(image_, std::move(userfaultfd), [executor = executor_, vm = weak_from_this()](const Error& error) {
-    post_to(executor, [vm, error] {
-      if (const auto alive = vm.lock()) alive->stop(error);
-    });
-  });
+  watch_ =
+      server->watch(image_, std::move(userfaultfd), [executor = executor_, vm = weak_from_this()](const Error& error) {
+        post_to(executor, [vm, error] {
+          if (const auto alive = vm.lock()) alive->stop(error);
+        });
+      });
 }
 
 void Vm::stop(const Error& reason) {

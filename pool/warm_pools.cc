@@ -103,7 +103,8 @@ Task<> WarmPools::save(std::string changed_name, std::optional<proto::PoolSettin
     if (name != changed_name) *settings.add_pools() = pool->setting;
   }
   if (setting) *settings.add_pools() = *setting;
-  co_await workers_.run([&] { snapshot::write_checked_file(settings_path_, settings_type, settings.SerializeAsString()); });
+  co_await workers_.run(
+      [&] { snapshot::write_checked_file(settings_path_, settings_type, settings.SerializeAsString()); });
 }
 
 WarmPools::Pool& WarmPools::apply(const proto::PoolSetting& setting) {

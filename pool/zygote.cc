@@ -11,9 +11,9 @@ void Zygote::start() {
   auto [ours, theirs] = make_packet_socket_pair();
   const std::string program = sibling_program("forkd-vmm");
   // The daemon's environment may hold secrets, which have no place in a process that a guest might break into.
-  process_.emplace(std::vector{program}, Child::Options{.descriptors = {{theirs.get(), 3}},
-                                                        .own_process_group = true,
-                                                        .inherit_environment = false});
+  process_.emplace(
+      std::vector{program},
+      Child::Options{.descriptors = {{theirs.get(), 3}}, .own_process_group = true, .inherit_environment = false});
   theirs.reset();
 
   std::vector<char> buffer(max_vmm_message_bytes);

@@ -8,7 +8,7 @@
 
 int main() {
   constexpr int daemon_socket = 3;
-  struct stat status {};
+  struct stat status{};
   if (::fstat(daemon_socket, &status) != 0 || !S_ISSOCK(status.st_mode)) {
     static_cast<void>(std::fputs("forkd-vmm " FORKD_VERSION " is started by forkd. Run forkd instead.\n", stderr));
     return 2;

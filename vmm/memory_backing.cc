@@ -27,7 +27,8 @@ void register_for_faults(int userfaultfd, std::span<std::byte> part) {
 
 Fd make_userfaultfd(int device) {
   constexpr int flags = O_CLOEXEC | O_NONBLOCK;
-  Fd fd(device >= 0 ? ::ioctl(device, USERFAULTFD_IOC_NEW, flags) : static_cast<int>(::syscall(SYS_userfaultfd, flags)));
+  Fd fd(device >= 0 ? ::ioctl(device, USERFAULTFD_IOC_NEW, flags)
+                    : static_cast<int>(::syscall(SYS_userfaultfd, flags)));
   uffdio_api api{.api = UFFD_API, .features = UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM};
   if (fd && ::ioctl(fd.get(), UFFDIO_API, &api) != 0) fd.reset();
   return fd;

@@ -110,7 +110,10 @@ void run_zygote(Fd socket) {
     zygote.reset();
   }
   send_packet(socket.get(), ready.SerializeAsString(), Wait::yes);
-  if (zygote) zygote->serve();
+  if (!zygote) return;
+  zygote->serve();
+  // The daemon has gone. A shell ends by itself then, but not one that waits for a page.
+  if (::getpgrp() == ::getpid()) ::kill(0, SIGKILL);
 }
 
 }  // namespace forkd::vmm

@@ -9,7 +9,14 @@ namespace {
 
 // Field numbers of proto/agent.proto, command.proto and error.proto.
 constexpr uint32_t stream_field = 1, last_field = 2;
-enum HostBody : uint8_t { renew_body = 2, freeze_body, thaw_body, exec_body, first_continuation = 10, last_continuation = 14 };
+enum HostBody : uint8_t {
+  renew_body = 2,
+  freeze_body,
+  thaw_body,
+  exec_body,
+  first_continuation = 10,
+  last_continuation = 14
+};
 enum GuestBody : uint8_t { error_body = 3, done_body, hello_body, started_body, exit_body, data_body = 10 };
 constexpr uint32_t renew_entropy = 1, renew_hostname = 3, renew_keep_identity = 5;
 constexpr uint32_t command_argv = 1, command_detach = 7;

@@ -74,8 +74,8 @@ std::string device(std::string_view identifier, std::string_view hardware_id, ui
                    std::string_view resources) {
   const std::string ended = cat(resources, "\x79", u8(0));
   const std::string buffer = sized("\x11", integer(ended.size()) + ended);
-  return sized("\x5b\x82",
-               cat(identifier, name("_HID", text(hardware_id)), name("_UID", integer(unique_id)), name("_CRS", buffer)));
+  return sized("\x5b\x82", cat(identifier, name("_HID", text(hardware_id)), name("_UID", integer(unique_id)),
+                               name("_CRS", buffer)));
 }
 
 }  // namespace aml
@@ -85,11 +85,13 @@ std::string dsdt() {
       aml::device("COM1", "PNP0501", 0,
                   aml::ports(layout::serial_port, layout::serial_port_count) + aml::edge_interrupt(layout::serial_gsi));
   for (uint32_t slot = 0; slot < layout::virtio_slots; ++slot) {
-    const auto registers = aml::memory(layout::virtio_base + slot * layout::virtio_slot_bytes, layout::virtio_slot_bytes);
+    const auto registers =
+        aml::memory(layout::virtio_base + slot * layout::virtio_slot_bytes, layout::virtio_slot_bytes);
     devices += aml::device(cat("VIO", slot), "LNRO0005", slot,
                            registers + aml::edge_interrupt(layout::virtio_first_gsi + slot));
   }
-  const std::string soft_off = aml::sized("\x12", cat(u8(2), aml::integer(layout::soft_off_sleep_type), aml::integer(0)));
+  const std::string soft_off =
+      aml::sized("\x12", cat(u8(2), aml::integer(layout::soft_off_sleep_type), aml::integer(0)));
   return table("DSDT", 2, aml::sized("\x10", "\\_SB_" + devices) + aml::name("_S5_", soft_off));
 }
 

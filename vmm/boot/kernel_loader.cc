@@ -88,7 +88,8 @@ LoadedKernel load_bzimage(const GuestMemory& memory, std::span<const std::byte> 
   if (header.version < first_64_bit_protocol || (header.xloadflags & XLF_KERNEL_64) == 0) {
     reject_kernel("the bzImage has no 64-bit entry point");
   }
-  const uint64_t setup_bytes = ((header.setup_sects == 0 ? implied_setup_sectors : header.setup_sects) + 1) * sector_bytes;
+  const uint64_t setup_bytes =
+      ((header.setup_sects == 0 ? implied_setup_sectors : header.setup_sects) + 1) * sector_bytes;
   constexpr uint64_t paragraph_bytes = 16;
   part_of(file, setup_bytes, std::max<uint64_t>(header.syssize, 1) * paragraph_bytes - (paragraph_bytes - 1));
   const auto code = file.subspan(setup_bytes);

@@ -16,14 +16,14 @@ constexpr uint32_t max_segments = 64;
 constexpr uint32_t max_segment_bytes = 256 * kib;
 
 // No flush is offered: the disk ends with the sandbox, and a commit makes its own copy durable.
-constexpr uint64_t block_features =
-    1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
+constexpr uint64_t block_features = 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
 
 uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, OverlayDisk& disk) {
   const bool reading = header.type == VIRTIO_BLK_T_IN;
   Buffers& data = reading ? request.chain.writable : request.chain.readable;
   uint64_t length = data.remaining() - (reading ? 1 : 0);
-  if (length > uint64_t{max_segments} * max_segment_bytes) guest_fault("it asked its disk for ", length, " bytes at once");
+  if (length > uint64_t{max_segments} * max_segment_bytes)
+    guest_fault("it asked its disk for ", length, " bytes at once");
   if (header.sector > request.disk_bytes / request_sector_bytes) return VIRTIO_BLK_S_IOERR;
   uint64_t offset = header.sector * request_sector_bytes;
   if (offset % page_bytes != 0 || length % page_bytes != 0 || length > request.disk_bytes - offset) {

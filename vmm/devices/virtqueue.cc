@@ -67,7 +67,8 @@ Virtqueue::Virtqueue(const GuestMemory& memory, const proto::VirtqueueState& sta
     : memory_(&memory), size_(state.size()), next_available_(state.next_available()), next_used_(state.next_used()) {
   if (size_ > max_size || !std::has_single_bit(size_)) guest_fault("it chose a virtqueue of ", size_, " entries");
   descriptors_ = ring_area(memory, state.descriptors(), size_ * sizeof(vring_desc), VRING_DESC_ALIGN_SIZE);
-  available_ = ring_area(memory, state.available(), ring_entries_offset + size_ * sizeof(uint16_t), VRING_AVAIL_ALIGN_SIZE);
+  available_ =
+      ring_area(memory, state.available(), ring_entries_offset + size_ * sizeof(uint16_t), VRING_AVAIL_ALIGN_SIZE);
   used_ = ring_area(memory, state.used(), ring_entries_offset + size_ * sizeof(vring_used_elem), VRING_USED_ALIGN_SIZE);
 }
 

@@ -1,7 +1,6 @@
 #include "vmm/jail/seccomp.h"
 
 #include <fcntl.h>
-#include <linux/kvm.h>
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <seccomp.h>
@@ -15,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/kvm_abi.h"
 
 namespace forkd::vmm {
 namespace {
@@ -78,13 +78,17 @@ SeccompFilter::SeccompFilter() {
   rules.allow({SYS_pipe2, SYS_close_range, SYS_read});
 
   // Running, saving and restoring. Nothing here creates a KVM object or changes the memory slots.
-  for (const uint32_t request : std::initializer_list<uint32_t>{
-           KVM_RUN,           KVM_IRQ_LINE,        KVM_GET_REGS,        KVM_SET_REGS,        KVM_GET_SREGS,
-           KVM_SET_SREGS,     KVM_GET_XSAVE,       KVM_GET_XSAVE2,      KVM_SET_XSAVE,       KVM_GET_XCRS,
-           KVM_SET_XCRS,      KVM_GET_DEBUGREGS,   KVM_SET_DEBUGREGS,   KVM_GET_LAPIC,       KVM_SET_LAPIC,
-           KVM_GET_MSRS,      KVM_SET_MSRS,        KVM_GET_MP_STATE,    KVM_SET_MP_STATE,    KVM_GET_VCPU_EVENTS,
-           KVM_SET_VCPU_EVENTS, KVM_GET_IRQCHIP,   KVM_SET_IRQCHIP,     KVM_GET_CLOCK,       KVM_SET_CLOCK,
-           KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR, UFFDIO_REGISTER}) {
+  for (const uint32_t request :
+       std::initializer_list<uint32_t>{KVM_RUN,           KVM_IRQ_LINE,        KVM_GET_REGS,
+                                       KVM_SET_REGS,      KVM_GET_SREGS,       KVM_SET_SREGS,
+                                       KVM_GET_XSAVE,     KVM_GET_XSAVE2,      KVM_SET_XSAVE,
+                                       KVM_GET_XCRS,      KVM_SET_XCRS,        KVM_GET_DEBUGREGS,
+                                       KVM_SET_DEBUGREGS, KVM_GET_LAPIC,       KVM_SET_LAPIC,
+                                       KVM_GET_MSRS,      KVM_SET_MSRS,        KVM_GET_MP_STATE,
+                                       KVM_SET_MP_STATE,  KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS,
+                                       KVM_GET_IRQCHIP,   KVM_SET_IRQCHIP,     KVM_GET_CLOCK,
+                                       KVM_SET_CLOCK,     KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR,
+                                       UFFDIO_REGISTER}) {
     rules.allow_if(SYS_ioctl, 1, request);
   }
   program_ = rules.compile();
@@ -97,7 +101,8 @@ void SeccompFilter::install() const {
   }
   const sock_fprog filter{static_cast<unsigned short>(program.size()), program.data()};
   const long result = ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter);
-  if (check(result, "install the seccomp filter") != 0) fail(ErrorCode::internal, "a thread refused the seccomp filter");
+  if (check(result, "install the seccomp filter") != 0)
+    fail(ErrorCode::internal, "a thread refused the seccomp filter");
 }
 
 }  // namespace forkd::vmm

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <linux/kvm.h>
-
 #include <span>
 
+#include "base/kvm_abi.h"
 #include "proto/machine.pb.h"
 #include "vmm/kvm/flexible.h"
 

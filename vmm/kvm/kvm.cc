@@ -1,12 +1,12 @@
 #include "vmm/kvm/kvm.h"
 
 #include <fcntl.h>
-#include <linux/kvm.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>
 
 #include "base/file.h"
+#include "base/kvm_abi.h"
 #include "vmm/kvm/cpuid.h"
 #include "vmm/kvm/flexible.h"
 #include "vmm/kvm/msr.h"

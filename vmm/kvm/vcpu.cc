@@ -78,6 +78,7 @@ void Vcpu::handle_exit(Bus& bus) {
       break;
     case KVM_EXIT_SHUTDOWN:
       bus.reset();
+      break;
     case KVM_EXIT_FAIL_ENTRY:
       guest_fault("the CPU refused its state, with reason ", exit.fail_entry.hardware_entry_failure_reason);
     case KVM_EXIT_INTERNAL_ERROR:

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <linux/kvm.h>
-
 #include <span>
 #include <vector>
 
+#include "base/kvm_abi.h"
 #include "base/mapping.h"
 #include "vmm/bus.h"
 #include "vmm/kvm/vm.h"

@@ -1,8 +1,8 @@
 #include "vmm/kvm/vm.h"
 
-#include <linux/kvm.h>
 #include <sys/ioctl.h>
 
+#include "base/kvm_abi.h"
 #include "vmm/kvm/flexible.h"
 #include "vmm/layout.h"
 
