@@ -8,9 +8,7 @@ include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 
 foreach(part base proto snapshot vmm guest-init pool client forkd tools bench)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+  add_subdirectory(${part})
 endforeach()
 
 if(FORKD_TESTS)

@@ -1,0 +1,83 @@
+#include "forkd/boot_upload.h"
+
+#include "base/file.h"
+#include "forkd/sandbox.h"
+#include "proto/wire_limits.h"
+#include "snapshot/store/snapshot_writer.h"
+
+namespace forkd::daemon {
+namespace {
+
+void check_size(std::string_view what, uint64_t bytes, uint64_t least, uint64_t most) {
+  if (bytes < least || bytes > most || bytes % mib != 0) {
+    fail(ErrorCode::invalid_argument, "a guest's ", what, " must be a whole number of MiB from ", format_size(least),
+         " to ", format_size(most), ", not ", bytes, " bytes");
+  }
+}
+
+proto::SnapshotDescription describe_boot(const proto::BootRequest& request, const proto::CpuModel& cpu) {
+  constexpr size_t max_argument_bytes = 1 * kib, max_source_bytes = 4 * kib, max_defaults_bytes = 32 * kib;
+  if (request.vcpus() < 1 || request.vcpus() > max_vcpus) {
+    fail(ErrorCode::invalid_argument, "a guest has 1 to ", max_vcpus, " vCPUs, not ", request.vcpus());
+  }
+  check_size("memory", request.memory_bytes(), min_memory_bytes, max_memory_bytes);
+  check_size("disk", request.disk_bytes(), mib, max_disk_bytes);
+  const auto check_length = [](std::string_view field, size_t bytes, size_t most) {
+    if (bytes > most) fail(ErrorCode::invalid_argument, "`", field, "` must fit in ", format_size(most));
+  };
+  check_length("kernel_arguments", request.kernel_arguments().size(), max_argument_bytes);
+  check_length("source", request.source().size(), max_source_bytes);
+  check_length("defaults", request.defaults().ByteSizeLong(), max_defaults_bytes);
+  check_environment(request.defaults().env());
+
+  proto::SnapshotDescription description;
+  description.mutable_shape()->set_vcpus(request.vcpus());
+  description.mutable_shape()->set_memory_bytes(request.memory_bytes());
+  *description.mutable_shape()->mutable_cpu() = cpu;
+  description.set_disk_bytes(request.disk_bytes());
+  description.set_agent_protocol_version(agent_protocol_version);
+  *description.mutable_defaults() = request.defaults();
+  description.set_created_unix_ns(unix_time_ns());
+  description.set_source(request.source());
+  return description;
+}
+
+void store_part(const proto::BootPart& part, const proto::BootRequest& request, const pool::BootFiles& files,
+                snapshot::SnapshotWriter& disk) {
+  const uint64_t earlier_bytes = file_size(files.kernel.get()) + file_size(files.initramfs.get());
+  if (earlier_bytes + part.kernel().size() + part.initramfs().size() > request.memory_bytes()) {
+    fail(ErrorCode::invalid_argument, "the kernel and the initramfs are larger than the guest's memory");
+  }
+  write_all(files.kernel.get(), bytes_of(part.kernel()), "the kernel");
+  write_all(files.initramfs.get(), bytes_of(part.initramfs()), "the initramfs");
+  for (const auto& chunk : part.disk()) {
+    if ((uint64_t{chunk.first_block()} + chunk.blocks()) * page_bytes > request.disk_bytes()) {
+      fail(ErrorCode::invalid_argument, "the chunk at block ", chunk.first_block(), " ends beyond the disk");
+    }
+    disk.add_disk_chunk(chunk);
+  }
+}
+
+}  // namespace
+
+Task<pool::BootFiles> receive_boot_files(Call& call, const proto::BootRequest& request, Host& host) {
+  const proto::SnapshotDescription description = describe_boot(request, host.shells.host().cpu());
+  pool::BootFiles files;
+  files.kernel = open_unnamed_file(host.settings.state_dir);
+  files.initramfs = open_unnamed_file(host.settings.state_dir);
+  files.kernel_arguments = request.kernel_arguments();
+  snapshot::SnapshotWriter disk(host.store, nullptr);
+
+  for (bool complete = false; !complete;) {
+    const std::optional<proto::Request> next = co_await call.next();
+    if (!next) fail(ErrorCode::cancelled, "the call was cancelled");
+    if (!next->has_boot_part()) fail(ErrorCode::invalid_argument, "only `boot_part` and `cancel` can continue a boot");
+    co_await host.workers.run([&] { store_part(next->boot_part(), request, files, disk); });
+    complete = next->boot_part().end();
+  }
+  if (file_size(files.kernel.get()) == 0) fail(ErrorCode::invalid_argument, "the boot has no kernel");
+  co_await host.workers.run([&] { files.disk = disk.finish(description); });
+  co_return files;
+}
+
+}  // namespace forkd::daemon

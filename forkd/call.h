@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "pool/async.h"
+#include "proto/api.pb.h"
+
+namespace forkd::daemon {
+
+class Connection;
+
+// One request of a client, from its arrival to its last reply.
+class Call {
+ public:
+  Call(std::shared_ptr<Connection> connection, uint64_t id) : connection_(std::move(connection)), id_(id) {}
+
+  uint64_t connection_number() const;
+  // Once its last reply is sent, or the client has cancelled it or gone.
+  bool ended() const { return ended_; }
+
+  // All three do nothing if the call has ended.
+  void send(proto::Reply reply);
+  void finish(proto::Reply reply);
+  void finish(const std::exception& error);
+
+  // The next request that continues this call. Empty once it has ended.
+  Task<std::optional<proto::Request>> next();
+
+  // Runs the callback once the client has read most of what it was sent, which may be at once. It replaces an
+  // earlier one that has not run.
+  void when_writable(std::function<void()> callback);
+  // Runs the callback if the client cancels the call or goes.
+  void on_cancel(std::function<void()> callback) { on_cancel_ = std::move(callback); }
+
+ private:
+  friend class Connection;
+
+  void deliver(proto::Request request);
+  void cancel();
+  void end();
+
+  std::shared_ptr<Connection> connection_;
+  uint64_t id_;
+  bool ended_ = false;
+  std::deque<proto::Request> inbox_;
+  Notifier changed_;
+  std::function<void()> on_writable_;
+  std::function<void()> on_cancel_;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+}  // namespace forkd::daemon
