@@ -103,10 +103,7 @@ uint32_t Record::pages(Space space) const {
 }
 
 void Record::sync() const {
-  for (const Record* record : {root.get(), this}) {
-    if (record == nullptr) continue;
-    for (const auto& [name, stored] : record->files) stored->sync();
-  }
+  for (const auto& [name, stored] : files) stored->sync();
 }
 
 void Record::verify() const {

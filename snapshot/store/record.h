@@ -39,7 +39,7 @@ struct Record {
   uint32_t pages(Space space) const;
   std::shared_ptr<StoredFile> file(const std::string& name) const { return files.at(name); }
 
-  // Makes its files and its root's durable, but not their names in the folder.
+  // Makes its files durable, but not their names in the folder.
   void sync() const;
   // Reads every byte from the disk again.
   void verify() const;

@@ -92,6 +92,8 @@ auto noting_problems(const Record& record, std::string_view asked_for, Step step
 
 void make_durable(const Snapshot& snapshot, const DataFolder& folder) {
   try {
+    // Not the record's root: one that did not open may lack files, and the snapshot does without it.
+    if (snapshot.root()) snapshot.root()->record()->sync();
     snapshot.record()->sync();
     sync_folder(folder.path());
   } catch (const Error& error) {
