@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/units.h"
+#include "bench/report.h"
+
+// Each starts its own daemon on /dev/kvm, and is a client of it like any other. docs/performance.md has the methods.
+namespace forkd::bench {
+
+struct LatencyOptions {
+  uint64_t memory_bytes = 256 * mib;
+  size_t requests = 1000;
+  std::chrono::milliseconds interval{10};
+};
+void measure_latency(const LatencyOptions& options, Report& report);
+
+void measure_cold_starts(size_t runs, Report& report);
+void measure_sharing(size_t clones, Report& report);
+
+void measure_branch(size_t runs, Report& report);
+
+}  // namespace forkd::bench

@@ -1,0 +1,66 @@
+#include <thread>
+
+#include "bench/benchmarks.h"
+#include "bench/own_daemon.h"
+#include "bench/probe_client.h"
+#include "tools/builder/builder.h"
+
+namespace forkd::bench {
+namespace {
+
+constexpr uint32_t pool_size = 8;
+
+void await_refills(client::Client& client, uint32_t shells, uint32_t parked) {
+  constexpr double patience_us = 60e6;
+  const Stopwatch waited;
+  for (auto status = client.status(); status.shells() < shells || status.parked() < parked; status = client.status()) {
+    if (waited.microseconds() > patience_us) fail(ErrorCode::timeout, "the daemon does not fill its pools");
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+// A request that a slower tier had to serve counts all the same.
+void measure_tier(client::Client& client, proto::Sandbox::Tier tier, const std::string& name,
+                  const LatencyOptions& options, Report& report) {
+  Samples answered, command_ended;
+  size_t other_tier = 0;
+  auto due = std::chrono::steady_clock::now();
+  for (size_t count = 0; count < options.requests; ++count) {
+    due = std::max(due + options.interval, std::chrono::steady_clock::now());
+    std::this_thread::sleep_until(due);
+    const Stopwatch watch;
+    const proto::Sandbox sandbox = client.create("probe");
+    answered.push_back(watch.microseconds());
+    run_or_throw(client, sandbox.id(), {"ping"});
+    command_ended.push_back(watch.microseconds());
+    other_tier += sandbox.tier() != tier ? 1 : 0;
+    client.remove(sandbox.id());
+  }
+  report.add(name + "_us", answered);
+  report.add(name + "_and_command_us", command_ended);
+  report.add(name + "_other_tier", static_cast<double>(other_tier));
+}
+
+}  // namespace
+
+void measure_latency(const LatencyOptions& options, Report& report) {
+  report.add("memory_bytes", static_cast<double>(options.memory_bytes));
+  report.add("interval_ms", static_cast<double>(options.interval.count()));
+  OwnDaemon daemon;
+  daemon.start();
+  client::Client client = daemon.connect();
+  builder::build_probe(client, "probe", {.memory_bytes = options.memory_bytes});
+
+  client.set_pool("probe", pool_size);
+  await_refills(client, 1, pool_size);
+  measure_tier(client, proto::Sandbox::CLAIM, "claim", options, report);
+
+  client.remove_pool("probe");
+  measure_tier(client, proto::Sandbox::FORK, "fork", options, report);
+
+  daemon.start({"--shells", "0"});
+  client = daemon.connect();
+  measure_tier(client, proto::Sandbox::SCRATCH, "scratch", options, report);
+}
+
+}  // namespace forkd::bench

@@ -1,0 +1,68 @@
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+
+#include "bench/benchmarks.h"
+
+namespace forkd::bench {
+namespace {
+
+constexpr int exit_usage = 2;
+
+void run_benchmark(CLI::App& app, int argc, char** argv) {
+  bool json = false;
+  std::string memory = "256M", interval = "10ms", only;
+  LatencyOptions latency_options;
+  size_t paging_runs = 7, branch_runs = 21, clones = 100;
+
+  app.require_subcommand(1);
+  app.footer("Example: forkd-bench latency --json");
+  app.option_defaults()->always_capture_default();
+  CLI::App* latency = app.add_subcommand("latency", "From a request to the guest's answer, for each tier");
+  latency->add_option("--memory", memory, "Of the guest")->type_name("SIZE");
+  latency->add_option("--requests", latency_options.requests, "For each tier")->check(CLI::PositiveNumber);
+  latency->add_option("--interval", interval, "From one request to the next")->type_name("TIME");
+  CLI::App* paging = app.add_subcommand("paging", "Cold starts from disk, and the memory that clones share");
+  paging->add_option("--runs", paging_runs, "Of each kind of cold start")->check(CLI::PositiveNumber);
+  paging->add_option("--clones", clones, "That read the same memory")->check(CLI::PositiveNumber);
+  paging->add_option("--only", only, "One of the two parts")->check(CLI::IsMember({"cold-start", "sharing"}));
+  CLI::App* branch = app.add_subcommand("branch", "How long a branch stops its parent, beside a bare fork(2)");
+  branch->add_option("--runs", branch_runs, "For each size of guest")->check(CLI::PositiveNumber);
+  for (CLI::App* command : {latency, paging, branch}) command->add_flag("--json", json, "Prints one JSON object");
+  app.parse(argc, argv);
+
+  Report report;
+  report.add("guest", "probe");
+  for (const char* module : {"kvm_intel", "kvm_amd", "kvm_pvm"}) {
+    if (std::filesystem::exists(std::filesystem::path("/sys/module") / module / "parameters")) {
+      report.add("kvm", module);
+      break;
+    }
+  }
+  latency_options.memory_bytes = parse_size(memory);
+  latency_options.interval = parse_duration(interval);
+  if (*latency) measure_latency(latency_options, report);
+  if (*paging && only != "sharing") measure_cold_starts(paging_runs, report);
+  if (*paging && only != "cold-start") measure_sharing(clones, report);
+  if (*branch) measure_branch(branch_runs, report);
+  std::cout << (json ? report.json() : report.table());
+}
+
+}  // namespace
+}  // namespace forkd::bench
+
+int main(int argc, char** argv) {
+  // Ctrl-C reaches the daemon too. Its end fails the benchmark, which then removes its files.
+  std::signal(SIGINT, [](int) {});
+  CLI::App app("Measures forkd with the probe guest, on a daemon of its own.", "forkd-bench");
+  try {
+    forkd::bench::run_benchmark(app, argc, argv);
+    return EXIT_SUCCESS;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? EXIT_SUCCESS : forkd::bench::exit_usage;
+  } catch (const std::exception& error) {
+    std::cerr << "forkd-bench: " << error.what() << "\n";
+    return EXIT_FAILURE;
+  }
+}

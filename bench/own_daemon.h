@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/child.h"
+#include "client/client.h"
+
+namespace forkd::bench {
+
+// A private daemon, for benchmarks and tests, with a state folder that goes when this object does.
+class OwnDaemon {
+ public:
+  // The folder is made in $TMPDIR, or else in /var/tmp. `host` is the value of --host.
+  explicit OwnDaemon(std::string host = "kvm");
+  OwnDaemon(const OwnDaemon&) = delete;
+  OwnDaemon& operator=(const OwnDaemon&) = delete;
+  ~OwnDaemon();
+
+  // Stops the daemon if it runs, and returns once the new one answers. `wrapper` is a command to run it under.
+  void start(const std::vector<std::string>& flags = {}, std::vector<std::string> wrapper = {});
+  // Returns the exit status.
+  int stop(int signal);
+
+  client::Client connect() const { return client::Client(socket_path()); }
+  pid_t pid() const { return process_.value().pid(); }
+  std::string socket_path() const { return folder_ + "/socket"; }
+  std::string state_dir() const { return folder_ + "/state"; }
+  std::string log() const;
+
+  // Drops the snapshots' files from the kernel's page cache.
+  void evict_files() const;
+
+ private:
+  std::string host_;
+  std::string folder_;
+  std::optional<Child> process_;
+};
+
+}  // namespace forkd::bench

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace forkd::bench {
+
+class Stopwatch {
+ public:
+  double microseconds() const { return std::chrono::duration<double, std::micro>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+using Samples = std::vector<double>;
+
+// By nearest rank.
+double percentile(Samples samples, double percent);
+
+// A benchmark's results, in the order of their addition. Names and texts need no escaping in JSON.
+class Report {
+ public:
+  void add(const std::string& name, double value);
+  void add(const std::string& name, const Samples& samples);
+  void add(const std::string& name, const std::string& text);
+
+  std::string json() const;
+  std::string table() const;
+
+ private:
+  struct Row {
+    std::string name;
+    std::string json;
+    std::string text;
+  };
+  std::vector<Row> rows_;
+};
+
+}  // namespace forkd::bench

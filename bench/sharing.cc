@@ -1,0 +1,99 @@
+#include "base/file.h"
+#include "base/proc_fields.h"
+#include "bench/benchmarks.h"
+#include "bench/own_daemon.h"
+#include "bench/probe_client.h"
+#include "tools/builder/builder.h"
+
+namespace forkd::bench {
+namespace {
+
+constexpr uint64_t shared_bytes = 256 * mib;
+constexpr uint64_t shared_pages = shared_bytes / page_bytes;
+constexpr uint32_t branch_count = 20;
+
+// By the kernel's count for the whole host, so that it does not rest on the daemon's own. Without page tables.
+double memory_in_use() {
+  const std::string meminfo = read_file("/proc/meminfo");
+  return static_cast<double>((proc_field(meminfo, "AnonPages") + proc_field(meminfo, "Shmem")) * kib);
+}
+
+// Sends all requests before it reads any reply, and returns the last reply to each.
+std::vector<proto::Reply> call_at_once(client::Client& client, const std::vector<proto::Request>& requests) {
+  for (const proto::Request& request : requests) client.connection().start(request);
+  std::vector<proto::Reply> replies;
+  while (replies.size() < requests.size()) {
+    proto::Reply reply = client.connection().receive();
+    client::throw_if_error(reply);
+    if (reply.exit().status() != 0) fail(ErrorCode::guest_failed, "a clone's command failed");
+    if (reply.last()) replies.push_back(std::move(reply));
+  }
+  return replies;
+}
+
+std::vector<proto::Sandbox> create_at_once(client::Client& client, const std::string& snapshot, size_t count) {
+  proto::Request request;
+  request.mutable_create()->set_snapshot(snapshot);
+  std::vector<proto::Sandbox> sandboxes;
+  for (const auto& reply : call_at_once(client, std::vector(count, request))) sandboxes.push_back(reply.sandbox());
+  return sandboxes;
+}
+
+void read_at_once(client::Client& client, const std::vector<proto::Sandbox>& sandboxes) {
+  std::vector<proto::Request> requests;
+  for (const proto::Sandbox& sandbox : sandboxes) {
+    proto::ExecRequest& exec = *requests.emplace_back().mutable_exec();
+    exec.set_sandbox(sandbox.id());
+    *exec.mutable_command() = client::make_command(probe_command("read", 0, shared_pages));
+  }
+  call_at_once(client, requests);
+}
+
+// How much more memory the host uses after `act` than it did with a daemon that had just started.
+template <typename Act>
+double cost_from_cold(OwnDaemon& daemon, Act act) {
+  daemon.start();
+  daemon.evict_files();
+  client::Client client = daemon.connect();
+  const double before = memory_in_use();
+  act(client);
+  return memory_in_use() - before;
+}
+
+}  // namespace
+
+void measure_sharing(size_t clones, Report& report) {
+  OwnDaemon daemon;
+  daemon.start();
+  {
+    client::Client client = daemon.connect();
+    const std::string sandbox = builder::boot_probe(client, {.memory_bytes = shared_bytes + 8 * mib}).id();
+    client.commit(sandbox, "empty");
+    run_or_throw(client, sandbox, probe_command("write", 0, shared_pages, 1));
+    client.commit(sandbox, "full");
+  }
+
+  const double idle = cost_from_cold(daemon, [&](client::Client& client) { create_at_once(client, "empty", clones); });
+  const double reading = cost_from_cold(
+      daemon, [&](client::Client& client) { read_at_once(client, create_at_once(client, "full", clones)); });
+  const double branched = cost_from_cold(daemon, [&](client::Client& client) {
+    const std::string parent = client.create("full").id();
+    std::vector<proto::Sandbox> branches;
+    // Each is a snapshot of its own, with a page that no other has.
+    for (uint32_t index = 0; index < branch_count; ++index) {
+      run_or_throw(client, parent, probe_command("write", index, 1, 2));
+      branches.push_back(client.branch(parent).front());
+    }
+    read_at_once(client, branches);
+  });
+
+  report.add("clones", static_cast<double>(clones));
+  report.add("shared_bytes", static_cast<double>(shared_bytes));
+  report.add("idle_clones_bytes", idle);
+  report.add("reading_clones_bytes", reading);
+  report.add("clone_copies", (reading - idle) / shared_bytes);
+  report.add("branches_20_bytes", branched);
+  report.add("branch_copies", branched / shared_bytes);
+}
+
+}  // namespace forkd::bench
