@@ -5,6 +5,7 @@
 #include <linux/virtio_ring.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <utility>
@@ -23,6 +24,10 @@ std::atomic_ref<T> shared_field(std::span<std::byte> area, size_t offset) {
 std::span<std::byte> ring_area(const GuestMemory& memory, uint64_t address, uint64_t length, uint64_t alignment) {
   if (address % alignment != 0) guest_fault("a virtqueue at address ", address, " is misaligned");
   return memory.at(GuestAddress{address}, length);
+}
+
+bool overlap(std::span<std::byte> a, std::span<std::byte> b) {
+  return std::max(a.data(), b.data()) < std::min(a.data() + a.size(), b.data() + b.size());
 }
 
 }  // namespace
@@ -70,6 +75,7 @@ Virtqueue::Virtqueue(const GuestMemory& memory, const proto::VirtqueueState& sta
   available_ =
       ring_area(memory, state.available(), ring_entries_offset + size_ * sizeof(uint16_t), VRING_AVAIL_ALIGN_SIZE);
   used_ = ring_area(memory, state.used(), ring_entries_offset + size_ * sizeof(vring_used_elem), VRING_USED_ALIGN_SIZE);
+  if (overlap(used_, available_)) guest_fault("the two rings of a virtqueue overlap");
 }
 
 std::optional<Chain> Virtqueue::pop() {
@@ -96,7 +102,9 @@ Chain Virtqueue::read_chain(uint16_t head) const {
     const bool writable = (descriptor.flags & VRING_DESC_F_WRITE) != 0;
     if ((descriptor.flags & VRING_DESC_F_INDIRECT) != 0) guest_fault("it used an indirect descriptor, unoffered");
     if (!writable && chain.writable.remaining() > 0) guest_fault("it put a readable descriptor after a writable one");
-    (writable ? chain.writable : chain.readable).append(memory_->at(GuestAddress{descriptor.addr}, descriptor.len));
+    const auto buffer = memory_->at(GuestAddress{descriptor.addr}, descriptor.len);
+    if (writable && overlap(buffer, available_)) guest_fault("it asked a device to write to the available ring");
+    (writable ? chain.writable : chain.readable).append(buffer);
     if (chain.readable.remaining() + chain.writable.remaining() > UINT32_MAX) {
       guest_fault("a descriptor chain is longer than 4 GiB");
     }

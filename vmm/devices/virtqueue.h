@@ -49,6 +49,9 @@ struct Chain {
 };
 
 // The device's side of a split virtqueue (virtio 1.2, section 2.7).
+//
+// Nothing that the device writes can land in the available ring. Otherwise one request could offer the next, and the
+// queue would never drain although the vCPUs are stopped.
 class Virtqueue {
  public:
   static constexpr uint32_t max_size = 256;
