@@ -87,6 +87,7 @@ void Board::serve_disk() {
   while (disk) {
     auto request = block_.lock()->take();
     if (!request) return;
+    if (disk_released_.exchange(false)) disk->release();
     const uint32_t written = Block::serve(*request, *disk);
     block_.lock()->finish(*request, written);
   }
@@ -110,12 +111,10 @@ void Board::restore(const proto::MachineState& state) {
 
 void Board::hold_disk(proto::SavedVm& saved) {
   const auto guard = disk_.lock();
-  if (auto& disk = *guard) disk->hold(saved);
-}
-
-void Board::release_disk() {
-  const auto guard = disk_.lock();
-  if (auto& disk = *guard) disk->release();
+  std::optional<OverlayDisk>& disk = *guard;
+  if (!disk) return;
+  if (disk_released_.exchange(false)) disk->release();
+  disk->hold(saved);
 }
 
 }  // namespace forkd::vmm

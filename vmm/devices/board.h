@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -41,7 +42,9 @@ class Board final : public Bus {
   void save(proto::MachineState& state);
   void restore(const proto::MachineState& state);
   void hold_disk(proto::SavedVm& saved);
-  void release_disk();
+
+  // Never waits for the disk, which a running guest can keep busy for as long as it likes.
+  void release_disk() { disk_released_ = true; }
 
  private:
   void with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use);
@@ -53,6 +56,8 @@ class Board final : public Bus {
   Locked<Balloon> balloon_;
   // Taken before block_.
   Locked<std::optional<OverlayDisk>> disk_;
+  // Whoever next uses disk_ passes this on to it.
+  std::atomic<bool> disk_released_ = false;
 };
 
 }  // namespace forkd::vmm

@@ -1,5 +1,7 @@
 #include "vmm/devices/overlay_disk.h"
 
+#include <algorithm>
+
 #include "base/units.h"
 
 namespace forkd::vmm {
@@ -13,14 +15,15 @@ void OverlayDisk::assign(uint32_t block, uint32_t slot) {
   const auto [group, is_new] = slots_.try_emplace(block / group_blocks);
   if (is_new) group->second.fill(no_slot);
   const uint32_t old = std::exchange(group->second[block % group_blocks], slot);
-  if (old != no_slot) spare_slots_.push_back(old);
+  if (old != no_slot) retired_slots_.push_back(old);
 }
 
 uint32_t OverlayDisk::run_length(uint32_t first_block, uint32_t limit) const {
   const uint32_t first_slot = slot_of(first_block);
   uint32_t count = 1;
-  while (count < limit && slot_of(first_block + count) == (first_slot == no_slot ? no_slot : first_slot + count)) {
-    ++count;
+  for (; count < limit; ++count) {
+    const uint32_t slot = slot_of(first_block + count);
+    if (slot != (first_slot == no_slot ? no_slot : first_slot + count) || is_held(slot) != is_held(first_slot)) break;
   }
   return count;
 }
@@ -43,9 +46,8 @@ void OverlayDisk::write(uint32_t first_block, std::span<const std::byte> blocks)
   while (!blocks.empty()) {
     uint32_t count = run_length(first_block, blocks.size() / page_bytes);
     uint32_t slot = slot_of(first_block);
-    const bool moves = slot == no_slot || slot < held_slots_;
-    // A spare slot may be part of the held copy.
-    const bool reuses = moves && held_slots_ == 0 && !spare_slots_.empty();
+    const bool moves = slot == no_slot || is_held(slot);
+    const bool reuses = moves && !spare_slots_.empty();
     if (reuses) count = 1;
     if (moves) slot = reuses ? spare_slots_.back() : slot_count_;
 
@@ -59,7 +61,8 @@ void OverlayDisk::write(uint32_t first_block, std::span<const std::byte> blocks)
 }
 
 void OverlayDisk::hold(proto::SavedVm& saved) {
-  held_slots_ = slot_count_;
+  held_.assign(slot_count_, true);
+  for (const uint32_t slot : spare_slots_) held_[slot] = false;
   proto::WrittenRun* run = nullptr;
   for (const auto& [group, slots] : slots_) {
     for (uint32_t i = 0; i < group_blocks; ++i) {
@@ -79,7 +82,11 @@ void OverlayDisk::hold(proto::SavedVm& saved) {
 }
 
 void OverlayDisk::release() {
-  held_slots_ = 0;
+  held_.clear();
+  // Falling, so that write() takes them from the back in rising order and runs of blocks stay together.
+  std::ranges::sort(retired_slots_, std::greater{});
+  spare_slots_.insert(spare_slots_.end(), retired_slots_.begin(), retired_slots_.end());
+  retired_slots_.clear();
 }
 
 }  // namespace forkd::vmm

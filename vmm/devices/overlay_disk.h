@@ -15,7 +15,8 @@ namespace forkd::vmm {
 // A guest's own copy-on-write disk: the snapshot's blocks, under a private file of the blocks that it wrote.
 //
 // The file is a row of slots, given out in the order of writing. That makes a point-in-time copy free: while one is
-// held, a write goes to a new slot and leaves the old one for the daemon to read.
+// held, a write goes to a new slot and leaves the old one for the daemon to read. Old slots are used again after
+// the release, so the file never exceeds twice the blocks written, however many copies are taken one after another.
 class OverlayDisk {
  public:
   using BaseReader = std::function<void(uint64_t first_block, std::span<std::byte> blocks)>;
@@ -36,16 +37,19 @@ class OverlayDisk {
   static constexpr uint32_t group_blocks = 256;
 
   uint32_t slot_of(uint32_t block) const;
+  bool is_held(uint32_t slot) const { return slot < held_.size() && held_[slot]; }
   void assign(uint32_t block, uint32_t slot);
-  // How many of at most `limit` blocks lie in consecutive slots, or are all unwritten.
+  // How many of at most `limit` blocks lie in consecutive slots, or are all unwritten. Either all of these
+  // slots are held or none is.
   uint32_t run_length(uint32_t first_block, uint32_t limit) const;
 
   Fd file_;
   BaseReader base_;
   std::map<uint32_t, std::array<uint32_t, group_blocks>> slots_;
   uint32_t slot_count_ = 0;
-  uint32_t held_slots_ = 0;
-  std::vector<uint32_t> spare_slots_;
+  std::vector<bool> held_;               // By slot.
+  std::vector<uint32_t> retired_slots_;  // Only the held copy needs them.
+  std::vector<uint32_t> spare_slots_;    // Nothing needs them.
 };
 
 }  // namespace forkd::vmm
