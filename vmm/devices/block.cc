@@ -22,23 +22,25 @@ uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Overl
   const bool reading = header.type == VIRTIO_BLK_T_IN;
   Buffers& data = reading ? request.chain.writable : request.chain.readable;
   uint64_t length = data.remaining() - (reading ? 1 : 0);
-  if (length > uint64_t{max_segments} * max_segment_bytes)
+  if (length > uint64_t{max_segments} * max_segment_bytes) {
     guest_fault("it asked its disk for ", length, " bytes at once");
+  }
   if (header.sector > request.disk_bytes / request_sector_bytes) return VIRTIO_BLK_S_IOERR;
   uint64_t offset = header.sector * request_sector_bytes;
-  if (offset % page_bytes != 0 || length % page_bytes != 0 || length > request.disk_bytes - offset) {
-    return VIRTIO_BLK_S_IOERR;
-  }
+  if (length % request_sector_bytes != 0 || length > request.disk_bytes - offset) return VIRTIO_BLK_S_IOERR;
 
   std::array<std::byte, 64 * kib> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled before each use
   while (length > 0) {
-    const auto piece = std::span(buffer).first(std::min(length, buffer.size()));
+    // Section 5.2.5: the block size is only advice, so a request may start or end inside a block.
+    const uint64_t lead = offset % page_bytes;
+    const auto piece = std::span(buffer).subspan(lead, std::min(length, buffer.size() - lead));
+    const auto blocks = std::span(buffer).first((lead + piece.size() + page_bytes - 1) / page_bytes * page_bytes);
+    if (reading || piece.size() != blocks.size()) disk.read(offset / page_bytes, blocks);
     if (reading) {
-      disk.read(offset / page_bytes, piece);
       data.write(piece);
     } else {
       data.read(piece);
-      disk.write(offset / page_bytes, piece);
+      disk.write(offset / page_bytes, blocks);
     }
     offset += piece.size();
     length -= piece.size();
@@ -62,7 +64,7 @@ std::optional<Block::Request> Block::take() {
   Virtqueue* requests = queue(0);
   auto chain = requests == nullptr ? std::nullopt : requests->pop();
   if (!chain) return std::nullopt;
-  return Request{std::move(*chain), disk_bytes_, resets_};
+  return Request{std::move(*chain), disk_bytes_, queue_generation()};
 }
 
 uint32_t Block::serve(Request& request, OverlayDisk& disk) {
@@ -86,7 +88,7 @@ uint32_t Block::serve(Request& request, OverlayDisk& disk) {
 
 void Block::finish(const Request& request, uint32_t written) {
   Virtqueue* requests = queue(0);
-  if (requests == nullptr || request.resets != resets_) return;
+  if (requests == nullptr || request.queue_generation != queue_generation()) return;
   requests->push(request.chain, written);
   announce_used();
 }

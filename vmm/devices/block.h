@@ -5,7 +5,7 @@
 
 namespace forkd::vmm {
 
-// The block device (virtio 1.2, section 5.2), with sectors of 4 KiB.
+// The block device (virtio 1.2, section 5.2), with blocks of 4 KiB.
 //
 // A request is taken and finished under the device's lock, but served outside it, so no vCPU waits for the disk.
 class Block final : public VirtioMmio {
@@ -13,7 +13,7 @@ class Block final : public VirtioMmio {
   struct Request {
     Chain chain;
     uint64_t disk_bytes;
-    uint64_t resets;
+    uint64_t queue_generation;
   };
 
   // `wake` is to bring some thread to call take().
@@ -29,11 +29,9 @@ class Block final : public VirtioMmio {
  private:
   void notify(uint32_t /*queue*/) override { wake_(); }
   std::string configuration() const override;
-  void reset_device() override { ++resets_; }
 
   std::function<void()> wake_;
   uint64_t disk_bytes_ = 0;
-  uint64_t resets_ = 0;
 };
 
 }  // namespace forkd::vmm

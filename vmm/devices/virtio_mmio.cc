@@ -25,6 +25,7 @@ VirtioMmio::VirtioMmio(Wiring wiring, uint32_t device_id, uint64_t features, siz
 
 void VirtioMmio::reset_registers() {
   registers_.Clear();
+  ++queue_generation_;
   for (auto& queue : queues_) {
     queue.reset();
     registers_.add_queues();
@@ -106,8 +107,9 @@ void VirtioMmio::write_queue_register(uint64_t offset, uint32_t value) {
   const uint32_t selected = registers_.selected_queue();
   if (selected >= queues_.size()) return;
   proto::VirtqueueState& setup = *registers_.mutable_queues(static_cast<int>(selected));
-  if (offset == VIRTIO_MMIO_QUEUE_READY && value == 0) {
+  if (offset == VIRTIO_MMIO_QUEUE_READY && value == 0 && setup.ready()) {
     setup.set_ready(false);
+    ++queue_generation_;
     queues_[selected].reset();
   }
   if (setup.ready()) return;
@@ -188,7 +190,12 @@ void VirtioMmio::restore(const proto::VirtioState& state) {
   auto queue = queues_.begin();
   for (proto::VirtqueueState& setup : *registers_.mutable_queues()) {
     queue->reset();
-    if (setup.ready()) queue->emplace(wiring_.memory, setup);
+    try {
+      if (setup.ready()) queue->emplace(wiring_.memory, setup);
+    } catch (const Error&) {
+      // The same checks passed when the driver made the queue ready, so the guest is not to blame.
+      fail(ErrorCode::damaged, "the saved virtio device ", device_id_, " has a queue of impossible size or place");
+    }
     ++queue;
     // From here on the queue itself counts.
     setup.clear_next_available();

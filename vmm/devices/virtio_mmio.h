@@ -39,6 +39,8 @@ class VirtioMmio {
 
   // Null until the driver has made both the queue and the device ready.
   Virtqueue* queue(uint32_t index);
+  // Changes whenever the driver takes a queue down, which voids the requests that came from it.
+  uint64_t queue_generation() const { return queue_generation_; }
   // Interrupts the guest if a queue has news for it.
   void announce_used();
 
@@ -58,6 +60,7 @@ class VirtioMmio {
   uint64_t features_;
   proto::VirtioState registers_;
   std::vector<std::optional<Virtqueue>> queues_;
+  uint64_t queue_generation_ = 0;
 };
 
 }  // namespace forkd::vmm

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/packet_socket.h"
 #include "proto/wire_limits.h"
@@ -196,6 +197,11 @@ void Vsock::restore(const proto::VirtioState& state) {
   const proto::VsockState& saved = state.vsock();
   if (std::max(saved.to_guest().size(), saved.from_guest().size()) > max_agent_message_bytes) {
     fail(ErrorCode::damaged, "the saved vsock device holds an overlong message");
+  }
+  if (std::cmp_greater(saved.control_packets_size(), max_control_packets) ||
+      std::cmp_greater(saved.unread_packets_size(), max_unread_packets) ||
+      (saved.from_guest_complete() && saved.from_guest().empty())) {
+    fail(ErrorCode::damaged, "the saved vsock device is in a state that it cannot reach");
   }
   std::ranges::copy(bytes_of(saved.to_guest()), host_buffer_.bytes().begin());
   to_guest_ = text_of(host_buffer_.bytes().first(saved.to_guest().size()));
