@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -37,7 +38,7 @@ class GuestMemory {
   std::span<std::byte> at(GuestAddress address, uint64_t length) const;
 
   void write_bytes(GuestAddress address, std::span<const std::byte> bytes) const {
-    std::memcpy(at(address, bytes.size()).data(), bytes.data(), bytes.size());
+    std::ranges::copy(bytes, at(address, bytes.size()).begin());
   }
 
   template <typename T>

@@ -43,7 +43,8 @@ uint64_t low_memory_end(const GuestMemory& memory) {
 
 void require_room(const GuestMemory& memory, uint64_t start, uint64_t length) {
   const uint64_t end = low_memory_end(memory);
-  if (start < layout::extended_memory || start > end || length > end - start) {
+  if (start < layout::extended_memory) reject_kernel("it asks for address ", start, ", below the first MiB");
+  if (start > end || length > end - start) {
     reject_kernel(format_size(length), " at address ", start, " do not fit in the guest's memory; raise --memory");
   }
 }
@@ -56,11 +57,15 @@ LoadedKernel load_elf(const GuestMemory& memory, std::span<const std::byte> file
   const auto segments = part_of(file, elf.e_phoff, elf.e_phnum * sizeof(Elf64_Phdr));
   LoadedKernel kernel{.entry = elf.e_entry};
   bool entry_is_loaded = false;
+  uint64_t copied_bytes = 0;
   for (size_t at = 0; at < segments.size(); at += sizeof(Elf64_Phdr)) {
     const auto segment = structure_at<Elf64_Phdr>(segments, at);
     if (segment.p_type != PT_LOAD) continue;
     const uint64_t length = std::max(segment.p_memsz, segment.p_filesz);
     require_room(memory, segment.p_paddr, length);
+    // Bounds the work: a small file can name the same bytes in 65,535 segments.
+    copied_bytes += segment.p_filesz;
+    if (copied_bytes > low_memory_end(memory)) reject_kernel("its segments overlap");
     memory.write_bytes(GuestAddress{segment.p_paddr}, part_of(file, segment.p_offset, segment.p_filesz));
     kernel.end = std::max(kernel.end, segment.p_paddr + length);
     entry_is_loaded |= elf.e_entry - segment.p_paddr < segment.p_filesz;
@@ -93,6 +98,7 @@ LoadedKernel load_bzimage(const GuestMemory& memory, std::span<const std::byte> 
   constexpr uint64_t paragraph_bytes = 16;
   part_of(file, setup_bytes, std::max<uint64_t>(header.syssize, 1) * paragraph_bytes - (paragraph_bytes - 1));
   const auto code = file.subspan(setup_bytes);
+  if (code.size() <= entry_offset_64) reject_kernel("the bzImage ends before its entry point");
 
   // The kernel decompresses itself in place, and needs init_size bytes for that.
   const uint64_t start = header.pref_address;
