@@ -1,0 +1,180 @@
+#include <fcntl.h>
+#include <linux/virtio_blk.h>
+#include <linux/virtio_mmio.h>
+
+#include <algorithm>
+#include <catch2/catch.hpp>
+#include <random>
+
+#include "base/file.h"
+#include "tests/vmm/fake_guest.h"
+#include "vmm/kvm/flexible.h"
+
+namespace forkd::test {
+namespace {
+
+constexpr uint64_t sector = 512, disk_blocks = 300, disk_size = disk_blocks * page_bytes;
+
+std::string noise(size_t length, uint32_t seed) {
+  std::minstd_rand random(seed + 1);
+  std::string bytes(length, '\0');
+  for (size_t at = 0; at < length; at += 64) bytes[at] = static_cast<char>(random());
+  return bytes;
+}
+
+struct Disk {
+  explicit Disk(Fd writes = make_memory_file("writes")) : file(std::move(writes)) {
+    const auto read_base = [this](uint64_t first_block, std::span<std::byte> blocks) {
+      std::ranges::copy(bytes_of(base).subspan(first_block * page_bytes, blocks.size()), blocks.begin());
+      during_base_read();
+    };
+    guest.board.attach_disk(vmm::OverlayDisk(duplicate(file.get()), read_base), disk_size);
+  }
+
+  void submit(uint32_t type, uint64_t first_sector, std::vector<Descriptor> chain) {
+    guest.poke(header, vmm::struct_bytes(virtio_blk_outhdr{.type = type, .sector = first_sector}));
+    guest.poke(status, "?");
+    chain.insert(chain.begin(), {header, sizeof(virtio_blk_outhdr)});
+    chain.push_back({status, 1, Descriptor::writable});
+    driver.submit(0, chain);
+  }
+  int request(uint32_t type, uint64_t first_sector, const std::vector<Descriptor>& data) {
+    submit(type, first_sector, data);
+    guest.board.serve_disk();
+    return static_cast<uint8_t>(guest.peek(status, 1)[0]);
+  }
+  int write(uint64_t offset, const std::string& bytes) {
+    guest.poke(buffer, bytes);
+    return request(VIRTIO_BLK_T_OUT, offset / sector, {{buffer, static_cast<uint32_t>(bytes.size())}});
+  }
+  std::string read(uint64_t offset = 0, uint32_t length = disk_size) {
+    REQUIRE(request(VIRTIO_BLK_T_IN, offset / sector, {{buffer, length, Descriptor::writable}}) == VIRTIO_BLK_S_OK);
+    return guest.peek(buffer, length);
+  }
+  // The disk as the daemon would put it together from a held copy.
+  std::string contents_of(const proto::SavedVm& saved) const {
+    std::string all = base;
+    for (const auto& run : saved.disk()) {
+      const auto part = std::span(all).subspan(run.blocks().first() * page_bytes, run.blocks().count() * page_bytes);
+      read_at(file.get(), std::as_writable_bytes(part), run.first_slot() * page_bytes, "the held copy");
+    }
+    return all;
+  }
+
+  static inline const std::string base = noise(disk_size, 0);
+  std::function<void()> during_base_read = [] {};
+  Fd file;
+  FakeGuest guest;
+  FakeDriver driver{guest, vmm::layout::block_slot, 1};
+  uint64_t header = guest.place(""), status = guest.place(""), buffer = guest.place(base);
+};
+
+// Comparisons of whole disks are in parentheses, which keeps Catch2 from printing them.
+
+TEST_CASE_METHOD(Disk, "two disks on one base each read their own writes") {
+  Disk other;
+  const std::string mine = noise(page_bytes, 1), theirs = noise(page_bytes, 2);
+  CHECK(driver.read(VIRTIO_MMIO_CONFIG) == disk_size / sector);
+  CHECK(write(0, mine) == VIRTIO_BLK_S_OK);
+  CHECK(other.write(0, theirs) == VIRTIO_BLK_S_OK);
+  CHECK((read() == mine + base.substr(page_bytes)));
+  CHECK((other.read() == theirs + base.substr(page_bytes)));
+}
+
+TEST_CASE_METHOD(Disk, "a request's buffer may lie on both sides of the memory hole") {
+  constexpr uint64_t low = vmm::layout::hole_start - 1000, high = vmm::layout::hole_end;
+  constexpr uint16_t in = Descriptor::writable;
+  CHECK(request(VIRTIO_BLK_T_IN, 0, {{low, 1000, in}, {high, page_bytes - 1000, in}}) == VIRTIO_BLK_S_OK);
+  CHECK(driver.completion(0, 0).written == page_bytes + 1);
+  // The host's mapping has no hole.
+  CHECK((text_of(guest.mapping.bytes().subspan(low, page_bytes)) == base.substr(0, page_bytes)));
+  CHECK(request(VIRTIO_BLK_T_OUT, page_bytes / sector, {{low, 1000}, {high, page_bytes - 1000}}) == VIRTIO_BLK_S_OK);
+  CHECK((read(page_bytes, page_bytes) == base.substr(0, page_bytes)));
+}
+
+TEST_CASE_METHOD(Disk, "a write to part of a block leaves the rest of it alone") {
+  const std::string bytes = noise(GENERATE(as<size_t>{}, 512, 4 * kib, 130 * kib), 1);
+  CHECK(write(3 * sector, bytes) == VIRTIO_BLK_S_OK);
+  CHECK((read(3 * sector, bytes.size()) == bytes));
+  CHECK((read() == std::string(base).replace(3 * sector, bytes.size(), bytes)));
+}
+
+TEST_CASE_METHOD(Disk, "requests beyond the disk, for part of a sector or of unknown type fail and change nothing") {
+  CHECK(write(disk_size, noise(sector, 1)) == VIRTIO_BLK_S_IOERR);
+  CHECK(write(disk_size - page_bytes, noise(2 * page_bytes, 1)) == VIRTIO_BLK_S_IOERR);
+  CHECK(write(0, noise(100, 1)) == VIRTIO_BLK_S_IOERR);
+  // Its offset in bytes wraps to zero.
+  CHECK(request(VIRTIO_BLK_T_OUT, uint64_t{1} << 55, {{buffer, page_bytes}}) == VIRTIO_BLK_S_IOERR);
+  CHECK(request(VIRTIO_BLK_T_DISCARD, 0, {{buffer, page_bytes}}) == VIRTIO_BLK_S_UNSUPP);
+  CHECK(file_size(file.get()) == 0);
+}
+
+TEST_CASE_METHOD(Disk, "a disk request without header or status, or of unbounded size, stops the guest") {
+  const auto failure_with = [&](const std::vector<Descriptor>& chain) {
+    driver.submit(0, chain);
+    return failure_of(ErrorCode::guest_failed, [&] { guest.board.serve_disk(); });
+  };
+  CHECK_THAT(failure_with({{header, 16}}), Catch::Contains("no room for its status"));
+  CHECK_THAT(failure_with({{header, 15}, {status, 1, Descriptor::writable}}), Catch::Contains("too short"));
+  CHECK_THAT(failure_with({{header, 16}, {buffer, gib, Descriptor::writable}}), Catch::Contains("at once"));
+}
+
+TEST_CASE("a full host disk fails the write, and the guest carries on") {
+  Disk disk(open_file("/dev/full", O_RDWR));
+  CHECK(disk.write(0, noise(page_bytes, 1)) == VIRTIO_BLK_S_IOERR);
+  CHECK((disk.read() == Disk::base));
+}
+
+TEST_CASE_METHOD(Disk, "held copies stay as they were under writes, and taking many does not grow the file for ever") {
+  std::minstd_rand random(1);
+  std::string expected = base;
+  const auto write_some = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      const std::string bytes = noise((1 + random() % 40) * page_bytes, random());
+      const uint64_t offset = random() % (disk_blocks - 39) * page_bytes;
+      REQUIRE(write(offset, bytes) == VIRTIO_BLK_S_OK);
+      expected.replace(offset, bytes.size(), bytes);
+    }
+  };
+  for (int round = 0; round < 12; ++round) {
+    write_some(round % 3);
+    proto::SavedVm saved;
+    guest.board.hold_disk(saved);
+    const std::string held = contents_of(saved);
+    REQUIRE((held == expected));
+    write_some(30);
+    REQUIRE((contents_of(saved) == held));
+    REQUIRE((read() == expected));
+    guest.board.release_disk();
+  }
+  CHECK(file_size(file.get()) <= 2 * disk_size);
+}
+
+TEST_CASE_METHOD(Disk, "releasing a copy does not wait for a request that is being served") {
+  CHECK(write(0, noise(page_bytes, 1)) == VIRTIO_BLK_S_OK);
+  proto::SavedVm saved;
+  guest.board.hold_disk(saved);
+  during_base_read = [&] { guest.board.release_disk(); };
+  read();
+  CHECK(write(0, noise(page_bytes, 2)) == VIRTIO_BLK_S_OK);
+  CHECK(file_size(file.get()) == page_bytes);
+}
+
+TEST_CASE_METHOD(Disk, "a request is not completed into a queue that was set up after it was taken") {
+  const bool whole_device = GENERATE(true, false);
+  during_base_read = [&] {
+    if (whole_device) {
+      driver = FakeDriver(guest, vmm::layout::block_slot, 1);
+    } else {
+      driver.write(VIRTIO_MMIO_QUEUE_READY, 0);
+      guest.poke(driver.queues[0].available, std::string(4, '\0'));
+      driver.write(VIRTIO_MMIO_QUEUE_READY, 1);
+    }
+  };
+  read(0, page_bytes);
+  CHECK(driver.completed(0) == 0);
+  CHECK(guest.interrupts.empty());
+}
+
+}  // namespace
+}  // namespace forkd::test
