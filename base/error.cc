@@ -5,8 +5,8 @@
 namespace forkd {
 
 void fail_errno(int number, std::string_view operation) {
-  const bool exhausted = number == ENOMEM || number == ENOSPC || number == EDQUOT || number == EMFILE ||
-                         number == ENFILE || number == ETOOMANYREFS;
+  const bool exhausted = number == ENOMEM || number == ENOSPC || number == EDQUOT || number == EFBIG ||
+                         number == EMFILE || number == ENFILE || number == ETOOMANYREFS;
   fail(exhausted ? ErrorCode::exhausted : ErrorCode::internal, "cannot ", operation, ": ",
        std::generic_category().message(number));
 }

@@ -76,6 +76,7 @@ void measure_cold_starts(size_t runs, Report& report) {
   const std::string root_checksum = build_root(client);
   const std::string chain_checksum = build_chain(client);
   report.add("root_stored_bytes", static_cast<double>(client.inspect_snapshot("root").stored_bytes()));
+  report.add("working_set_bytes", static_cast<double>(client.inspect_snapshot("root").working_set_bytes()));
 
   std::vector<ColdStart> starts{{"prefetched_us", "root", "working-set", root_checksum},
                                 {"eager_us", "root", "eager", root_checksum},

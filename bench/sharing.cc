@@ -1,3 +1,7 @@
+#include <sys/stat.h>
+
+#include <filesystem>
+
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "bench/benchmarks.h"
@@ -12,10 +16,26 @@ constexpr uint64_t shared_bytes = 256 * mib;
 constexpr uint64_t shared_pages = shared_bytes / page_bytes;
 constexpr uint32_t branch_count = 20;
 
-// By the kernel's count for the whole host, so that it does not rest on the daemon's own. Without page tables.
-double memory_in_use() {
-  const std::string meminfo = read_file("/proc/meminfo");
-  return static_cast<double>((proc_field(meminfo, "AnonPages") + proc_field(meminfo, "Shmem")) * kib);
+uint64_t anonymous_bytes_of(uint64_t pid) {
+  return proc_field(read_file(cat("/proc/", pid, "/status")), "RssAnon") * kib;
+}
+
+// By the kernel's count, so that it does not rest on the daemon's own: the anonymous memory of the daemon and of each
+// VMM, and the daemon's files in memory. Without page tables.
+double memory_in_use(const OwnDaemon& daemon, client::Client& client) {
+  constexpr uint64_t stat_block_bytes = 512;
+  std::map<ino_t, uint64_t> files;
+  for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", daemon.pid(), "/fd"))) {
+    std::error_code closed;
+    struct stat status{};
+    const bool in_memory = std::filesystem::read_symlink(entry, closed).native().starts_with("/memfd:");
+    if (in_memory && ::stat(entry.path().c_str(), &status) == 0)
+      files[status.st_ino] = status.st_blocks * stat_block_bytes;
+  }
+  uint64_t bytes = anonymous_bytes_of(daemon.pid());
+  for (const auto& [inode, size] : files) bytes += size;
+  for (const auto& sandbox : client.list_sandboxes()) bytes += anonymous_bytes_of(sandbox.vmm_pid());
+  return static_cast<double>(bytes);
 }
 
 // Sends all requests before it reads any reply, and returns the last reply to each.
@@ -49,15 +69,15 @@ void read_at_once(client::Client& client, const std::vector<proto::Sandbox>& san
   call_at_once(client, requests);
 }
 
-// How much more memory the host uses after `act` than it did with a daemon that had just started.
+// How much more memory is in use after `act` than was when the daemon had just started.
 template <typename Act>
 double cost_from_cold(OwnDaemon& daemon, Act act) {
   daemon.start();
   daemon.evict_files();
   client::Client client = daemon.connect();
-  const double before = memory_in_use();
+  const double before = memory_in_use(daemon, client);
   act(client);
-  return memory_in_use() - before;
+  return memory_in_use(daemon, client) - before;
 }
 
 }  // namespace

@@ -43,6 +43,20 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }
 
+Task<> until_complete(const snapshot::MemoryImage& image) {
+  const Executor executor = co_await asio::this_coro::executor;
+  Notifier loaded;
+  std::exception_ptr failure;
+  image.when_complete([&, executor](const std::exception_ptr& outcome) {
+    post_to(executor, [&, outcome] {
+      failure = outcome;
+      loaded.notify_all();
+    });
+  });
+  co_await loaded.wait();
+  if (failure) std::rethrow_exception(failure);
+}
+
 // Has the stock refilled when a launch ends, however it ends.
 using RefillAfter = std::unique_ptr<ShellStock, void (*)(ShellStock*)>;
 RefillAfter refill_after(ShellStock& shells) {
@@ -70,25 +84,10 @@ std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& 
   return recipe;
 }
 
-Task<std::shared_ptr<snapshot::MemoryImage>> Launcher::load(SnapshotPtr snapshot) {
-  auto image = pages_.acquire(snapshot);
-  if (image->complete()) co_return image;
-  const Executor executor = co_await asio::this_coro::executor;
-  Notifier loaded;
-  std::exception_ptr failure;
-  image->when_complete([&, executor](const std::exception_ptr& outcome) {
-    post_to(executor, [&, outcome] {
-      failure = outcome;
-      loaded.notify_all();
-    });
-  });
-  co_await loaded.wait();
-  if (failure) std::rethrow_exception(failure);
-  co_return image;
-}
-
-void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image) {
+void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image,
+                       Purpose purpose) {
   proto::VmmRequest request;
+  request.mutable_restore()->set_trace(purpose == Purpose::trace);
   request.mutable_restore()->set_lazy(!image->complete());
   std::vector<int> descriptors{recipe.plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
@@ -101,20 +100,22 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
   const auto recipe = recipe_for(snapshot);
   auto image = pages_.acquire(snapshot);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
+  // A trace would show the pages that the server maps unasked.
   const bool can_start_lazily = shells_.host().userfaultfd() &&
-                                pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park;
-  if (!can_start_lazily && !image->complete()) co_await load(snapshot);
+                                pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park &&
+                                purpose != Purpose::trace;
+  if (!can_start_lazily && !image->complete()) co_await until_complete(*image);
 
   const auto refill = refill_after(shells_);
   const auto hold = purpose == Purpose::park ? Foreground::Hold(nullptr, nullptr) : foreground_.hold();
   Launched launched{.id = std::move(id), .tier = proto::Sandbox::FORK};
   if (purpose != Purpose::park) launched.vm = shells_.take(recipe->shape);
-  if (launched.vm) restore(*launched.vm, *recipe, image);
+  if (launched.vm) restore(*launched.vm, *recipe, image, purpose);
   // A shell from the stock may have been killed a moment ago.
   if (!launched.vm || launched.vm->stop_reason()) {
     launched.tier = proto::Sandbox::SCRATCH;
     launched.vm = co_await shells_.build(recipe->shape.shape);
-    restore(*launched.vm, *recipe, image);
+    restore(*launched.vm, *recipe, image, purpose);
   }
   const auto renewed = renew(*launched.vm, launched.id, purpose);
   co_await renewed.get(agent_answer_limit);

@@ -22,6 +22,7 @@ struct Launched {
 enum class Purpose : uint8_t {
   serve,   // A client is waiting for it.
   resume,  // The same, but the guest keeps its identity.
+  trace,   // To see which pages it touches.
   park,    // For the warm pool: it stays frozen, and leaves the shells in stock to clients.
 };
 
@@ -45,8 +46,6 @@ class Launcher {
 
   // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
   void expect(const SnapshotPtr& snapshot) { shells_.expect(recipe_for(snapshot)->shape); }
-  // Returns once all of the snapshot's memory is in the cache. Hold the image to keep it there.
-  Task<std::shared_ptr<snapshot::MemoryImage>> load(SnapshotPtr snapshot);
   std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
 
  private:
@@ -58,7 +57,7 @@ class Launcher {
   };
 
   std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot);
-  void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image);
+  void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image, Purpose purpose);
 
   ShellStock& shells_;
   Foreground& foreground_;

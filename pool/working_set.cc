@@ -55,9 +55,7 @@ Task<> run_warm_up(Vm& vm, proto::Command command) {
 
 Task<proto::WorkingSet> record_working_set(Launcher& launcher, Workers& workers, SnapshotPtr snapshot,
                                            proto::Command warm_up) {
-  // From a filling cache, the page server would map pages that the guest never asked for.
-  const auto image = co_await launcher.load(snapshot);
-  const Launched clone = co_await launcher.fork(snapshot, random_id(), Purpose::serve);
+  const Launched clone = co_await launcher.fork(snapshot, random_id(), Purpose::trace);
   Vm& vm = *clone.vm;
   std::vector<PageUse> uses;
   const auto read_uses = [&] {

@@ -17,10 +17,13 @@ namespace {
 
 // Minor faults matter as much as missing ones: any reader of a hole in the cache plants a page of zeros there, so a
 // page that exists is not yet a page that is right.
-void register_for_faults(int userfaultfd, std::span<std::byte> part) {
-  uffdio_register registration{.range = {reinterpret_cast<uintptr_t>(part.data()), part.size()},
-                               .mode = UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_MINOR};
-  check(::ioctl(userfaultfd, UFFDIO_REGISTER, &registration), "register guest memory with userfaultfd");
+constexpr uint64_t serve_faults = UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_MINOR;
+// With no page protected this causes no fault, but it stops the kernel from mapping 15 neighbours with each page.
+constexpr uint64_t no_fault_around = UFFDIO_REGISTER_MODE_WP;
+
+int register_range(int userfaultfd, std::span<std::byte> part, uint64_t mode) {
+  uffdio_register registration{.range = {reinterpret_cast<uintptr_t>(part.data()), part.size()}, .mode = mode};
+  return ::ioctl(userfaultfd, UFFDIO_REGISTER, &registration);
 }
 
 }  // namespace
@@ -54,12 +57,20 @@ void MemoryBacking::map_zeros() {
   map_range(range_, -1);
 }
 
-void MemoryBacking::map(const proto::RestorePlan& plan, std::span<const Fd> files, int userfaultfd) {
+void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan& plan, std::span<const Fd> files,
+                        int userfaultfd) {
   for (const auto& region : plan.regions()) {
     const auto part = pages(region.pages());
     map_range(part, region.has_file() ? files[region.file()].get() : -1);
-    if (region.has_file() && userfaultfd >= 0) register_for_faults(userfaultfd, part);
+    if (!region.has_file()) continue;
+    if (request.lazy()) {
+      check(register_range(userfaultfd, part, serve_faults), "register guest memory with userfaultfd");
+    } else if (request.trace()) {
+      // Where this fails, the trace shows the neighbours too.
+      register_range(userfaultfd, part, no_fault_around);
+    }
   }
+  if (request.trace()) return;
   map_ahead(plan.map_for_writing(), MADV_POPULATE_WRITE);
   map_ahead(plan.map_for_reading(), MADV_POPULATE_READ);
 }

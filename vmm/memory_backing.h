@@ -22,8 +22,7 @@ class MemoryBacking {
   std::span<std::byte> range() const { return range_; }
 
   void map_zeros();
-  // If `userfaultfd` is not -1, faults on the files go there.
-  void map(const proto::RestorePlan& plan, std::span<const Fd> files, int userfaultfd);
+  void map(const proto::Restore& request, const proto::RestorePlan& plan, std::span<const Fd> files, int userfaultfd);
 
  private:
   std::span<std::byte> pages(const proto::PageRun& run) const;

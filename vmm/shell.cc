@@ -117,7 +117,7 @@ class Shell {
     proto::MachineState state;
     if (!state.ParseFromString(plan.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
     // Memory comes first: KVM writes to it while it takes some MSRs.
-    machine_.backing().map(plan, descriptors.subspan(1, plan.memory_files()), request.lazy() ? userfaultfd_.get() : -1);
+    machine_.backing().map(request, plan, descriptors.subspan(1, plan.memory_files()), userfaultfd_.get());
     attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
     machine_.restore(state);
   }

@@ -82,6 +82,14 @@ uint32_t Cache::filled_pages_at(uint32_t page, uint32_t end) const {
   return std::min(reached, end) - page;
 }
 
+std::optional<uint32_t> Cache::first_unfilled_chunk(uint32_t page, uint32_t end) const {
+  for (const Extent& extent : extents_from(by_page_, page)) {
+    if (extent.first >= end) break;
+    if (states_[extent.chunk] != State::filled) return extent.chunk;
+  }
+  return std::nullopt;
+}
+
 void Cache::list_absent_chunks(uint32_t page, uint32_t end, std::vector<uint32_t>& out) const {
   for (const Extent& extent : extents_from(by_page_, page)) {
     if (extent.first >= end) break;

@@ -59,6 +59,7 @@ class Cache {
   // From `page`, and not beyond `end`.
   Stretch stretch_at(uint32_t page, uint32_t end) const;
   uint32_t filled_pages_at(uint32_t page, uint32_t end) const;
+  std::optional<uint32_t> first_unfilled_chunk(uint32_t page, uint32_t end) const;
   void list_absent_chunks(uint32_t page, uint32_t end, std::vector<uint32_t>& out) const;
 
   void begin_reading(uint32_t chunk) { states_[chunk] = State::reading; }

@@ -195,7 +195,7 @@ void PageLoop::serve_faults(uint64_t id, uint32_t events) {
 void PageLoop::announce(const Filler::Outcome& outcome) {
   for (const uint64_t id : std::vector(waiting_.begin(), waiting_.end())) {
     with_watcher(id, [&](Watcher& watcher) {
-      watcher.notice(outcome);
+      watcher.notice(outcome, filler_);
       if (!watcher.waits()) waiting_.erase(id);
     });
   }

@@ -9,13 +9,24 @@ namespace {
 
 // A fault costs as much as mapping some hundreds of filled pages, but each mapped page must also be torn down.
 constexpr uint32_t fault_around_pages = 32;
-constexpr uint32_t sequential_fault_around_pages = 512;
 // Zero pages show up in pagemap as the guest's own, and a commit has to look at each.
 constexpr uint32_t zero_around_pages = 16;
 
 // One turn of mapping ahead, after which faults get theirs.
 constexpr int calls_per_turn = 32;
 constexpr uint32_t pages_per_turn = 1024;
+
+// Pages that one call can map. None if the first is not filled yet.
+struct Piece {
+  Userfault::Source source;
+  uint32_t count;
+};
+
+Piece piece_at(const Cache& cache, uint32_t page, uint32_t end) {
+  const Cache::Stretch stretch = cache.stretch_at(page, end);
+  if (!stretch.chunk) return {Userfault::Source::zeros, stretch.count};
+  return {Userfault::Source::cache, cache.filled_pages_at(page, end)};
+}
 
 }  // namespace
 
@@ -77,46 +88,64 @@ size_t Watcher::serve_faults(Filler& filler) {
 void Watcher::serve(uint32_t page, Filler& filler) {
   const auto [placed, region_end] = place(*image_, page);
   if (placed == nullptr) fail(ErrorCode::guest_failed, "the VMM registered memory that no file backs");
-  const std::shared_ptr<Cache>& cache = *placed;
+  if (std::ranges::count(waiting_, page, &Fault::page) != 0) return;
 
+  // KVM resolves a fault that has to wait by writing to the page, which makes that page private. So a guest that reads
+  // straight on is made to wait for ever larger windows, and faults seldom.
   const bool sequential = page >= answered_up_to_ && page - answered_up_to_ < max_chunk_pages;
-  const uint32_t end = std::min(region_end, page + (sequential ? sequential_fault_around_pages : fault_around_pages));
-  const auto [count, chunk] = cache->stretch_at(page, end);
-  if (!chunk) {
-    answer(Userfault::Source::zeros, page, std::min(count, zero_around_pages));
-  } else if (cache->state(*chunk) == Cache::State::filled) {
-    answer(Userfault::Source::cache, page, cache->filled_pages_at(page, end));
-  } else if (std::ranges::count(waiting_, page, &Fault::page) == 0) {
-    waiting_.push_back({page, end, cache.get(), *chunk});
-    filler.demand(cache, *chunk);
-  }
+  window_pages_ = sequential ? std::min(std::max(2 * window_pages_, fault_around_pages), read_ahead_pages_) : 0;
+  std::vector<uint32_t> chunks;
+  if (window_pages_ != 0) (*placed)->list_absent_chunks(page, std::min(region_end, page + 2 * window_pages_), chunks);
+  filler.request(*placed, std::move(chunks), Filler::Priority::read_ahead);
 
-  if (sequential) {
-    const uint32_t from = std::max(page + count, answered_up_to_);
-    std::vector<uint32_t> chunks;
-    if (read_ahead_pages_ != 0) cache->list_absent_chunks(from, std::min(region_end, from + read_ahead_pages_), chunks);
-    filler.request(cache, std::move(chunks), Filler::Priority::read_ahead);
-  }
+  Fault fault{.page = page,
+              .window_end = std::min(region_end, page + std::max(window_pages_, 1U)),
+              .region_end = region_end,
+              .cache = placed};
+  if (!answer_or_demand(fault, filler)) waiting_.push_back(fault);
 }
 
-void Watcher::answer(Userfault::Source source, uint32_t page, uint32_t count) {
-  Userfault::Mapped mapped = userfault_.map(source, page, count);
+bool Watcher::answer_or_demand(Fault& fault, Filler& filler) {
+  const Cache& cache = **fault.cache;
+  if (const auto chunk = cache.first_unfilled_chunk(fault.page, fault.window_end)) {
+    fault.chunk = *chunk;
+    filler.demand(*fault.cache, *chunk);
+    return false;
+  }
+  const uint32_t around_end = std::min(fault.region_end, fault.page + fault_around_pages);
+  const Piece first = piece_at(cache, fault.page, std::max(around_end, fault.window_end));
+  uint32_t count = first.count;
+  if (first.source == Userfault::Source::zeros) {
+    count = std::min(count, std::max(zero_around_pages, fault.window_end - fault.page));
+  }
+  // The first piece goes last, because it wakes the guest.
+  answered_up_to_ = fault.page + count;
+  while (answered_up_to_ < fault.window_end) {
+    const Piece piece = piece_at(cache, answered_up_to_, fault.window_end);
+    userfault_.map(piece.source, answered_up_to_, piece.count);
+    answered_up_to_ += piece.count;
+  }
+  Userfault::Mapped mapped = userfault_.map(first.source, fault.page, count);
   // The VMM may have split the mapping.
-  if (mapped.obstacle == Userfault::Obstacle::unregistered && count > 1) mapped = userfault_.map(source, page, 1);
-  if (mapped.pages == 0) userfault_.wake(page, 1);
-  answered_up_to_ = page + mapped.pages;
+  if (mapped.obstacle == Userfault::Obstacle::unregistered && count > 1) {
+    mapped = userfault_.map(first.source, fault.page, 1);
+  }
+  if (mapped.pages == 0) userfault_.wake(fault.page, 1);
+  return true;
 }
 
-void Watcher::notice(const Filler::Outcome& outcome) {
-  const auto concerns = [&](const Fault& fault) {
-    return fault.cache == outcome.cache.get() && fault.chunk == outcome.chunk;
-  };
-  for (const Fault& fault : waiting_) {
-    if (!concerns(fault)) continue;
-    if (outcome.error) throw Error(*outcome.error);
-    answer(Userfault::Source::cache, fault.page, fault.cache->filled_pages_at(fault.page, fault.end));
+void Watcher::notice(const Filler::Outcome& outcome, Filler& filler) {
+  for (Fault fault : std::exchange(waiting_, {})) {
+    if (*fault.cache == outcome.cache && fault.chunk == outcome.chunk) {
+      if (outcome.error && outcome.cache->stretch_at(fault.page, fault.page + 1).chunk == outcome.chunk) {
+        throw Error(*outcome.error);
+      }
+      // The guest may never touch the damaged part of its window.
+      if (outcome.error) fault.window_end = fault.page + 1;
+      if (answer_or_demand(fault, filler)) continue;
+    }
+    waiting_.push_back(fault);
   }
-  std::erase_if(waiting_, concerns);
 }
 
 Watcher::Progress Watcher::map_working_set() {
@@ -130,12 +159,10 @@ Watcher::Progress Watcher::map_working_set() {
       working_set_.advance(end - page);
       continue;
     }
-    const Cache::Stretch stretch = (*placed)->stretch_at(page, end);
-    const uint32_t count = stretch.chunk ? (*placed)->filled_pages_at(page, end) : stretch.count;
+    const auto [source, count] = piece_at(**placed, page, end);
     if (count == 0) return Progress::stalled;
 
-    const auto mapped =
-        userfault_.map(stretch.chunk ? Userfault::Source::cache : Userfault::Source::zeros, page, count);
+    const auto mapped = userfault_.map(source, page, count);
     if (mapped.obstacle == Userfault::Obstacle::exited) maps_working_set_ = false;
     // Mapping ahead is only a favour: what is passed over here is served when the guest faults on it.
     if (mapped.obstacle == Userfault::Obstacle::none) {

@@ -67,7 +67,7 @@ class Watcher {
   size_t serve_faults(Filler& filler);
   bool waits() const { return !waiting_.empty(); }
   // Answers the faults that waited for this chunk.
-  void notice(const Filler::Outcome& outcome);
+  void notice(const Filler::Outcome& outcome, Filler& filler);
 
   // Maps a little more of the working set ahead of the guest. Stalls at a page that is not filled yet.
   Progress map_working_set();
@@ -77,13 +77,14 @@ class Watcher {
  private:
   struct Fault {
     uint32_t page;
-    uint32_t end;  // Of what may be mapped along with it.
-    const Cache* cache;
-    uint32_t chunk;
+    uint32_t window_end;  // All up to here is mapped along with it.
+    uint32_t region_end;
+    const std::shared_ptr<Cache>* cache;
+    uint32_t chunk = 0;  // That it waits for.
   };
 
   void serve(uint32_t page, Filler& filler);
-  void answer(Userfault::Source source, uint32_t page, uint32_t count);
+  bool answer_or_demand(Fault& fault, Filler& filler);
 
   std::shared_ptr<const MemoryImage> image_;
   Userfault userfault_;
@@ -93,6 +94,7 @@ class Watcher {
   WorkingSetCursor working_set_;
   std::vector<Fault> waiting_;
   uint32_t answered_up_to_ = UINT32_MAX;
+  uint32_t window_pages_ = 0;
 };
 
 }  // namespace forkd::snapshot

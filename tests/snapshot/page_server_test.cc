@@ -99,7 +99,8 @@ TEST_CASE("on demand, a lone fault reads one chunk and a sequential run reads ah
   CHECK(clone.sees(served.root.memory, 160, 1));
   CHECK(served.server.statistics().chunks_read == 1);
   CHECK(clone.sees(served.root.memory, 176, 1));
-  CHECK(eventually([&] { return served.server.statistics().chunks_read == 6; }));
+  // A window of two chunks, and as many beyond it.
+  CHECK(eventually([&] { return served.server.statistics().chunks_read == 5; }));
   CHECK_FALSE(image->complete());
 }
 
