@@ -24,6 +24,7 @@ std::string cat(const Parts&... parts) {
   return out;
 }
 
+std::string lower_case(std::string text);
 std::string to_hex(std::string_view bytes);
 
 // Makes untrusted text safe for one line of a log or terminal: all but printable ASCII becomes \xNN.

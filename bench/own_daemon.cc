@@ -32,8 +32,8 @@ OwnDaemon::~OwnDaemon() {
 void OwnDaemon::start(const std::vector<std::string>& flags, std::vector<std::string> wrapper) {
   if (process_) stop(SIGTERM);
   std::vector<std::string> arguments = std::move(wrapper);
-  arguments.insert(arguments.end(),
-                   {sibling_program("forkd"), "--host", host_, "--state-dir", state_dir(), "--socket", socket_path()});
+  arguments.insert(arguments.end(), {sibling_program("forkd"), "--host", host_, "--state-dir", state_dir(), "--socket",
+                                     socket_path(), "--on-stop", "remove"});
   arguments.insert(arguments.end(), flags.begin(), flags.end());
   const Fd output = open_file(folder_ + "/log", O_WRONLY | O_CREAT | O_APPEND);
   process_.emplace(arguments,

@@ -19,6 +19,7 @@ class OwnDaemon {
   ~OwnDaemon();
 
   // Stops the daemon if it runs, and returns once the new one answers. `wrapper` is a command to run it under.
+  // Unless the flags say otherwise, stopping it removes its running sandboxes.
   void start(const std::vector<std::string>& flags = {}, std::vector<std::string> wrapper = {});
   // Returns the exit status.
   int stop(int signal);

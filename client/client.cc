@@ -36,6 +36,32 @@ Reply Client::call(Request request, Reply::BodyCase expected) {
   return gather(connection_, connection_.start(std::move(request)), expected);
 }
 
+void Client::authenticate(const std::string& key) {
+  Request request;
+  request.mutable_authenticate()->set_key(key);
+  call(std::move(request), Reply::kDone);
+}
+
+std::string Client::metrics() {
+  Request request;
+  request.mutable_metrics();
+  return call(std::move(request), Reply::kMetrics).metrics().text();
+}
+
+uint64_t Client::listen_to_events() {
+  Request request;
+  request.mutable_events();
+  const uint64_t id = connection_.start(std::move(request));
+  throw_if_error(connection_.receive(id));
+  return id;
+}
+
+proto::Event Client::next_event(uint64_t listener) {
+  const Reply reply = connection_.receive(listener);
+  throw_if_error(reply);
+  return reply.event();
+}
+
 proto::Status Client::status() {
   Request request;
   request.mutable_status();
@@ -47,6 +73,13 @@ proto::Sandbox Client::create(const std::string& snapshot, const proto::SandboxO
   request.mutable_create()->set_snapshot(snapshot);
   *request.mutable_create()->mutable_options() = options;
   return std::move(*call(std::move(request), Reply::kSandbox).mutable_sandbox());
+}
+
+std::vector<proto::Sandbox> Client::create_many(proto::CreateRequest create) {
+  create.set_count(std::max(create.count(), 1U));
+  Request request;
+  *request.mutable_create() = std::move(create);
+  return to_vector(call(std::move(request), Reply::kSandboxes).sandboxes().sandboxes());
 }
 
 proto::Sandbox Client::boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload) {
@@ -140,6 +173,12 @@ proto::Sandbox Client::resume(const std::string& sandbox) {
   return call(std::move(request), Reply::kSandbox).sandbox();
 }
 
+proto::Sandbox Client::update(const proto::UpdateRequest& update) {
+  Request request;
+  *request.mutable_update() = update;
+  return call(std::move(request), Reply::kSandbox).sandbox();
+}
+
 proto::Exit Client::exec(const std::string& sandbox, const proto::Command& command, const ExecStreams& streams) {
   proto::ExecRequest request;
   request.set_sandbox(sandbox);
@@ -219,6 +258,24 @@ std::vector<proto::Pool> Client::list_pools() {
 void Client::remove_pool(const std::string& snapshot) {
   Request request;
   request.mutable_remove_pool()->set_name(snapshot);
+  call(std::move(request), Reply::kDone);
+}
+
+proto::Key Client::create_key(const std::string& tenant) {
+  Request request;
+  request.mutable_create_key()->set_tenant(tenant);
+  return call(std::move(request), Reply::kKey).key();
+}
+
+std::vector<proto::Key> Client::list_keys() {
+  Request request;
+  request.mutable_list_keys();
+  return to_vector(call(std::move(request), Reply::kKeys).keys().keys());
+}
+
+void Client::remove_key(const std::string& id) {
+  Request request;
+  request.mutable_remove_key()->set_id(id);
   call(std::move(request), Reply::kDone);
 }
 

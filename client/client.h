@@ -10,6 +10,7 @@
 
 #include "client/connection.h"
 #include "client/exec.h"
+#include "proto/errors.h"
 
 namespace forkd::client {
 
@@ -23,7 +24,8 @@ struct RunResult {
 };
 
 // The daemon's API as blocking calls on one connection. Failures are thrown as forkd::Error, with the daemon's
-// code and message. proto/api.proto describes each call. A Client belongs to one thread at a time.
+// code and message, or as forkd::Refusal. proto/api.proto describes each call. A Client belongs to one thread at a
+// time.
 class Client {
  public:
   explicit Client(const std::string& socket_path) : connection_(socket_path) {}
@@ -32,9 +34,16 @@ class Client {
   // For pipelining. Its calls and those below can be mixed.
   Connection& connection() { return connection_; }
 
+  // Later calls act for the key's tenant.
+  void authenticate(const std::string& key);
   proto::Status status();
+  std::string metrics();
+  // Returns, once the daemon listens, the ID to pass to next_event(). Cancel it with Connection::abandon().
+  uint64_t listen_to_events();
+  proto::Event next_event(uint64_t listener);
 
   proto::Sandbox create(const std::string& snapshot, const proto::SandboxOptions& options = {});
+  std::vector<proto::Sandbox> create_many(proto::CreateRequest create);
   // `upload` passes each part to the function that it is given. The closing part is added here.
   using SendPart = std::function<void(proto::BootPart)>;
   proto::Sandbox boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload);
@@ -49,6 +58,7 @@ class Client {
                                      const proto::SandboxOptions& options = {});
   proto::Sandbox pause(const std::string& sandbox);
   proto::Sandbox resume(const std::string& sandbox);
+  proto::Sandbox update(const proto::UpdateRequest& update);
 
   proto::Exit exec(const std::string& sandbox, const proto::Command& command, const ExecStreams& streams = {});
   // These gather all output in memory.
@@ -67,6 +77,10 @@ class Client {
   proto::Pool set_pool(const std::string& snapshot, uint32_t min, uint32_t max = 0);
   std::vector<proto::Pool> list_pools();
   void remove_pool(const std::string& snapshot);
+
+  proto::Key create_key(const std::string& tenant);
+  std::vector<proto::Key> list_keys();
+  void remove_key(const std::string& id);
 
  private:
   proto::Reply call(proto::Request request, proto::Reply::BodyCase expected);

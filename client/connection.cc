@@ -123,7 +123,10 @@ void Connection::read(int flags) {
 }
 
 void throw_if_error(const proto::Reply& reply) {
-  if (reply.has_error()) throw from_proto(reply.error());
+  if (!reply.has_error()) return;
+  const proto::Error& error = reply.error();
+  if (error.resource().empty()) throw from_proto(error);
+  throw Refusal(error.resource(), error.message(), std::chrono::milliseconds(error.retry_after_ms()));
 }
 
 }  // namespace forkd::client

@@ -4,6 +4,9 @@ find_package(Protobuf REQUIRED)
 find_package(Boost 1.81 REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(tomlplusplus REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 # These are linked by name, so that a static program gets the archive and any other the shared library.
 foreach(library protobuf-lite libzstd libxxhash liburing libseccomp)

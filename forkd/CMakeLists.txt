@@ -1,19 +1,34 @@
 add_subdirectory(emulated)
 
+add_library(forkd_settings STATIC config_file.cc settings.cc)
+target_link_libraries(forkd_settings PUBLIC forkd_pool PRIVATE tomlplusplus::tomlplusplus)
+
 add_executable(forkd
   api.cc
   boot_upload.cc
   call.cc
   command_relay.cc
   connection.cc
+  creator.cc
   daemon.cc
+  disk_quota.cc
+  events.cc
+  gate.cc
   host.cc
+  journal.cc
+  lifecycle.cc
   main.cc
-  paused_record.cc
+  metrics.cc
+  metrics_server.cc
+  monitor.cc
+  recovery.cc
   sandbox.cc
-  sandbox_service.cc
-  sandbox_table.cc)
-target_link_libraries(forkd PRIVATE forkd_pool forkd_emulated CLI11::CLI11)
+  sandbox_table.cc
+  snapshot_service.cc
+  tenants.cc
+  timeouts.cc)
+target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
 add_dependencies(forkd forkd-vmm)
-# It runs once, and optimising CLI11's templates doubles the time that it takes to compile.
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
+set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc
+  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

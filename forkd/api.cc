@@ -1,7 +1,7 @@
 #include "forkd/api.h"
 
 #include "forkd/command_relay.h"
-#include "pool/process_memory.h"
+#include "forkd/recovery.h"
 
 namespace forkd::daemon {
 namespace {
@@ -30,111 +30,191 @@ proto::Reply describe(const SandboxPtr& sandbox) {
 
 }  // namespace
 
+Api::Api(Host& host) : host_(host) {
+  recover_sandboxes(host_, table_, lifecycle_);
+  table_.observe([this](proto::Event::Kind kind, const SandboxPtr& sandbox) {
+    host_.metrics.note_event(kind, sandbox->description.cause());
+  });
+}
+
+void Api::disconnected(uint64_t connection_number) {
+  for (const SandboxPtr& sandbox : table_.owned_by(connection_number)) {
+    spawn(host_.executor, lifecycle_.remove(sandbox, proto::Sandbox::DISCONNECT, "its client disconnected"));
+  }
+}
+
+Task<> Api::wind_down() {
+  constexpr size_t at_once = 8;
+  stopping_ = true;
+  creator_.close();
+  host_.pools.stop();
+  // A resume that is under way can add one.
+  for (int round = 0; round < 2; ++round) {
+    const std::vector<SandboxPtr> running = table_.running();
+    const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index]); };
+    co_await run_at_once(running.size(), at_once, step);
+  }
+}
+
+Task<> Api::wind_down(SandboxPtr sandbox) {
+  const std::string reason = "the daemon stopped";
+  if (host_.settings.on_stop == OnStop::remove || sandbox->owner != 0) {
+    co_await lifecycle_.remove(sandbox, proto::Sandbox::DAEMON, reason);
+  } else if (host_.settings.on_stop == OnStop::pause) {
+    co_await lifecycle_.pause_or_remove(sandbox, proto::Sandbox::DAEMON, reason);
+  }
+}
+
 Task<> Api::serve(CallPtr call, proto::Request request) {
+  if (stopping_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  Tenant& caller = host_.tenants.identify(call->peer());
   if (request.has_exec()) {
-    const SandboxPtr sandbox = sandboxes_.table().find(request.exec().sandbox());
-    const auto vm = sandbox->running_vm();
+    const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());
+    const auto vm = co_await lifecycle_.use(*call, sandbox);
     proto::Command command = sandbox->complete(request.exec().command());
     co_await relay_command(call, vm, std::move(command));
+  } else if (request.has_events()) {
+    co_await events_.stream_to(call);
   } else {
-    proto::Reply reply = co_await serve_sandbox(*call, request);
+    proto::Reply reply = co_await serve_sandbox(*call, caller, request);
     call->finish(std::move(reply));
   }
 }
 
-Task<proto::Reply> Api::serve_sandbox(Call& call, const proto::Request& request) {
-  const SandboxTable& table = sandboxes_.table();
+Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::Request& request) {
   SandboxPtr sandbox;
+  std::vector<SandboxPtr> made;
   proto::Reply reply;
   switch (request.body_case()) {
     case proto::Request::kCreate:
-      sandbox = co_await sandboxes_.create(call, request.create());
-      co_return describe(sandbox);
+      made = co_await creator_.create(call, caller, request.create());
+      co_return request.create().count() == 0 ? describe(made.front()) : list_in_parts(call, made);
+    case proto::Request::kBranch:
+      made = co_await creator_.branch(call, caller, request.branch());
+      co_return list_in_parts(call, made);
     case proto::Request::kBoot:
-      sandbox = co_await sandboxes_.boot(call, request.boot());
+      sandbox = co_await creator_.boot(call, caller, request.boot());
       co_return describe(sandbox);
     case proto::Request::kListSandboxes:
-      co_return list_in_parts(call, table.matching(request.list_sandboxes().labels()));
+      co_return list_in_parts(call, table_.matching(caller, request.list_sandboxes().labels()));
     case proto::Request::kInspect:
-      sandbox = table.find(request.inspect().id());
-      reply = describe(sandbox);
-      if (sandbox->vm) reply.mutable_sandbox()->set_private_memory_bytes(pool::anonymous_bytes(sandbox->vm->pid()));
-      co_return reply;
+      sandbox = table_.find(caller, request.inspect().id());
+      if (const auto& vm = sandbox->vm; vm && !vm->stop_reason()) {
+        sandbox->note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
+      }
+      co_return describe(sandbox);
     case proto::Request::kRemove:
-      sandbox = table.find(request.remove().id());
-      co_await sandboxes_.remove(sandbox);
+      sandbox = table_.find(caller, request.remove().id());
+      // Only a second request is a mistake: a client cannot know whether its sandbox has just ended.
+      if (sandbox->state() == proto::Sandbox::ENDED && sandbox->description.cause() == proto::Sandbox::REQUEST) {
+        sandbox->running_vm();
+      }
+      co_await lifecycle_.remove(sandbox, proto::Sandbox::REQUEST, "it was removed");
       reply.mutable_done();
       co_return reply;
     case proto::Request::kLogs: {
-      sandbox = table.find(request.logs().id());
+      sandbox = table_.find(caller, request.logs().id());
       std::string text = sandbox->last_console;
       if (const auto vm = sandbox->vm) text = co_await vm->console();
       reply.mutable_console()->set_text(std::move(text));
       co_return reply;
     }
     case proto::Request::kCommit:
-      *reply.mutable_snapshot() = co_await sandboxes_.commit(request.commit());
+      *reply.mutable_snapshot() = co_await lifecycle_.commit(call, caller, request.commit());
       co_return reply;
-    case proto::Request::kBranch: {
-      const std::vector<SandboxPtr> branches = co_await sandboxes_.branch(call, request.branch());
-      co_return list_in_parts(call, branches);
-    }
     case proto::Request::kPause:
-      sandbox = table.find(request.pause().id());
-      co_await sandboxes_.pause(sandbox);
+      sandbox = table_.find(caller, request.pause().id());
+      co_await lifecycle_.pause(sandbox, proto::Sandbox::REQUEST);
       co_return describe(sandbox);
     case proto::Request::kResume:
-      sandbox = table.find(request.resume().id());
-      co_await sandboxes_.resume(sandbox);
+      sandbox = table_.find(caller, request.resume().id());
+      co_await lifecycle_.resume(call, sandbox);
+      co_return describe(sandbox);
+    case proto::Request::kUpdate:
+      sandbox = table_.find(caller, request.update().sandbox());
+      co_await lifecycle_.update(sandbox, request.update());
       co_return describe(sandbox);
     default:
-      co_return co_await serve_host(request);
+      co_return co_await serve_snapshot(caller, request);
   }
 }
 
-Task<proto::Reply> Api::serve_host(const proto::Request& request) {
-  snapshot::Store& store = host_.store;
+Task<proto::Reply> Api::serve_snapshot(const Tenant& caller, const proto::Request& request) {
   proto::Reply reply;
   reply.mutable_done();
   switch (request.body_case()) {
-    case proto::Request::kStatus:
-      *reply.mutable_status() = host_.status();
-      reply.mutable_status()->set_sandboxes(sandboxes_.table().living_count());
-      break;
     case proto::Request::kListSnapshots:
-      reply.mutable_snapshots();
-      for (auto& found : store.list()) *reply.mutable_snapshots()->add_snapshots() = with_problem(std::move(found));
+      *reply.mutable_snapshots() = snapshots_.list(caller);
       break;
     case proto::Request::kInspectSnapshot:
-      *reply.mutable_snapshot() = with_problem(store.inspect(request.inspect_snapshot().name()));
+      *reply.mutable_snapshot() = snapshots_.inspect(caller, request.inspect_snapshot().name());
       break;
     case proto::Request::kRemoveSnapshot:
-      co_await host_.workers.run([&] { store.remove(request.remove_snapshot().name()); });
-      host_.pools.names_changed();
+      co_await snapshots_.remove(caller, request.remove_snapshot().name());
       break;
     case proto::Request::kVerifySnapshot:
-      co_await host_.workers.run([&] { store.verify(request.verify_snapshot().name()); });
+      co_await snapshots_.verify(caller, request.verify_snapshot().name());
       break;
     case proto::Request::kTagSnapshot: {
-      const pool::SnapshotPtr snapshot = co_await host_.resolve(request.tag_snapshot().snapshot());
-      *reply.mutable_snapshot() = co_await host_.publish(snapshot, request.tag_snapshot().name());
+      const pool::SnapshotPtr snapshot = co_await snapshots_.resolve(caller, request.tag_snapshot().snapshot());
+      *reply.mutable_snapshot() = co_await snapshots_.publish(caller, snapshot, request.tag_snapshot().name());
       break;
     }
     case proto::Request::kCollectGarbage:
+      caller.require_admin("collect garbage");
       co_await host_.workers.run([&] {
-        const auto collected = store.collect_garbage();
+        const auto collected = host_.store.collect_garbage();
         reply.mutable_collected()->set_files(collected.files);
         reply.mutable_collected()->set_bytes(collected.bytes);
       });
       break;
+    default:
+      co_return co_await serve_host(caller, request);
+  }
+  co_return reply;
+}
+
+Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& request) {
+  proto::Reply reply;
+  reply.mutable_done();
+  switch (request.body_case()) {
+    case proto::Request::kAuthenticate:
+      break;
+    case proto::Request::kStatus:
+      *reply.mutable_status() = status_for(caller);
+      break;
+    case proto::Request::kMetrics:
+      caller.require_admin("read the metrics");
+      reply.mutable_metrics()->set_text(host_.metrics.render(status_for(caller), table_.running().size(),
+                                                             host_.pools.list(), host_.pages.statistics()));
+      break;
     case proto::Request::kSetPool:
+      caller.require_admin("change pools");
       *reply.mutable_pool() = co_await host_.pools.set(request.set_pool());
       break;
-    case proto::Request::kListPools:
-      *reply.mutable_pools() = host_.pools.list();
+    case proto::Request::kListPools: {
+      const proto::PoolList all = host_.pools.list();
+      reply.mutable_pools();
+      for (const proto::Pool& pool : all.pools()) {
+        if (can_see_name(caller, pool.snapshot())) *reply.mutable_pools()->add_pools() = pool;
+      }
       break;
+    }
     case proto::Request::kRemovePool:
+      caller.require_admin("change pools");
       co_await host_.pools.remove(request.remove_pool().name());
+      break;
+    case proto::Request::kCreateKey:
+      caller.require_admin("create keys");
+      *reply.mutable_key() = co_await host_.tenants.create_key(request.create_key().tenant());
+      break;
+    case proto::Request::kListKeys:
+      caller.require_admin("list keys");
+      *reply.mutable_keys() = host_.tenants.list_keys();
+      break;
+    case proto::Request::kRemoveKey:
+      caller.require_admin("remove keys");
+      co_await host_.tenants.remove_key(request.remove_key().id());
       break;
     default:
       fail(ErrorCode::unsupported, "forkd " FORKD_VERSION " does not know this request");
@@ -142,13 +222,13 @@ Task<proto::Reply> Api::serve_host(const proto::Request& request) {
   co_return reply;
 }
 
-// Whether this host can run a snapshot is known once the snapshot has been opened.
-proto::Snapshot Api::with_problem(proto::Snapshot snapshot) const {
-  const pool::SnapshotPtr open = host_.store.find_open(snapshot.id());
-  if (open && snapshot.problem().empty()) {
-    snapshot.set_problem(host_.launcher.why_unusable(open->description()).value_or(""));
-  }
-  return snapshot;
+proto::Status Api::status_for(const Tenant& caller) const {
+  proto::Status status = host_.status();
+  status.set_tenant(caller.name);
+  status.set_admin(caller.admin);
+  const auto visible = [&](const auto& entry) { return caller.can_see(entry.second->tenant); };
+  status.set_sandboxes(std::ranges::count_if(table_.living(), visible));
+  return status;
 }
 
 }  // namespace forkd::daemon

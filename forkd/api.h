@@ -1,25 +1,41 @@
 #pragma once
 
 #include "forkd/connection.h"
-#include "forkd/sandbox_service.h"
+#include "forkd/creator.h"
+#include "forkd/events.h"
+#include "forkd/monitor.h"
+#include "forkd/timeouts.h"
 
 namespace forkd::daemon {
 
-// Maps the requests of proto/api.proto to the daemon's services.
+// Maps the requests of proto/api.proto to the daemon's services, which it owns.
 class Api final : public Service {
  public:
-  Api(const Executor& executor, Host& host) : host_(host), sandboxes_(executor, host) {}
+  // Takes over the sandboxes of the last daemon.
+  explicit Api(Host& host);
 
   Task<> serve(CallPtr call, proto::Request request) override;
-  void disconnected(uint64_t connection_number) override { sandboxes_.remove_owned_by(connection_number); }
+  void disconnected(uint64_t connection_number) override;
+
+  // Refuses all further calls, and does with the sandboxes what the settings say.
+  Task<> wind_down();
 
  private:
-  Task<proto::Reply> serve_sandbox(Call& call, const proto::Request& request);
-  Task<proto::Reply> serve_host(const proto::Request& request);
-  proto::Snapshot with_problem(proto::Snapshot snapshot) const;
+  Task<proto::Reply> serve_sandbox(Call& call, Tenant& caller, const proto::Request& request);
+  Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
+  Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);
+  proto::Status status_for(const Tenant& caller) const;
+  Task<> wind_down(SandboxPtr sandbox);
 
   Host& host_;
-  SandboxService sandboxes_;
+  SandboxTable table_{host_.journal};
+  SnapshotService snapshots_{host_};
+  Lifecycle lifecycle_{host_, table_, snapshots_};
+  Creator creator_{host_, table_, snapshots_, lifecycle_};
+  Events events_{table_, host_.tenants};
+  Timeouts timeouts_{host_.executor, table_, lifecycle_};
+  Monitor monitor_{host_, table_, lifecycle_};
+  bool stopping_ = false;
 };
 
 }  // namespace forkd::daemon

@@ -15,6 +15,24 @@ void check_size(std::string_view what, uint64_t bytes, uint64_t least, uint64_t 
   }
 }
 
+void store_part(const proto::BootPart& part, const proto::SnapshotDescription& description,
+                const pool::BootFiles& files, snapshot::SnapshotWriter& disk) {
+  const uint64_t earlier_bytes = file_size(files.kernel.get()) + file_size(files.initramfs.get());
+  if (earlier_bytes + part.kernel().size() + part.initramfs().size() > description.shape().memory_bytes()) {
+    fail(ErrorCode::invalid_argument, "the kernel and the initramfs are larger than the guest's memory");
+  }
+  write_all(files.kernel.get(), bytes_of(part.kernel()), "the kernel");
+  write_all(files.initramfs.get(), bytes_of(part.initramfs()), "the initramfs");
+  for (const auto& chunk : part.disk()) {
+    if ((uint64_t{chunk.first_block()} + chunk.blocks()) * page_bytes > description.disk_bytes()) {
+      fail(ErrorCode::invalid_argument, "the chunk at block ", chunk.first_block(), " ends beyond the disk");
+    }
+    disk.add_disk_chunk(chunk);
+  }
+}
+
+}  // namespace
+
 proto::SnapshotDescription describe_boot(const proto::BootRequest& request, const proto::CpuModel& cpu) {
   constexpr size_t max_argument_bytes = 1 * kib, max_source_bytes = 4 * kib, max_defaults_bytes = 32 * kib;
   if (request.vcpus() < 1 || request.vcpus() > max_vcpus) {
@@ -42,37 +60,24 @@ proto::SnapshotDescription describe_boot(const proto::BootRequest& request, cons
   return description;
 }
 
-void store_part(const proto::BootPart& part, const proto::BootRequest& request, const pool::BootFiles& files,
-                snapshot::SnapshotWriter& disk) {
-  const uint64_t earlier_bytes = file_size(files.kernel.get()) + file_size(files.initramfs.get());
-  if (earlier_bytes + part.kernel().size() + part.initramfs().size() > request.memory_bytes()) {
-    fail(ErrorCode::invalid_argument, "the kernel and the initramfs are larger than the guest's memory");
-  }
-  write_all(files.kernel.get(), bytes_of(part.kernel()), "the kernel");
-  write_all(files.initramfs.get(), bytes_of(part.initramfs()), "the initramfs");
-  for (const auto& chunk : part.disk()) {
-    if ((uint64_t{chunk.first_block()} + chunk.blocks()) * page_bytes > request.disk_bytes()) {
-      fail(ErrorCode::invalid_argument, "the chunk at block ", chunk.first_block(), " ends beyond the disk");
-    }
-    disk.add_disk_chunk(chunk);
-  }
-}
-
-}  // namespace
-
-Task<pool::BootFiles> receive_boot_files(Call& call, const proto::BootRequest& request, Host& host) {
-  const proto::SnapshotDescription description = describe_boot(request, host.shells.host().cpu());
+Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescription& description, uint64_t room_bytes,
+                                         Host& host) {
   pool::BootFiles files;
   files.kernel = open_unnamed_file(host.settings.state_dir);
   files.initramfs = open_unnamed_file(host.settings.state_dir);
-  files.kernel_arguments = request.kernel_arguments();
   snapshot::SnapshotWriter disk(host.store, nullptr);
 
+  uint64_t received_bytes = 0;
   for (bool complete = false; !complete;) {
     const std::optional<proto::Request> next = co_await call.next();
-    if (!next) fail(ErrorCode::cancelled, "the call was cancelled");
+    call.throw_if_ended();
     if (!next->has_boot_part()) fail(ErrorCode::invalid_argument, "only `boot_part` and `cancel` can continue a boot");
-    co_await host.workers.run([&] { store_part(next->boot_part(), request, files, disk); });
+    received_bytes += next->ByteSizeLong();
+    if (received_bytes > room_bytes) {
+      fail(ErrorCode::exhausted, "the image is larger than the ", format_size(room_bytes),
+           " of disk that are left for you");
+    }
+    co_await host.workers.run([&] { store_part(next->boot_part(), description, files, disk); });
     complete = next->boot_part().end();
   }
   if (file_size(files.kernel.get()) == 0) fail(ErrorCode::invalid_argument, "the boot has no kernel");

@@ -5,7 +5,11 @@
 
 namespace forkd::daemon {
 
-// Checks the request, and stores the BootParts that follow it.
-Task<pool::BootFiles> receive_boot_files(Call& call, const proto::BootRequest& request, Host& host);
+// Throws if the request is wrong.
+proto::SnapshotDescription describe_boot(const proto::BootRequest& request, const proto::CpuModel& cpu);
+
+// Stores the BootParts that follow the request, if they fit in `room_bytes`.
+Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescription& description, uint64_t room_bytes,
+                                         Host& host);
 
 }  // namespace forkd::daemon

@@ -12,6 +12,17 @@ size_t queue_cost(const proto::Request& request) {
 
 }  // namespace
 
+Call::Call(std::shared_ptr<Connection> connection, uint64_t id)
+    : connection_(std::move(connection)), id_(id), peer_(connection_->peer()) {}
+
+void Call::throw_if_ended() const {
+  if (ended_) fail(ErrorCode::cancelled, "the call was cancelled");
+}
+
+bool Call::far_behind() const {
+  return connection_->outbox_is_full();
+}
+
 uint64_t Call::connection_number() const {
   return connection_->number();
 }

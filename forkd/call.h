@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <deque>
 #include <functional>
 #include <memory>
@@ -12,14 +14,26 @@ namespace forkd::daemon {
 
 class Connection;
 
+// Who is at the other end of a connection.
+struct Peer {
+  uid_t uid = 0;
+  std::optional<std::string> key_digest;  // Once it has offered a key, right or wrong.
+};
+
 // One request of a client, from its arrival to its last reply.
 class Call {
  public:
-  Call(std::shared_ptr<Connection> connection, uint64_t id) : connection_(std::move(connection)), id_(id) {}
+  Call(std::shared_ptr<Connection> connection, uint64_t id);
 
   uint64_t connection_number() const;
+  // As of the call's arrival.
+  const Peer& peer() const { return peer_; }
+
   // Once its last reply is sent, or the client has cancelled it or gone.
   bool ended() const { return ended_; }
+  void throw_if_ended() const;
+  // The client has left so much unread that nothing should be sent that it did not ask for.
+  bool far_behind() const;
 
   // All three do nothing if the call has ended.
   void send(proto::Reply reply);
@@ -44,6 +58,7 @@ class Call {
 
   std::shared_ptr<Connection> connection_;
   uint64_t id_;
+  Peer peer_;
   bool ended_ = false;
   std::deque<proto::Request> inbox_;
   Notifier changed_;

@@ -5,6 +5,7 @@
 
 #include <boost/asio/use_awaitable.hpp>
 
+#include "forkd/tenants.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 
@@ -13,6 +14,8 @@ namespace {
 
 // Of requests that wait for their call, and of replies that wait for the client. Beyond it, nothing more is read.
 constexpr size_t max_queued_bytes = 2 * max_frame_bytes;
+// Of one that opens a call.
+constexpr size_t max_request_bytes = 256 * kib;
 
 bool continues_a_call(const proto::Request& request) {
   return request.has_data() || request.has_signal() || request.has_resize() || request.has_cancel() ||
@@ -35,13 +38,18 @@ Task<> accept_connections(Fd listener, Service& service) {
   const Executor executor = co_await asio::this_coro::executor;
   set_nonblocking(listener.get());
   asio::posix::stream_descriptor socket(executor, listener.release());
+  std::map<uid_t, size_t> open_counts;
   for (uint64_t number = 1;; ++number) {
     co_await socket.async_wait(asio::posix::stream_descriptor::wait_read, asio::use_awaitable);
     try {
       Fd client(::accept4(socket.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (!client && (errno == EAGAIN || errno == ECONNABORTED || errno == EINTR)) continue;
       check(client.get(), "accept a client");
-      spawn(executor, Connection::run(std::make_shared<Connection>(executor, std::move(client), number, service)));
+      ucred peer{};
+      socklen_t size = sizeof peer;
+      check(::getsockopt(client.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "identify a client");
+      auto connection = std::make_shared<Connection>(executor, std::move(client), number, peer.uid, service);
+      spawn(executor, Connection::run(std::move(connection), open_counts[peer.uid]));
       continue;
     } catch (const std::exception& error) {
       spdlog::warn("{}", error.what());
@@ -51,8 +59,12 @@ Task<> accept_connections(Fd listener, Service& service) {
   }
 }
 
-Task<> Connection::run(std::shared_ptr<Connection> self) {
+Task<> Connection::run(std::shared_ptr<Connection> self, size_t& open_count) {
   try {
+    const uid_t uid = self->peer_.uid;
+    if (++open_count > max_connections_per_user && uid != 0 && uid != ::geteuid()) {
+      fail(ErrorCode::exhausted, "user ", uid, " has ", max_connections_per_user, " connections open already");
+    }
     co_await self->read_frames();
   } catch (const std::exception& error) {
     spdlog::debug("closing a connection: {}", error.what());
@@ -61,6 +73,7 @@ Task<> Connection::run(std::shared_ptr<Connection> self) {
     *reply.mutable_error() = to_proto(error);
     self->write(reply);
   }
+  --open_count;
   self->broken_ = true;
   self->socket_.close();
   for (const auto& [id, call] : std::exchange(self->calls_, {})) call->cancel();
@@ -89,7 +102,11 @@ Task<> Connection::read_frames() {
 }
 
 bool Connection::has_room() const {
-  return held_input_bytes_ < max_queued_bytes && outbox_bytes_ < max_queued_bytes;
+  return held_input_bytes_ < max_queued_bytes && !outbox_is_full();
+}
+
+bool Connection::outbox_is_full() const {
+  return outbox_bytes_ >= max_queued_bytes;
 }
 
 void Connection::dispatch(std::string_view frame) {
@@ -108,9 +125,15 @@ void Connection::dispatch(std::string_view frame) {
   }
   if (open != calls_.end()) fail(ErrorCode::invalid_argument, "call ", id, " is still open, so its ID is not free");
 
+  // Here, so that the requests right behind it have the new identity.
+  if (request.has_authenticate()) peer_.key_digest = sha256(request.authenticate().key());
   const auto call = std::make_shared<Call>(shared_from_this(), id);
   if (calls_.size() >= max_open_calls) {
     return call->finish(Error(ErrorCode::exhausted, cat("the connection has ", max_open_calls, " calls open already")));
+  }
+  if (frame.size() > max_request_bytes) {
+    return call->finish(
+        Error(ErrorCode::invalid_argument, cat("a request must fit in ", format_size(max_request_bytes))));
   }
   calls_.emplace(id, call);
   spawn(socket_.get_executor(), serve_call(service_, call, std::move(request)));

@@ -1,9 +1,11 @@
 #include "forkd/daemon.h"
 
+#include <grp.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <charconv>
 #include <filesystem>
 
 #include "base/unix_socket.h"
@@ -31,6 +33,22 @@ void make_folder(const std::filesystem::path& path) {
   if (error) fail_errno(error.value(), cat("create ", path.native()));
 }
 
+void open_to_group(const std::string& socket_path, const std::string& name) {
+  gid_t id = 0;
+  if (const group* entry = ::getgrnam(name.c_str())) {
+    id = entry->gr_gid;
+  } else if (std::from_chars(name.data(), name.data() + name.size(), id).ptr != name.data() + name.size()) {
+    fail(ErrorCode::not_found, "there is no group ", printable(name), " to open the socket to");
+  }
+  check(::chown(socket_path.c_str(), -1, id), "give ", socket_path, " to group ", name);
+  check(::chmod(socket_path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP), "open ", socket_path, " to group ", name);
+}
+
+Task<> wind_down(Api& api, asio::io_context& loop) {
+  const OnExit stop([&loop] { loop.stop(); });
+  co_await api.wind_down();
+}
+
 }  // namespace
 
 void serve_until_stopped(const Settings& settings) {
@@ -43,16 +61,25 @@ void serve_until_stopped(const Settings& settings) {
   asio::io_context loop(1);
   asio::signal_set stop_signals(loop, SIGTERM, SIGINT);
   std::optional<UnixListener> listener(settings.socket_path);
+  if (!settings.socket_group.empty()) open_to_group(settings.socket_path, settings.socket_group);
+  Fd accepting = duplicate(listener->fd());
   Host host(loop.get_executor(), settings);
-  Api api(loop.get_executor(), host);
-  spawn(loop.get_executor(), accept_connections(duplicate(listener->fd()), api));
-  stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
+  // Nothing may throw from here on: unwinding would kill the sandboxes that this adopts.
+  Api api(host);
+  spawn(host.executor, accept_connections(std::move(accepting), api));
+  stop_signals.async_wait([&](const boost::system::error_code&, int) {
+    spdlog::info("stopping");
+    listener.reset();
+    spawn(host.executor, wind_down(api, loop));
+    // After a second signal, the next daemon adopts the sandboxes that are left.
+    stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
+  });
 
   for (const auto& feature : host.features()) {
     if (!feature.available()) spdlog::warn("no {}: {}", feature.name(), feature.detail());
   }
   spdlog::info("forkd {} is ready{}", FORKD_VERSION,
-               settings.emulated ? ", on the emulated host" : cat(" on ", settings.socket_path));
+               settings.inside_emulated_host ? ", on the emulated host" : cat(" on ", settings.socket_path));
   int status = EXIT_SUCCESS;
   try {
     loop.run();
@@ -61,10 +88,10 @@ void serve_until_stopped(const Settings& settings) {
     status = EXIT_FAILURE;
   }
 
-  spdlog::info("stopping: running sandboxes end, and paused ones are kept");
   listener.reset();
-  // Stored state is whole at every instant, and the zygote ends all VMs when its socket closes. Unwinding would only
-  // wait for workers, and run the destructors of suspended tasks in no useful order.
+  host.shells.stop();
+  host.cgroups.remove_empty_groups();
+  // Stored state is whole at every instant. Unwinding would kill the sandboxes that are to be kept.
   std::_Exit(status);
 }
 

@@ -1,12 +1,9 @@
 #include "forkd/host.h"
 
-#include <spdlog/spdlog.h>
-#include <sys/statvfs.h>
+#include <sys/resource.h>
 
 #include <thread>
 
-#include "base/file.h"
-#include "base/proc_fields.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::daemon {
@@ -17,37 +14,60 @@ size_t worker_count() {
   return std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 4, 64);
 }
 
+// How many VMs the daemon has descriptors for, with a quarter left for clients, snapshots and shells.
+uint32_t vms_within_descriptor_limit() {
+  constexpr rlim_t per_vm = 5, for_itself = 64;
+  rlimit limit{};
+  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the limit on open files");
+  const rlim_t usable = std::min<rlim_t>(limit.rlim_cur, UINT32_MAX) * 3 / 4;
+  return std::max(usable - std::min(usable, for_itself), per_vm) / per_vm;
+}
+
+pool::HostLimits within_descriptor_limit(pool::HostLimits limits) {
+  limits.sandboxes = std::min(limits.sandboxes, vms_within_descriptor_limit());
+  return limits;
+}
+
+std::vector<std::string> base_snapshot_ids(const Journal& journal) {
+  std::vector<std::string> ids;
+  for (const auto& entry : journal.entries()) {
+    if (journal.from_this_boot(entry)) ids.push_back(entry.base_snapshot_id());
+  }
+  return ids;
+}
+
+bool has_room_to_park(const Host& host, const snapshot::Snapshot& snapshot) {
+  const pool::Admission& admission = host.gate.admission();
+  const uint64_t guest_bytes = admission.held().memory_bytes + snapshot.description().shape().memory_bytes();
+  return admission.held().running + host.pools.parked_count() < vms_within_descriptor_limit() &&
+         !admission.capacity().under_pressure() &&
+         std::cmp_greater(admission.capacity().spare_bytes(guest_bytes), host.pages.uncached_bytes(snapshot));
+}
+
 proto::HostFeature feature(const std::string& name, const std::string& problem) {
   proto::HostFeature result;
   result.set_name(name);
   result.set_available(problem.empty());
-  result.set_detail(problem);
+  result.set_detail(printable(problem));
   return result;
 }
 
 }  // namespace
 
-Host::Host(const Executor& executor, Settings daemon_settings)
-    : settings(std::move(daemon_settings)),
-      store(settings.state_dir),
+Host::Host(const Executor& event_loop, Settings daemon_settings)
+    : executor(event_loop),
+      settings(std::move(daemon_settings)),
+      journal(settings.state_dir),
+      store(settings.state_dir, snapshot::Store::default_history, base_snapshot_ids(journal)),
       pages(settings.pages),
       workers(worker_count()),
-      shells(executor, workers, foreground, settings.shells_per_shape, settings.state_dir),
+      tenants(settings, workers),
+      gate(executor, within_descriptor_limit(settings.limits), metrics),
+      cgroups(settings.cgroups, settings.state_dir),
+      shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir),
       launcher(shells, foreground, pages),
-      pools(executor, launcher, foreground, store, workers, settings.state_dir + "/pools") {}
-
-Task<pool::SnapshotPtr> Host::resolve(std::string name) {
-  pool::SnapshotPtr snapshot = store.find_open(name);
-  if (!snapshot) co_await workers.run([&] { snapshot = store.resolve(name); });
-  co_return snapshot;
-}
-
-Task<proto::Snapshot> Host::publish(pool::SnapshotPtr snapshot, std::string name) {
-  co_await workers.run([&] { store.tag(snapshot, name); });
-  pools.names_changed();
-  spdlog::info("{} is now snapshot {}", name, snapshot->id());
-  co_return store.inspect(snapshot->id());
-}
+      pools(executor, launcher, foreground, store, workers, settings.state_dir + "/pools",
+            [this](const snapshot::Snapshot& snapshot) { return has_room_to_park(*this, snapshot); }) {}
 
 std::vector<proto::HostFeature> Host::features() const {
   const std::string& io_uring_problem = pages.io_uring_problem();
@@ -58,28 +78,31 @@ std::vector<proto::HostFeature> Host::features() const {
                                    "and write access to /dev/userfaultfd"),
       feature("io_uring",
               io_uring_problem.empty() ? "" : cat("snapshots are read with plain reads: ", io_uring_problem))};
-  for (const auto& layer : shells.host().jail()) {
-    found.push_back(feature(cat("jail: ", layer.name()), layer.missing_because()));
-  }
+  for (const auto& layer : shells.host().jail())
+    found.push_back(feature("jail layer " + layer.name(), layer.missing_because()));
+  found.push_back(feature("jail layer cgroups", cgroups.problem()));
+  if (cgroups.problem().empty()) found.push_back(feature("jail layer disk cap", cgroups.disk_problem()));
   return found;
 }
 
 proto::Status Host::status() const {
-  const std::string meminfo = read_file("/proc/meminfo");
-  struct statvfs disk{};
-  check(::statvfs(settings.state_dir.c_str(), &disk), "examine ", settings.state_dir);
-
+  const pool::Admission& admission = gate.admission();
+  const pool::Capacity& capacity = admission.capacity();
   proto::Status result;
   result.set_version(FORKD_VERSION);
   result.set_api_version(api_version);
-  result.set_emulated(settings.emulated);
-  result.set_host_cpus(std::thread::hardware_concurrency());
-  result.set_host_memory_bytes(proc_field(meminfo, "MemTotal") * kib);
-  result.set_available_memory_bytes(proc_field(meminfo, "MemAvailable") * kib);
-  result.set_available_disk_bytes(disk.f_bavail * disk.f_frsize);
+  result.set_emulated(settings.inside_emulated_host);
+  result.set_host_cpus(capacity.reading.cpus);
+  result.set_host_memory_bytes(capacity.reading.memory_bytes);
+  result.set_available_memory_bytes(capacity.reading.available_memory_bytes);
+  result.set_available_disk_bytes(capacity.reading.available_disk_bytes);
   result.set_parked(pools.parked_count());
   result.set_shells(shells.ready_count());
   result.set_cache_bytes(pages.statistics().cache_bytes);
+  result.set_headroom_bytes(std::max<int64_t>(capacity.headroom_bytes(admission.held().memory_bytes), 0));
+  result.set_max_sandboxes(capacity.limits.sandboxes);
+  result.set_queued(admission.queued());
+  result.set_private_memory_bytes(capacity.reading.private_bytes);
   for (auto& found : features()) *result.add_features() = std::move(found);
   return result;
 }

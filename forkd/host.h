@@ -2,28 +2,30 @@
 
 #include <vector>
 
-#include "forkd/settings.h"
+#include "forkd/gate.h"
+#include "forkd/journal.h"
 #include "pool/warm_pools.h"
 
 namespace forkd::daemon {
 
-// All that sandboxes are made from: snapshots, their pages, shells and warm pools.
+// All that sandboxes are made from: snapshots, their pages, shells, warm pools, and the room for them.
 struct Host {
-  Host(const Executor& executor, Settings daemon_settings);
-
-  // Like Store::resolve(), but only a snapshot that is not open yet costs a trip to a worker.
-  Task<pool::SnapshotPtr> resolve(std::string name);
-  // Durably points the name at the snapshot, and lets the pools follow.
-  Task<proto::Snapshot> publish(pool::SnapshotPtr snapshot, std::string name);
+  Host(const Executor& event_loop, Settings daemon_settings);
 
   std::vector<proto::HostFeature> features() const;
-  // But for the number of sandboxes.
+  // But for what depends on the caller.
   proto::Status status() const;
 
+  const Executor executor;
   const Settings settings;
+  Journal journal;
   snapshot::Store store;
   snapshot::PageServer pages;
   Workers workers;
+  Metrics metrics;
+  Tenants tenants;
+  Gate gate;
+  pool::Cgroups cgroups;
   pool::Foreground foreground;
   pool::ShellStock shells;
   pool::Launcher launcher;

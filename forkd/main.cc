@@ -4,64 +4,81 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <filesystem>
 
-#include "base/error.h"
-#include "base/install_paths.h"
 #include "forkd/daemon.h"
 #include "forkd/emulated/daemon_launch.h"
 #include "forkd/emulated/kvm_check.h"
+#include "forkd/metrics_server.h"
 
 namespace forkd::daemon {
 namespace {
 
 constexpr int exit_usage = 2;
 
-struct Flags {
-  Settings settings{.state_dir = default_state_dir(), .socket_path = default_socket_path()};
-  std::string host = "auto";
-  std::string log_level = "info";
-  std::string cache_budget = "4G";
-  std::string prefetch = "working-set";
-  std::string emulated_memory;
-  bool no_io_uring = false;
+// A flag that overrides the key of the same name in the configuration file.
+struct SettingFlag {
+  std::string name;
+  const char* type;
+  const char* description;
+  bool about_outer_host = false;  // It is not passed into the emulated host.
 };
 
-const std::map<std::string, snapshot::Prefetch> prefetch_policies{{"working-set", snapshot::Prefetch::working_set},
-                                                                  {"eager", snapshot::Prefetch::eager},
-                                                                  {"on-demand", snapshot::Prefetch::on_demand}};
+const std::vector<SettingFlag> setting_flags{
+    {"--state-dir", "DIR", "Where snapshots and settings are kept", true},
+    {"--socket", "PATH", "Where to listen (default: $FORKD_SOCKET, or where forkctl looks)", true},
+    {"--socket-group", "GROUP", "Lets this group's users connect, each as a tenant", true},
+    {"--host", "auto|kvm|emulated", "Where VMs run; auto emulates a host if /dev/kvm cannot run Linux", true},
+    {"--metrics", "[HOST:]PORT", "Serves /metrics for Prometheus; a bare port binds to loopback", true},
+    {"--emulated-memory", "SIZE", "Of the emulated host (default: half of this machine's, up to 16G)", true},
+    {"--on-stop", "pause|keep|remove", "What SIGTERM does to running sandboxes (default: pause)"},
+    {"--shells", "N", "Empty VMs to keep ready for each size of guest (default: 4)"},
+    {"--cache-budget", "SIZE", "Beyond this much cached snapshot memory, unused caches go (default: 4G)"},
+    {"--prefetch", "working-set|eager|on-demand", "What is read before a guest asks for it"},
+    {"--log-level", "debug|info|warning|error", "The least that is logged, to standard error"},
+};
 
-std::string size_problem(const std::string& text) {
-  try {
-    parse_size(text);
-    return "";
-  } catch (const Error& error) {
-    return error.what();
-  }
-}
+struct Invocation {
+  Settings settings;
+  std::vector<std::string> inner_arguments;  // That give a daemon on the emulated host the same settings.
+};
 
-void declare_flags(CLI::App& app, Flags& flags) {
-  constexpr size_t max_shells = 1024;
+Invocation parse_flags(CLI::App& app, int argc, char** argv) {
+  Invocation invocation;
+  std::string config;
+  bool no_io_uring = false;
   app.footer("Example: forkd --state-dir ~/forkd-state --socket ~/forkd.sock");
   app.set_version_flag("--version", "forkd " FORKD_VERSION);
-  app.option_defaults()->always_capture_default();
-  app.add_option("--state-dir", flags.settings.state_dir, "Where snapshots and settings are kept")->type_name("DIR");
-  app.add_option("--socket", flags.settings.socket_path, "Where to listen")->type_name("PATH");
-  app.add_option("--host", flags.host, "Where VMs run; auto emulates a host if /dev/kvm cannot run Linux")
-      ->check(CLI::IsMember({"auto", "kvm", "emulated"}));
-  app.add_option("--shells", flags.settings.shells_per_shape, "Empty VMs to keep ready for each size of guest")
-      ->check(CLI::Range(size_t{0}, max_shells));
-  app.add_option("--cache-budget", flags.cache_budget, "Beyond this much cached snapshot memory, idle caches go")
-      ->type_name("SIZE")
-      ->check(size_problem);
-  app.add_option("--prefetch", flags.prefetch, "What is read before a guest asks for it")
-      ->check(CLI::IsMember(prefetch_policies));
-  app.add_flag("--no-io-uring", flags.no_io_uring, "Read snapshots with plain reads");
-  app.add_option("--emulated-memory", flags.emulated_memory, "Of the emulated host; by default half of this machine's")
-      ->type_name("SIZE")
-      ->check(size_problem);
-  app.add_option("--log-level", flags.log_level, "The least that is logged, to standard error")
-      ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
-  app.add_flag("--inside-emulated-host", flags.settings.emulated)->group("");
+  app.option_defaults()->take_last();
+  app.add_option("--config", config, "A TOML file of settings, which flags override")->type_name("FILE");
+  for (const SettingFlag& flag : setting_flags)
+    app.add_option(flag.name)->description(flag.description)->type_name(flag.type);
+  app.add_flag("--no-io-uring", no_io_uring, "Reads snapshots with plain reads");
+  app.add_flag("--inside-emulated-host", invocation.settings.inside_emulated_host)->group("");
+  app.parse(argc, argv);
+
+  auto& inner = invocation.inner_arguments;
+  if (app.count("--config") > 0) {
+    read_config_file(config, invocation.settings);
+    inner.insert(inner.end(), {"--config", std::filesystem::absolute(config)});
+  }
+  for (const SettingFlag& flag : setting_flags) {
+    if (app.count(flag.name) == 0) continue;
+    const std::string value = app.get_option(flag.name)->results().back();
+    std::string key = flag.name.substr(2);
+    std::ranges::replace(key, '-', '_');
+    try {
+      invocation.settings.set({key}, value);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag.name, error.what());
+    }
+    if (!flag.about_outer_host) inner.insert(inner.end(), {flag.name, value});
+  }
+  if (no_io_uring) {
+    invocation.settings.pages.use_io_uring = false;
+    inner.emplace_back("--no-io-uring");
+  }
+  return invocation;
 }
 
 bool needs_emulation(const std::string& host) {
@@ -71,25 +88,31 @@ bool needs_emulation(const std::string& host) {
   return !verdict.runs_linux;
 }
 
-int run_emulated(const Flags& flags) {
+int run_emulated(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  if (!settings.socket_group.empty()) {
+    fail(ErrorCode::unsupported,
+         "the emulated host cannot tell users apart, so its socket cannot be opened to a group");
+  }
+  if (settings.on_stop == OnStop::keep) {
+    fail(ErrorCode::unsupported, "sandboxes cannot keep running when the emulated host stops; use --on-stop pause");
+  }
   spdlog::warn("running on an emulated host: everything works, but far more slowly than on hardware");
-  emulated::DaemonLaunch launch{
-      .state_dir = flags.settings.state_dir,
-      .socket_path = flags.settings.socket_path,
-      .daemon_arguments = {"--shells", cat(flags.settings.shells_per_shape), "--cache-budget", flags.cache_budget,
-                           "--prefetch", flags.prefetch, "--log-level", flags.log_level}};
-  if (flags.no_io_uring) launch.daemon_arguments.emplace_back("--no-io-uring");
-  if (!flags.emulated_memory.empty()) launch.memory_bytes = parse_size(flags.emulated_memory);
-  return emulated::run_daemon(launch);
+  return emulated::run_daemon({.state_dir = settings.state_dir,
+                               .socket_path = settings.socket_path,
+                               .daemon_arguments = invocation.inner_arguments,
+                               .memory_bytes = settings.emulated_memory_bytes});
 }
 
-int run_with_flags(Flags& flags) {
-  spdlog::set_level(spdlog::level::from_str(flags.log_level));
-  if (needs_emulation(flags.host)) return run_emulated(flags);
-  flags.settings.pages = {.cache_budget_bytes = parse_size(flags.cache_budget),
-                          .use_io_uring = !flags.no_io_uring,
-                          .prefetch = prefetch_policies.at(flags.prefetch)};
-  serve_until_stopped(flags.settings);
+int run_invocation(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  spdlog::set_level(spdlog::level::from_str(settings.log_level));
+  const bool emulate = needs_emulation(settings.host);
+  if (!settings.metrics_address.empty() && !settings.inside_emulated_host) {
+    start_metrics_server(settings.metrics_address, settings.socket_path);
+  }
+  if (emulate) return run_emulated(invocation);
+  serve_until_stopped(settings);
 }
 
 }  // namespace
@@ -107,10 +130,7 @@ int main(int argc, char** argv) {
 
   CLI::App app("Forks microVMs from golden snapshots, and hands them out over a Unix socket.", "forkd");
   try {
-    Flags flags;
-    declare_flags(app, flags);
-    app.parse(argc, argv);
-    return run_with_flags(flags);
+    return run_invocation(parse_flags(app, argc, argv));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : exit_usage;
   } catch (const std::exception& error) {

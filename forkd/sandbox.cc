@@ -3,12 +3,33 @@
 namespace forkd::daemon {
 
 const std::shared_ptr<pool::Vm>& Sandbox::running_vm() const {
-  if (removed) fail(ErrorCode::not_found, "sandbox ", id(), " was removed");
-  if (description.state() == proto::Sandbox::PAUSED) {
-    fail(ErrorCode::conflict, "sandbox ", id(), " is paused; resume it first");
+  if (state() == proto::Sandbox::ENDED) {
+    fail(description.cause() == proto::Sandbox::FAILURE ? ErrorCode::guest_failed : ErrorCode::not_found, "sandbox ",
+         id(), " has ended: ", description.end_reason());
   }
-  if (!vm) fail(ErrorCode::guest_failed, "sandbox ", id(), " has ended: ", description.end_reason());
+  if (removed) fail(ErrorCode::not_found, "sandbox ", id(), " is being removed");
+  if (state() == proto::Sandbox::PAUSED) fail(ErrorCode::conflict, "sandbox ", id(), " is paused; resume it first");
+  vm->throw_if_stopped();
   return vm;
+}
+
+pool::Holding Sandbox::residence_holding() const {
+  return {.running = 1, .vcpus = description.vcpus(), .memory_bytes = description.memory_bytes()};
+}
+
+void Sandbox::note_usage(const pool::Usage& usage) {
+  description.set_private_memory_bytes(usage.private_bytes);
+  description.set_written_disk_bytes(usage.disk_bytes);
+  description.set_cpu_ms(usage.cpu.count());
+}
+
+proto::SandboxRecord Sandbox::record() const {
+  proto::SandboxRecord stored;
+  stored.set_version(sandbox_record_version);
+  *stored.mutable_sandbox() = description;
+  *stored.mutable_options() = options;
+  *stored.mutable_origin() = origin;
+  return stored;
 }
 
 proto::Command Sandbox::complete(const proto::Command& command) const {
@@ -32,13 +53,37 @@ void check_environment(const google::protobuf::RepeatedPtrField<std::string>& va
   }
 }
 
-void check_options(const proto::SandboxOptions& options) {
+void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups) {
   constexpr size_t max_option_bytes = 32 * kib;
+  constexpr std::chrono::milliseconds longest_ttl = std::chrono::years(10), longest_wait = std::chrono::hours(24);
+  constexpr uint32_t least_cpu_millis = 10;
   if (options.ByteSizeLong() > max_option_bytes) {
     fail(ErrorCode::invalid_argument, "a sandbox's labels and environment must fit in ", format_size(max_option_bytes));
   }
   if (options.labels().contains("")) fail(ErrorCode::invalid_argument, "a label needs a key");
   check_environment(options.env());
+  if (std::cmp_greater(options.ttl_ms(), longest_ttl.count()))
+    fail(ErrorCode::invalid_argument, "a TTL is at most 10 years");
+  if (std::cmp_greater(options.wait_ms(), longest_wait.count()))
+    fail(ErrorCode::invalid_argument, "a wait is at most 24 hours");
+  if (!proto::OnTimeout_IsValid(options.on_timeout()))
+    fail(ErrorCode::unsupported, "this daemon knows no such `on_timeout`");
+  if (options.cpu_millis() == 0) return;
+  if (options.cpu_millis() < least_cpu_millis) fail(ErrorCode::invalid_argument, "a CPU limit is at least 0.01");
+  if (!cgroups.problem().empty())
+    fail(ErrorCode::unsupported, "this host cannot limit a sandbox's CPU: ", cgroups.problem());
+}
+
+uint64_t expiry_from_now(const proto::SandboxOptions& options) {
+  const std::chrono::nanoseconds ttl = std::chrono::milliseconds(options.ttl_ms());
+  return options.ttl_ms() == 0 ? 0 : unix_time_ns() + ttl.count();
+}
+
+void limit_cpu(const pool::Vm& vm, const proto::SandboxOptions& options, uint32_t vcpus) {
+  const uint32_t most = pool::default_cpu_millis(vcpus);
+  if (const pool::VmCgroup* cgroup = vm.cgroup()) {
+    cgroup->limit_cpu(options.cpu_millis() == 0 ? most : std::min(options.cpu_millis(), most));
+  }
 }
 
 }  // namespace forkd::daemon

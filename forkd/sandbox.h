@@ -2,37 +2,59 @@
 
 #include <memory>
 
+#include "forkd/gate.h"
 #include "pool/launcher.h"
 
 namespace forkd::daemon {
 
 // A VM in a client's hands.
 struct Sandbox {
+  explicit Sandbox(Tenant& its_tenant) : tenant(its_tenant) { description.set_tenant(tenant.name); }
+
   const std::string& id() const { return description.id(); }
+  proto::Sandbox::State state() const { return description.state(); }
   // Throws unless the sandbox is running.
   const std::shared_ptr<pool::Vm>& running_vm() const;
+  // What it holds while it runs.
+  pool::Holding residence_holding() const;
   // Puts the snapshot's defaults and the sandbox's variables under a client's command.
   proto::Command complete(const proto::Command& command) const;
+  void note_usage(const pool::Usage& usage);
+  proto::SandboxRecord record() const;
 
+  Tenant& tenant;
   proto::Sandbox description;
   proto::SandboxOptions options;  // Without the labels, which the description has.
-  uint64_t owner = 0;             // The connection whose end removes it, if any.
+  proto::Origin origin;
+  uint64_t owner = 0;  // The connection whose end removes it, if any.
+  Ticket existence;
 
   // While it runs.
+  Ticket residence;
   std::shared_ptr<pool::Vm> vm;
   pool::SnapshotPtr base;  // What the VM started from.
+  Clock::time_point last_active = Clock::now();
+  std::chrono::milliseconds cpu_accounted{0};  // The part of its CPU time that `last_active` reflects.
 
   std::string paused_snapshot_id;  // While a pin in the store keeps it.
   std::string last_console;        // Once its VM has gone.
+  bool pausing = false;
   bool removed = false;
   // Held to capture, pause, resume or remove it.
   Turnstile turn{1};
+  Turnstile resumers{1};
 };
 
 using SandboxPtr = std::shared_ptr<Sandbox>;
 
-// Throws if the options are malformed or too large.
-void check_options(const proto::SandboxOptions& options);
+constexpr uint32_t sandbox_record_version = 1;
+constexpr pool::Holding one_sandbox{.sandboxes = 1};
+
+// Throws if the options are malformed, too large, or more than this host can honour.
+void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups);
 void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables);
+// In Unix nanoseconds, or zero without a timeout.
+uint64_t expiry_from_now(const proto::SandboxOptions& options);
+void limit_cpu(const pool::Vm& vm, const proto::SandboxOptions& options, uint32_t vcpus);
 
 }  // namespace forkd::daemon

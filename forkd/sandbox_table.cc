@@ -5,86 +5,174 @@
 #include <algorithm>
 
 namespace forkd::daemon {
+namespace {
 
-SandboxPtr SandboxTable::find(const std::string& id) const {
-  constexpr size_t quoted_bytes = 64;
-  if (id.empty()) fail(ErrorCode::invalid_argument, "the request names no sandbox");
-  const auto fits = [&](auto place) { return place != sandboxes_.end() && place->first.starts_with(id); };
-  const auto first = sandboxes_.lower_bound(id);
-  if (!fits(first)) {
-    fail(ErrorCode::not_found, "there is no sandbox ", printable(id.substr(0, quoted_bytes)), "; see `forkctl ls`");
+SandboxPtr find_by_prefix(const SandboxTable::Sandboxes& sandboxes, const Tenant& caller, const std::string& prefix) {
+  SandboxPtr found;
+  for (auto place = sandboxes.lower_bound(prefix); place != sandboxes.end() && place->first.starts_with(prefix);
+       ++place) {
+    if (!caller.can_see(place->second->tenant)) continue;
+    if (found) fail(ErrorCode::invalid_argument, "several sandboxes have an ID that starts with ", prefix);
+    found = place->second;
   }
-  if (fits(std::next(first))) fail(ErrorCode::invalid_argument, "several sandboxes have an ID that starts with ", id);
-  return first->second;
+  return found;
 }
 
-std::vector<SandboxPtr> SandboxTable::matching(const google::protobuf::Map<std::string, std::string>& labels) const {
+template <typename Wanted>
+std::vector<SandboxPtr> oldest_first(const SandboxTable::Sandboxes& sandboxes, Wanted wanted) {
   std::vector<SandboxPtr> found;
-  for (const auto& [id, sandbox] : sandboxes_) {
-    const auto& own = sandbox->description.labels();
-    const auto has = [&](const auto& label) {
-      return own.contains(label.first) && own.at(label.first) == label.second;
-    };
-    if (sandbox->description.state() != proto::Sandbox::ENDED && std::all_of(labels.begin(), labels.end(), has)) {
-      found.push_back(sandbox);
-    }
+  for (const auto& [id, sandbox] : sandboxes) {
+    if (wanted(*sandbox)) found.push_back(sandbox);
   }
   std::ranges::sort(found, {}, [](const SandboxPtr& sandbox) { return sandbox->description.created_unix_ns(); });
   return found;
 }
 
-std::vector<SandboxPtr> SandboxTable::owned_by(uint64_t connection_number) const {
-  std::vector<SandboxPtr> found;
-  for (auto place = ids_by_owner_.lower_bound({connection_number, ""});
-       place != ids_by_owner_.end() && place->first == connection_number; ++place) {
-    found.push_back(sandboxes_.at(place->second));
+template <typename Index>
+std::vector<SandboxPtr> look_up(const Index& index, const typename Index::key_type& key) {
+  const auto found = index.find(key);
+  if (found == index.end()) return {};
+  return oldest_first(found->second, [](const Sandbox&) { return true; });
+}
+
+template <typename Index>
+void remove_from(Index& index, const typename Index::key_type& key, const std::string& id) {
+  const auto found = index.find(key);
+  if (found == index.end()) return;
+  found->second.erase(id);
+  if (found->second.empty()) index.erase(found);
+}
+
+}  // namespace
+
+SandboxPtr SandboxTable::find(const Tenant& caller, const std::string& id) const {
+  constexpr size_t quoted_bytes = 64;
+  if (id.empty()) fail(ErrorCode::invalid_argument, "the request names no sandbox");
+  for (const Sandboxes* sandboxes : {&living_, &ended_}) {
+    if (SandboxPtr found = find_by_prefix(*sandboxes, caller, id)) return found;
   }
-  return found;
+  fail(ErrorCode::not_found, "there is no sandbox ", printable(id.substr(0, quoted_bytes)), "; see `forkctl ls`");
+}
+
+std::vector<SandboxPtr> SandboxTable::running() const {
+  return oldest_first(living_,
+                      [](const Sandbox& sandbox) { return sandbox.state() == proto::Sandbox::RUNNING && sandbox.vm; });
+}
+
+std::vector<SandboxPtr> SandboxTable::matching(const Tenant& caller,
+                                               const google::protobuf::Map<std::string, std::string>& labels) const {
+  return oldest_first(living_, [&](const Sandbox& sandbox) {
+    const auto& own = sandbox.description.labels();
+    const auto has = [&](const auto& label) {
+      return own.contains(label.first) && own.at(label.first) == label.second;
+    };
+    return caller.can_see(sandbox.tenant) && std::all_of(labels.begin(), labels.end(), has);
+  });
+}
+
+std::vector<SandboxPtr> SandboxTable::owned_by(uint64_t connection_number) const {
+  return look_up(by_owner_, connection_number);
+}
+
+std::vector<SandboxPtr> SandboxTable::made_with_key(const Tenant& tenant, const std::string& idempotency_key) const {
+  return look_up(by_key_, {&tenant, idempotency_key});
 }
 
 void SandboxTable::add(const SandboxPtr& sandbox) {
-  sandboxes_.emplace(sandbox->id(), sandbox);
-  if (sandbox->owner != 0) ids_by_owner_.emplace(sandbox->owner, sandbox->id());
+  const std::string& id = sandbox->id();
+  living_[id] = sandbox;
+  if (sandbox->owner != 0) by_owner_[sandbox->owner][id] = sandbox;
+  if (!sandbox->origin.key().empty()) by_key_[{&sandbox->tenant, sandbox->origin.key()}][id] = sandbox;
 }
 
-void SandboxTable::erase(const Sandbox& sandbox) {
-  const std::string id = sandbox.id();
-  if (sandbox.description.state() == proto::Sandbox::ENDED) std::erase(ended_, id);
-  ids_by_owner_.erase({sandbox.owner, id});
-  sandboxes_.erase(id);
+void SandboxTable::attach(Sandbox& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base) {
+  sandbox.vm = std::move(vm);
+  sandbox.base = std::move(base);
+  write_down(sandbox, sandbox.record());
+  sandbox.vm->outlive_daemon();
 }
 
-void SandboxTable::attach(const SandboxPtr& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base) {
-  sandbox->description.set_state(proto::Sandbox::RUNNING);
-  sandbox->description.set_vmm_pid(vm->pid());
-  sandbox->vm = std::move(vm);
-  sandbox->base = std::move(base);
-  sandbox->last_console.clear();
-  if (sandbox->vm->stop_reason()) return record_end(sandbox);
-  sandbox->vm->on_stop([this, weak = std::weak_ptr(sandbox)] { record_end(SandboxPtr(weak)); });
+void SandboxTable::write_down(const Sandbox& sandbox, proto::SandboxRecord record) {
+  proto::JournalEntry entry;
+  entry.set_id(sandbox.id());
+  *entry.mutable_vm() = sandbox.vm->record();
+  entry.set_base_snapshot_id(sandbox.base->id());
+  *entry.mutable_record() = std::move(record);
+  journal_.put(std::move(entry));
 }
 
 void SandboxTable::detach(Sandbox& sandbox, const Error& reason) {
-  const auto vm = std::exchange(sandbox.vm, nullptr);
-  if (!vm) return;
+  if (const auto vm = std::exchange(sandbox.vm, nullptr)) {
+    vm->on_stop(nullptr);
+    vm->stop(reason);
+  }
+  journal_.erase(sandbox.id());
   sandbox.base.reset();
   sandbox.description.clear_vmm_pid();
-  vm->on_stop(nullptr);
-  vm->stop(reason);
+  std::exchange(sandbox.residence, {});
 }
 
-void SandboxTable::record_end(const SandboxPtr& sandbox) {
-  const Error reason = *sandbox->vm->stop_reason();
-  spdlog::info("sandbox {} ended: {}", sandbox->id(), reason.what());
-  sandbox->last_console = sandbox->vm->last_console();
-  sandbox->description.set_state(proto::Sandbox::ENDED);
-  sandbox->description.set_end_reason(reason.what());
-  detach(*sandbox, reason);
+void SandboxTable::start(const SandboxPtr& sandbox, proto::Event::Kind kind) {
+  sandbox->description.set_state(proto::Sandbox::RUNNING);
+  sandbox->description.clear_cause();
+  sandbox->description.set_vmm_pid(sandbox->vm->pid());
+  sandbox->paused_snapshot_id.clear();
+  sandbox->last_console.clear();
+  sandbox->last_active = Clock::now();
+  sandbox->cpu_accounted = {};
+  add(sandbox);
+  announce(kind, sandbox);
+  watch(sandbox);
+}
 
-  // Its console outlives its owner, who may want to know what happened.
-  ids_by_owner_.erase({sandbox->owner, sandbox->id()});
-  ended_.push_back(sandbox->id());
-  if (ended_.size() > max_ended) erase(*sandboxes_.at(ended_.front()));
+void SandboxTable::watch(const SandboxPtr& sandbox) {
+  const auto end_with_vm = [this, weak = std::weak_ptr(sandbox)] {
+    const SandboxPtr failed(weak);
+    failed->last_console = failed->vm->last_console();
+    end(failed, proto::Sandbox::FAILURE, failed->vm->stop_reason()->what());
+  };
+  if (sandbox->vm->stop_reason()) return end_with_vm();
+  sandbox->vm->on_stop(end_with_vm);
+}
+
+void SandboxTable::mark_paused(const SandboxPtr& sandbox, std::string snapshot_id, proto::Sandbox::Cause cause) {
+  detach(*sandbox, Error(ErrorCode::conflict, cat("sandbox ", sandbox->id(), " was paused")));
+  sandbox->paused_snapshot_id = std::move(snapshot_id);
+  sandbox->description.set_state(proto::Sandbox::PAUSED);
+  sandbox->description.set_cause(cause);
+  sandbox->description.clear_private_memory_bytes();
+  sandbox->description.clear_written_disk_bytes();
+  add(sandbox);
+  announce(proto::Event::PAUSED, sandbox);
+}
+
+void SandboxTable::end(const SandboxPtr& sandbox, proto::Sandbox::Cause cause, const std::string& reason) {
+  if (sandbox->state() == proto::Sandbox::ENDED) return;
+  const std::string& id = sandbox->id();
+  const bool asked_for = cause == proto::Sandbox::REQUEST || cause == proto::Sandbox::DISCONNECT;
+  spdlog::log(asked_for ? spdlog::level::debug : spdlog::level::info, "sandbox {} ended: {}", id, reason);
+  sandbox->description.set_state(proto::Sandbox::ENDED);
+  sandbox->description.set_cause(cause);
+  sandbox->description.set_end_reason(reason);
+  sandbox->description.clear_expires_unix_ns();
+  detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
+  std::exchange(sandbox->existence, {});
+
+  ended_[id] = sandbox;
+  ended_order_.push_back(id);
+  living_.erase(id);
+  remove_from(by_owner_, sandbox->owner, id);
+  remove_from(by_key_, {&sandbox->tenant, sandbox->origin.key()}, id);
+  announce(proto::Event::ENDED, sandbox);
+  // Its variables may be secrets.
+  sandbox->options.Clear();
+  if (ended_order_.size() <= max_ended) return;
+  ended_.erase(ended_order_.front());
+  ended_order_.pop_front();
+}
+
+void SandboxTable::announce(proto::Event::Kind kind, const SandboxPtr& sandbox) const {
+  for (const Observer& observer : observers_) observer(kind, sandbox);
 }
 
 }  // namespace forkd::daemon

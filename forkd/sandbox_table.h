@@ -5,36 +5,59 @@
 #include <set>
 #include <vector>
 
+#include "forkd/journal.h"
 #include "forkd/sandbox.h"
 
 namespace forkd::daemon {
 
-// The sandboxes that clients can name: running ones, paused ones, and the latest that ended by themselves.
+// The sandboxes that clients can name: running ones, paused ones, and the latest that ended. Each change of state
+// goes through here, and so reaches the journal and the observers.
 class SandboxTable {
  public:
-  static constexpr size_t max_ended = 256;
+  static constexpr size_t max_ended = 1024;
+  using Observer = std::function<void(proto::Event::Kind, const SandboxPtr&)>;
+  using Sandboxes = std::map<std::string, SandboxPtr>;
 
-  // Takes an ID, or a prefix that only one has.
-  SandboxPtr find(const std::string& id) const;
-  // Those that have not ended and have all of the labels, oldest first.
-  std::vector<SandboxPtr> matching(const google::protobuf::Map<std::string, std::string>& labels) const;
+  explicit SandboxTable(Journal& journal) : journal_(journal) {}
+  // An observer must not change the table.
+  void observe(Observer observer) { observers_.push_back(std::move(observer)); }
+
+  // Takes an ID, or a prefix that only one has. Another tenant's sandbox is not found.
+  SandboxPtr find(const Tenant& caller, const std::string& id) const;
+  // The rest leave out those that have ended.
+  const Sandboxes& living() const { return living_; }
+  std::vector<SandboxPtr> running() const;
+  // Those that have all of the labels, oldest first.
+  std::vector<SandboxPtr> matching(const Tenant& caller,
+                                   const google::protobuf::Map<std::string, std::string>& labels) const;
   std::vector<SandboxPtr> owned_by(uint64_t connection_number) const;
-  size_t living_count() const { return sandboxes_.size() - ended_.size(); }
+  std::vector<SandboxPtr> made_with_key(const Tenant& tenant, const std::string& idempotency_key) const;
 
-  void add(const SandboxPtr& sandbox);
-  void erase(const Sandbox& sandbox);
-
-  // The sandbox runs on this VM from now on, and ends if the VM does.
-  void attach(const SandboxPtr& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base);
+  // Gives the sandbox its VM, and makes sure that the next daemon would find it. If this throws, or start() does not
+  // follow, call detach().
+  void attach(Sandbox& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base);
   // Kills the sandbox's VM, if it has one, and ends its open calls with `reason`.
-  static void detach(Sandbox& sandbox, const Error& reason);
+  void detach(Sandbox& sandbox, const Error& reason);
+  // Notes a change to a running sandbox in the journal.
+  void write_down(const Sandbox& sandbox, proto::SandboxRecord record);
+
+  void start(const SandboxPtr& sandbox, proto::Event::Kind kind);
+  // From now on the sandbox ends if its VM does. start() includes this.
+  void watch(const SandboxPtr& sandbox);
+  void mark_paused(const SandboxPtr& sandbox, std::string snapshot_id, proto::Sandbox::Cause cause);
+  void end(const SandboxPtr& sandbox, proto::Sandbox::Cause cause, const std::string& reason);
+  void announce(proto::Event::Kind kind, const SandboxPtr& sandbox) const;
 
  private:
-  void record_end(const SandboxPtr& sandbox);
+  void add(const SandboxPtr& sandbox);
 
-  std::map<std::string, SandboxPtr> sandboxes_;
-  std::set<std::pair<uint64_t, std::string>> ids_by_owner_;
-  std::deque<std::string> ended_;
+  Journal& journal_;
+  std::vector<Observer> observers_;
+  Sandboxes living_;
+  Sandboxes ended_;
+  std::deque<std::string> ended_order_;
+  std::map<uint64_t, Sandboxes> by_owner_;
+  std::map<std::pair<const Tenant*, std::string>, Sandboxes> by_key_;
 };
 
 }  // namespace forkd::daemon

@@ -1,18 +1,55 @@
 #pragma once
 
-#include <cstddef>
-#include <string>
+#include <sys/types.h>
 
+#include <map>
+#include <string>
+#include <vector>
+
+#include "pool/admission.h"
+#include "pool/cgroups.h"
 #include "snapshot/store/page_server_options.h"
 
 namespace forkd::daemon {
 
+// What becomes of running sandboxes when the daemon is asked to stop.
+enum class OnStop : uint8_t { pause, keep, remove };
+
+struct TenantSettings {
+  std::optional<uid_t> uid;
+  bool admin = false;
+  pool::Quota quota;
+};
+
+// docs/operating.md describes each.
 struct Settings {
+  Settings();
+
+  // Takes the path of a key in the configuration file, and its value as text. Throws if either is wrong.
+  void set(const std::vector<std::string>& key, const std::string& value);
+
   std::string state_dir;
   std::string socket_path;
+  std::string socket_group;
+  std::string host = "auto";
+  std::string log_level = "info";
+  std::string metrics_address;
+  OnStop on_stop = OnStop::pause;
   size_t shells_per_shape = 4;
   snapshot::PageServerOptions pages;
-  bool emulated = false;
+  std::optional<uint64_t> emulated_memory_bytes;
+  pool::HostLimits limits;
+  std::chrono::milliseconds idle_after = std::chrono::seconds(30);
+  pool::CgroupOptions cgroups;
+  pool::Quota default_quota;
+  std::map<std::string, TenantSettings> tenants;
+
+  bool inside_emulated_host = false;
 };
+
+void check_tenant_name(const std::string& name);
+
+// Applies a TOML file. An error names the line and the key.
+void read_config_file(const std::string& path, Settings& settings);
 
 }  // namespace forkd::daemon

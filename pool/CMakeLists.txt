@@ -1,13 +1,18 @@
 add_library(forkd_pool STATIC
+  admission.cc
   agent_link.cc
   async.cc
+  capacity.cc
   capture.cc
+  cgroups.cc
   cpu_compatibility.cc
   launcher.cc
   packet_channel.cc
+  pool_sizer.cc
   process_memory.cc
   shell_stock.cc
   vm.cc
+  vm_process.cc
   warm_pools.cc
   working_set.cc
   zygote.cc)

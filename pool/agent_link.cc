@@ -11,6 +11,7 @@ namespace {
 void defuse(proto::Error& error) {
   constexpr size_t longest_message = 1024;
   error.set_message(printable(std::string_view(error.message()).substr(0, longest_message)));
+  error.clear_resource();
   const auto code = error.code();
   if (code == proto::Error::INTERNAL || code == proto::Error::DAMAGED || code == proto::Error::UNAVAILABLE) {
     error.set_code(proto::Error::GUEST_FAILED);

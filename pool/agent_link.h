@@ -46,6 +46,8 @@ class AgentLink {
   void send(uint64_t stream, proto::HostMessage message);
   void cancel(uint64_t stream);
 
+  bool has_open_streams() const { return !streams_.empty(); }
+
   // Delivers what the guest had sent already.
   void drain() { channel_.drain(); }
   void close(const Error& reason);

@@ -18,7 +18,36 @@ Task<> call_job(const std::function<void()>& job) {
   co_return;
 }
 
+struct Batch {
+  const std::function<Task<>(size_t)>& step;
+  size_t count;
+  size_t next = 0;
+  size_t lanes = 0;
+  std::exception_ptr failure;
+  Notifier lane_ended;
+};
+
+Task<> run_lane(Batch& batch) {
+  try {
+    while (batch.next < batch.count && !batch.failure) co_await batch.step(batch.next++);
+  } catch (...) {
+    if (!batch.failure) batch.failure = std::current_exception();
+  }
+  --batch.lanes;
+  batch.lane_ended.notify_all();
+}
+
 }  // namespace
+
+Task<> run_at_once(size_t count, size_t width, const std::function<Task<>(size_t)>& step) {
+  const Executor executor = co_await asio::this_coro::executor;
+  const size_t lanes = std::clamp<size_t>(count, 1, width);
+  Batch batch{.step = step, .count = count, .lanes = lanes};
+  for (size_t lane = 1; lane < lanes; ++lane) spawn(executor, run_lane(batch));
+  co_await run_lane(batch);
+  while (batch.lanes > 0) co_await batch.lane_ended.wait();
+  if (batch.failure) std::rethrow_exception(batch.failure);
+}
 
 void spawn(const Executor& executor, Task<> task) {
   asio::co_spawn(executor, std::move(task), [](const std::exception_ptr& failure) {

@@ -28,6 +28,22 @@ void spawn(const Executor& executor, Task<> task);
 
 Task<> sleep_for(Clock::duration duration);
 
+// Runs step(0) to step(count - 1), at most `width` at a time. After a failure no more begin, and the first failure is
+// thrown once those that had begun have ended.
+Task<> run_at_once(size_t count, size_t width, const std::function<Task<>(size_t)>& step);
+
+// Calls the function at the end of its scope.
+class OnExit {
+ public:
+  explicit OnExit(std::function<void()> action) : action_(std::move(action)) {}
+  OnExit(const OnExit&) = delete;
+  OnExit& operator=(const OnExit&) = delete;
+  ~OnExit() { action_(); }
+
+ private:
+  std::function<void()> action_;
+};
+
 // Wakes tasks that wait for something to change. They then look again at what they wait for.
 class Notifier {
  public:

@@ -1,8 +1,18 @@
 #pragma once
 
+#include <algorithm>
+#include <thread>
+
 #include "pool/async.h"
 
 namespace forkd::pool {
+
+// Of each kind. The other half of the CPUs is for clients.
+inline size_t refills_at_once() {
+  constexpr size_t most = 8;
+  static const size_t count = std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, most);
+  return count;
+}
 
 // Counts the launches that a client is waiting for, so that refills can keep out of their way.
 class Foreground {

@@ -20,17 +20,6 @@ constexpr std::string_view base_kernel_arguments =
     // Report free memory from 128 KiB up; the default of 2 MiB leaves much of it behind.
     "page_reporting.page_reporting_order=5";
 
-AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
-  proto::HostMessage request;
-  proto::Renew& renewal = *request.mutable_renew();
-  renewal.set_entropy(random_bytes(min_renew_entropy_bytes));
-  renewal.set_unix_time_ns(unix_time_ns());
-  renewal.set_hostname(id);
-  renewal.set_stay_frozen(purpose == Purpose::park);
-  renewal.set_keep_identity(purpose == Purpose::resume);
-  return vm.agent().ask(std::move(request));
-}
-
 Fd make_plan(const snapshot::MemoryImage& image) {
   const proto::SnapshotDescription& description = image.snapshot()->description();
   proto::RestorePlan plan;
@@ -55,12 +44,6 @@ Task<> until_complete(const snapshot::MemoryImage& image) {
   });
   co_await loaded.wait();
   if (failure) std::rethrow_exception(failure);
-}
-
-// Has the stock refilled when a launch ends, however it ends.
-using RefillAfter = std::unique_ptr<ShellStock, void (*)(ShellStock*)>;
-RefillAfter refill_after(ShellStock& shells) {
-  return {&shells, [](ShellStock* stock) { stock->refill(); }};
 }
 
 }  // namespace
@@ -106,7 +89,7 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
                                 purpose != Purpose::trace;
   if (!can_start_lazily && !image->complete()) co_await until_complete(*image);
 
-  const auto refill = refill_after(shells_);
+  const OnExit refill([this] { shells_.refill(); });
   const auto hold = purpose == Purpose::park ? Foreground::Hold(nullptr, nullptr) : foreground_.hold();
   Launched launched{.id = std::move(id), .tier = proto::Sandbox::FORK};
   if (purpose != Purpose::park) launched.vm = shells_.take(recipe->shape);
@@ -158,6 +141,17 @@ Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::sha
   }
   fail(failure->code(), "the boot failed: ", failure->what(), quote.empty() ? "" : "\nIts console ends with:\n  ",
        quote);
+}
+
+AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
+  proto::HostMessage request;
+  proto::Renew& renewal = *request.mutable_renew();
+  renewal.set_entropy(random_bytes(min_renew_entropy_bytes));
+  renewal.set_unix_time_ns(unix_time_ns());
+  renewal.set_hostname(id);
+  renewal.set_stay_frozen(purpose == Purpose::park);
+  renewal.set_keep_identity(purpose == Purpose::resume);
+  return vm.agent().ask(std::move(request));
 }
 
 AgentLink::Answer freeze(Vm& vm) {

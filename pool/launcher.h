@@ -65,6 +65,8 @@ class Launcher {
   std::map<std::string, std::shared_ptr<const Recipe>> recipes_;
 };
 
+// Has the agent forget its streams, take fresh entropy and the time, and an identity unless it resumes.
+AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose);
 // Stops and restarts a guest's processes, by way of its agent. Thawing also sets the wall clock.
 AgentLink::Answer freeze(Vm& vm);
 AgentLink::Answer thaw(Vm& vm);

@@ -1,5 +1,7 @@
 #include "pool/packet_channel.h"
 
+#include <sys/socket.h>
+
 #include <boost/asio/posix/stream_descriptor.hpp>
 
 #include "proto/wire_limits.h"
@@ -50,6 +52,8 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
   }
 
   void close() {
+    // The VMM holds a copy of this end, so closing alone would tell it nothing.
+    if (socket_.is_open()) ::shutdown(socket_.native_handle(), SHUT_RDWR);
     boost::system::error_code ignored;
     static_cast<void>(socket_.close(ignored));
   }

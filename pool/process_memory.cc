@@ -72,13 +72,4 @@ void ProcessMemory::read(uint64_t first_page, std::span<std::byte> pages) const 
   read_process_file(memory_.get(), pages, guest_memory_host_address + first_page * page_bytes);
 }
 
-uint64_t anonymous_bytes(pid_t pid) {
-  try {
-    const std::string status = read_file(cat("/proc/", pid, "/status"));
-    return (proc_field(status, "RssAnon") + proc_field(status, "VmSwap")) * kib;
-  } catch (const Error&) {
-    return 0;
-  }
-}
-
 }  // namespace forkd::pool

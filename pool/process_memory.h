@@ -32,9 +32,6 @@ class ProcessMemory {
   Fd memory_;
 };
 
-// Of the whole process: guest pages and the VMM's own. Zero if the process has ended.
-uint64_t anonymous_bytes(pid_t pid);
-
 // Calls visit(first, count) for each run of pages whose use `wanted` accepts.
 template <typename Wanted, typename Visit>
 void for_each_run(std::span<const PageUse> uses, Wanted wanted, Visit visit) {

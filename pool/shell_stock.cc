@@ -7,15 +7,17 @@
 
 namespace forkd::pool {
 
-ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground,
+ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
                        size_t shells_per_shape, std::string disk_folder)
     : workers_(workers),
       foreground_(foreground),
+      cgroups_(cgroups),
       shells_per_shape_(shells_per_shape),
       disk_folder_(std::move(disk_folder)),
+      zygote_(cgroups),
       // Enough to keep every CPU busy, and few enough to fit the zygote's socket.
       builders_(std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 2, 32)) {
-  spawn(executor, keep_filled());
+  for (size_t count = 0; count < refills_at_once(); ++count) spawn(executor, keep_filled());
 }
 
 size_t ShellStock::ready_count() const {
@@ -52,12 +54,20 @@ std::shared_ptr<Vm> ShellStock::take(const KeyedShape& shape) {
 
 Task<std::shared_ptr<Vm>> ShellStock::build(const proto::Shape& shape) {
   const auto pass = co_await builders_.enter();
-  co_return co_await Vm::make_shell(zygote_, workers_, shape, disk_folder_);
+  std::unique_ptr<VmCgroup> cgroup;
+  if (cgroups_.problem().empty()) co_await workers_.run([&] { cgroup = cgroups_.create(shape); });
+  co_return co_await Vm::make_shell(zygote_, workers_, shape, disk_folder_, std::move(cgroup));
+}
+
+void ShellStock::stop() {
+  shelves_.clear();
+  zygote_.stop();
 }
 
 std::shared_ptr<ShellStock::Shelf> ShellStock::emptiest_shelf() const {
-  const auto found = std::ranges::min_element(shelves_, {}, [](const auto& shelf) { return shelf->shells.size(); });
-  return found != shelves_.end() && (*found)->shells.size() < shells_per_shape_ ? *found : nullptr;
+  const auto fill = [](const auto& shelf) { return shelf->shells.size() + shelf->building; };
+  const auto found = std::ranges::min_element(shelves_, {}, fill);
+  return found != shelves_.end() && fill(*found) < shells_per_shape_ ? *found : nullptr;
 }
 
 Task<> ShellStock::keep_filled() {
@@ -67,8 +77,10 @@ Task<> ShellStock::keep_filled() {
     co_await foreground_.give_way();
     const auto shelf = emptiest_shelf();
     if (!shelf) continue;
+    ++shelf->building;
     try {
       auto shell = co_await build(shelf->shape.shape);
+      --shelf->building;
       shell->on_stop([this, &shells = shelf->shells] {
         std::erase_if(shells, [](const auto& held) { return held->stop_reason().has_value(); });
         refill();
@@ -77,6 +89,7 @@ Task<> ShellStock::keep_filled() {
       backoff.reset();
       continue;
     } catch (const std::exception& error) {
+      --shelf->building;
       spdlog::warn("cannot build a shell ahead: {}", error.what());
       // Otherwise a shape that can never be built would starve the others. Its next request brings it back.
       if (shelf->shells.empty()) shelves_.remove(shelf);

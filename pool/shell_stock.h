@@ -21,8 +21,8 @@ class ShellStock {
  public:
   static constexpr size_t max_shapes = 8;
 
-  ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, size_t shells_per_shape,
-             std::string disk_folder);
+  ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
+             size_t shells_per_shape, std::string disk_folder);
 
   const proto::ZygoteReady& host() const { return zygote_.host(); }
   size_t ready_count() const;
@@ -35,10 +35,14 @@ class ShellStock {
   // A shell that is not from the stock.
   Task<std::shared_ptr<Vm>> build(const proto::Shape& shape);
 
+  // Ends all shells and the zygote, for good.
+  void stop();
+
  private:
   struct Shelf {
     KeyedShape shape;
     std::deque<std::shared_ptr<Vm>> shells;
+    size_t building = 0;
   };
 
   Shelf& shelf_for(const KeyedShape& shape);
@@ -47,6 +51,7 @@ class ShellStock {
 
   Workers& workers_;
   const Foreground& foreground_;
+  Cgroups& cgroups_;
   size_t shells_per_shape_;
   std::string disk_folder_;
   Zygote zygote_;

@@ -3,8 +3,10 @@
 #include <csignal>
 
 #include "base/file.h"
+#include "base/random.h"
 #include "pool/zygote.h"
 #include "proto/errors.h"
+#include "proto/wire_limits.h"
 
 namespace forkd::pool {
 namespace {
@@ -20,21 +22,57 @@ Error vmm_error(const proto::Error& error) {
 }  // namespace
 
 Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
-                                         const std::string& disk_folder) {
+                                         const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup) {
   const Executor executor = co_await asio::this_coro::executor;
   std::shared_ptr<Vm> vm;
   {
     auto [control, their_control] = make_packet_socket_pair();
     auto [agent, their_agent] = make_packet_socket_pair();
     Fd disk_writes = open_unnamed_file(disk_folder);
-    zygote.spawn_shell(shape, std::array{their_control.get(), their_agent.get(), disk_writes.get()});
-    vm = std::make_shared<Vm>(executor, workers, std::move(control), std::move(agent), std::move(disk_writes));
+    const Fd cgroup_folder = cgroup ? cgroup->open() : Fd();
+    std::vector descriptors{their_control.get(), their_agent.get(), disk_writes.get(), control.get(), agent.get()};
+    if (cgroup) descriptors.push_back(cgroup_folder.get());
+    vm = std::make_shared<Vm>(executor, workers, std::move(control), std::move(agent), std::move(disk_writes),
+                              std::move(cgroup));
+    vm->record_.set_vmm_protocol_version(vmm_protocol_version);
+    vm->record_.set_region_plan_version(snapshot::region_plan_version);
+    *vm->record_.mutable_disk_writes() = identity_of(descriptors[2]);
+    *vm->record_.mutable_control() = identity_of(descriptors[3]);
+    *vm->record_.mutable_agent() = identity_of(descriptors[4]);
+    if (vm->cgroup_) vm->record_.set_cgroup(vm->cgroup_->name());
+    zygote.spawn_shell(shape, descriptors);
   }
   co_await vm->wait_for(vm->pending_.emplace_back(std::make_shared<Pending>()));
   co_return vm;
 }
 
-Vm::Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes)
+std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
+                              const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
+                              std::unique_ptr<VmCgroup> cgroup) {
+  if (record.vmm_protocol_version() > vmm_protocol_version ||
+      record.region_plan_version() != snapshot::region_plan_version) {
+    fail(ErrorCode::unsupported, "it belongs to a version of forkd that this one cannot take over from");
+  }
+  VmDescriptors found = fetch_descriptors(record, pidfd.get());
+  auto vm = std::make_shared<Vm>(executor, workers, std::move(found.control), std::move(found.agent),
+                                 std::move(found.disk_writes), std::move(cgroup));
+  vm->record_ = record;
+  vm->pidfd_ = std::move(pidfd);
+  vm->userfaultfd_ = std::move(found.userfaultfd);
+  if (base->has_memory()) {
+    vm->use_memory(pages.acquire(base, std::move(found.memory_files)), vm->userfaultfd_ ? &pages : nullptr);
+    if (!std::ranges::equal(vm->record_.memory_files(), record.memory_files(), same_file)) {
+      fail(ErrorCode::damaged, "its memory is not that of snapshot ", base->id(), " as it is now");
+    }
+  }
+  proto::VmmRequest request;
+  request.mutable_adopt()->set_nonce(vm->adoption_nonce_.emplace(random_u64()));
+  vm->tell(request);
+  return vm;
+}
+
+Vm::Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes,
+       std::unique_ptr<VmCgroup> cgroup)
     : executor_(executor),
       workers_(workers),
       control_(executor, std::move(control), 2,
@@ -45,11 +83,18 @@ Vm::Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk
                                             : from_proto(to_proto(*error)));
                     }}),
       agent_(executor, std::move(agent), [this](const Error& breach) { stop(breach); }),
-      disk_writes_(std::make_shared<Fd>(std::move(disk_writes))) {}
+      disk_writes_(std::make_shared<Fd>(std::move(disk_writes))),
+      cgroup_(std::move(cgroup)) {}
 
 Vm::~Vm() {
   on_stop_ = nullptr;
   stop(Error(ErrorCode::cancelled, "the sandbox was removed"));
+}
+
+void Vm::outlive_daemon() {
+  proto::VmmRequest request;
+  request.mutable_keep();
+  tell(request);
 }
 
 void Vm::tell(const proto::VmmRequest& request, std::span<const int> descriptors) {
@@ -85,13 +130,18 @@ void Vm::receive(Packet& packet) {
     stop(vmm_error(event.stopped().reason()));
     return;
   }
+  if (adoption_nonce_) {
+    if (event.has_adopted() && event.adopted() == *adoption_nonce_) adoption_nonce_.reset();
+    return;
+  }
   // Only the first message comes from a process that no guest has touched.
   const bool first = !pidfd_;
   if (!parsed || pending_.empty() || event.has_ready() != first || packet.descriptors.empty() == first) {
     fail(ErrorCode::guest_failed, "the VMM broke its protocol");
   }
   if (first) {
-    pid_ = static_cast<pid_t>(event.ready().pid());
+    record_.set_pid(event.ready().pid());
+    record_.set_start_ticks(start_ticks_of(pid()));
     pidfd_ = std::move(packet.descriptors[0]);
     if (packet.descriptors.size() > 1) userfaultfd_ = std::move(packet.descriptors[1]);
   }
@@ -103,7 +153,10 @@ void Vm::receive(Packet& packet) {
 void Vm::use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server) {
   image_ = std::move(image);
   Fd userfaultfd = std::move(userfaultfd_);
+  record_.clear_memory_files();
+  for (const int file : image_->files()) *record_.add_memory_files() = identity_of(file);
   if (server == nullptr) return;
+  *record_.mutable_userfaultfd() = identity_of(userfaultfd.get());
   watch_ =
       server->watch(image_, std::move(userfaultfd), [executor = executor_, vm = weak_from_this()](const Error& error) {
         post_to(executor, [vm, error] {
@@ -122,6 +175,7 @@ void Vm::stop(const Error& reason) {
   control_.close();
   watch_ = {};
   image_.reset();
+  cgroup_.reset();
   // Freeing a large file's blocks takes long.
   workers_.discard(std::const_pointer_cast<Fd>(std::exchange(disk_writes_, nullptr)));
   for (const auto& pending : std::exchange(pending_, {})) pending->arrived.notify_all();

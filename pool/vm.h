@@ -8,7 +8,8 @@
 #include <optional>
 
 #include "pool/agent_link.h"
-#include "proto/vmm.pb.h"
+#include "pool/cgroups.h"
+#include "pool/vm_process.h"
 #include "snapshot/store/page_server.h"
 
 namespace forkd::pool {
@@ -21,17 +22,29 @@ class Vm : public std::enable_shared_from_this<Vm> {
  public:
   // Returns a shell that is ready. Its disk writes go to an unnamed file in `disk_folder`.
   static Task<std::shared_ptr<Vm>> make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
-                                              const std::string& disk_folder);
+                                              const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup);
+  // Takes over the VM of an earlier daemon, which started from `base`. Throws if it cannot be served.
+  static std::shared_ptr<Vm> adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
+                                   const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
+                                   std::unique_ptr<VmCgroup> cgroup);
 
-  Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes);
+  Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes,
+     std::unique_ptr<VmCgroup> cgroup);
   Vm(const Vm&) = delete;
   Vm& operator=(const Vm&) = delete;
   ~Vm();
 
   AgentLink& agent() { return agent_; }
-  pid_t pid() const { return pid_; }
+  pid_t pid() const { return static_cast<pid_t>(record_.pid()); }
   int pidfd() const { return pidfd_.get(); }
   const std::shared_ptr<const Fd>& disk_writes() const { return disk_writes_; }
+
+  // Null if the host has no cgroups.
+  const VmCgroup* cgroup() const { return cgroup_.get(); }
+
+  // What the next daemon needs to adopt the VM. Store it before calling outlive_daemon().
+  const proto::VmRecord& record() const { return record_; }
+  void outlive_daemon();
 
   // For a request without an answer. If the VMM is gone, the VM has stopped by the time this returns.
   void tell(const proto::VmmRequest& request, std::span<const int> descriptors = {});
@@ -66,7 +79,9 @@ class Vm : public std::enable_shared_from_this<Vm> {
   PacketChannel control_;
   AgentLink agent_;
   std::shared_ptr<const Fd> disk_writes_;
-  pid_t pid_ = 0;
+  std::unique_ptr<VmCgroup> cgroup_;
+  proto::VmRecord record_;
+  std::optional<uint64_t> adoption_nonce_;  // Until the VMM has sent it back.
   Fd pidfd_;
   Fd userfaultfd_;
   std::shared_ptr<const snapshot::MemoryImage> image_;

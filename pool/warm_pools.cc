@@ -3,69 +3,66 @@
 #include <spdlog/spdlog.h>
 
 #include "base/random.h"
-#include "snapshot/format/checked_file.h"
+#include "snapshot/format/message_file.h"
 
 namespace forkd::pool {
 namespace {
 
 constexpr snapshot::FileType settings_type{"FORKDPOL", 1};
 
+constexpr auto resize_interval = std::chrono::milliseconds(500);
+constexpr auto shrink_delay = std::chrono::seconds(2);
+constexpr auto rest_after_shedding = std::chrono::seconds(5);
+
 std::string pool_name(const std::string& name_or_id) {
   return snapshot::is_snapshot_id(name_or_id) ? name_or_id : snapshot::canonical_name(name_or_id);
 }
 
-proto::PoolSettings read_settings(const std::string& path) {
-  proto::PoolSettings settings;
-  try {
-    if (!settings.ParseFromString(snapshot::read_checked_file(path, settings_type).payload)) {
-      fail(ErrorCode::damaged, path, " is malformed");
-    }
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::not_found) return settings;
-    fail(error.code(), error.what(), "; restore the file, or remove it and set the pools again");
-  }
-  return settings;
-}
-
 }  // namespace
 
-WarmPools::WarmPools(const Executor& executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
-                     Workers& workers, std::string settings_path)
-    : executor_(executor),
+WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
+                     Workers& workers, std::string settings_path, HasRoom has_room)
+    : executor_(std::move(executor)),
       launcher_(launcher),
       foreground_(foreground),
       store_(store),
       workers_(workers),
-      settings_path_(std::move(settings_path)) {
-  const proto::PoolSettings settings = read_settings(settings_path_);
+      settings_path_(std::move(settings_path)),
+      has_room_(std::move(has_room)) {
+  const auto settings =
+      snapshot::read_message_file<proto::PoolSettings>(settings_path_, settings_type, "set the pools again");
   for (const auto& setting : settings.pools()) apply(setting);
 }
 
-Task<std::optional<Launched>> WarmPools::claim(SnapshotPtr snapshot) {
-  for (;;) {
-    const auto found = std::ranges::find_if(
-        pools_, [&](const auto& entry) { return entry.second->snapshot == snapshot && !entry.second->parked.empty(); });
-    if (found == pools_.end()) co_return std::nullopt;
-    const std::shared_ptr<Pool> pool = found->second;
-    Launched claimed = std::move(pool->parked.back());
+Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot) {
+  Claim claim;
+  std::shared_ptr<Pool> pool;
+  for (const auto& [name, each] : pools_) {
+    if (each->snapshot == snapshot && (!pool || pool->parked.empty())) pool = each;
+  }
+  if (!pool) co_return claim;
+  claim.has_pool = true;
+  pool->sizer.note_arrival(Clock::now());
+
+  while (!claim.launched && pool->snapshot == snapshot && !pool->parked.empty()) {
+    Launched claimed = std::move(pool->parked.back().launched);
     pool->parked.pop_back();
     claimed.vm->on_stop(nullptr);
     claimed.tier = proto::Sandbox::CLAIM;
-
     const auto hold = foreground_.hold();
     try {
       const auto thawed = thaw(*claimed.vm);
       resume_vcpus(*claimed.vm);
       co_await thawed.get(agent_answer_limit);
-      pool->changed.notify_all();
-      co_return claimed;
+      claim.launched = std::move(claimed);
     } catch (const Error& error) {
       spdlog::warn("a parked VM of {} failed when claimed: {}", pool->setting.snapshot(), error.what());
-      pool->changed.notify_all();
       // Its fellows are likely to hang as well, and the client has waited long enough.
-      if (error.code() == ErrorCode::timeout) co_return std::nullopt;
+      if (error.code() == ErrorCode::timeout) break;
     }
   }
+  pool->changed.notify_all();
+  co_return claim;
 }
 
 Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
@@ -73,8 +70,8 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
   setting.set_snapshot(pool_name(request.snapshot()));
   setting.set_min(request.min());
   setting.set_max(request.max() == 0 ? request.min() : request.max());
-  if (setting.min() > max_size) fail(ErrorCode::invalid_argument, "a pool holds at most ", max_size, " VMs");
-  if (setting.max() != setting.min()) fail(ErrorCode::unsupported, "a pool's size is fixed: leave out its maximum");
+  if (setting.max() < setting.min()) fail(ErrorCode::invalid_argument, "a pool's maximum cannot be below its minimum");
+  if (setting.max() > max_size) fail(ErrorCode::invalid_argument, "a pool holds at most ", max_size, " VMs");
   SnapshotPtr snapshot;
   co_await workers_.run([&] { snapshot = store_.resolve(setting.snapshot()); });
   launcher_.expect(snapshot);
@@ -91,10 +88,17 @@ Task<> WarmPools::remove(std::string name) {
   const auto pass = co_await settings_writer_.enter();
   if (!pools_.contains(name)) fail(ErrorCode::not_found, "there is no pool for ", name, "; see `forkctl pool ls`");
   co_await save(name, std::nullopt);
-  const auto pool = pools_.extract(name).mapped();
-  pool->removed = true;
-  pool->parked.clear();
-  pool->changed.notify_all();
+  pools_.extract(name).mapped()->end();
+}
+
+void WarmPools::stop() {
+  for (const auto& [name, pool] : pools_) pool->end();
+}
+
+void WarmPools::Pool::end() {
+  removed = true;
+  parked.clear();
+  changed.notify_all();
 }
 
 Task<> WarmPools::save(std::string changed_name, std::optional<proto::PoolSetting> setting) {
@@ -112,9 +116,9 @@ WarmPools::Pool& WarmPools::apply(const proto::PoolSetting& setting) {
   const bool is_new = !pool;
   if (is_new) pool = std::make_shared<Pool>();
   pool->setting = setting;
-  while (pool->parked.size() > setting.min()) pool->parked.pop_front();
+  while (pool->parked.size() > pool->target()) pool->parked.pop_front();
   pool->changed.notify_all();
-  if (is_new) spawn(executor_, keep_filled(pool));
+  if (is_new) spawn(executor_, keep_sized(pool));
   return *pool;
 }
 
@@ -124,6 +128,7 @@ proto::Pool WarmPools::describe(const Pool& pool) {
   if (pool.snapshot) described.set_snapshot_id(pool.snapshot->id());
   described.set_min(pool.setting.min());
   described.set_max(pool.setting.max());
+  described.set_target(pool.target());
   described.set_parked(pool.parked.size());
   described.set_last_error(pool.last_error);
   return described;
@@ -141,6 +146,14 @@ size_t WarmPools::parked_count() const {
   return count;
 }
 
+uint64_t WarmPools::parked_bytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [name, pool] : pools_) {
+    for (const Parked& parked : pool->parked) bytes += parked.bytes;
+  }
+  return bytes;
+}
+
 void WarmPools::names_changed() {
   for (const auto& [name, pool] : pools_) {
     pool->name_is_stale = true;
@@ -148,29 +161,54 @@ void WarmPools::names_changed() {
   }
 }
 
-Task<> WarmPools::keep_filled(std::shared_ptr<Pool> pool) {
-  Backoff backoff;
+uint64_t WarmPools::shed(uint64_t bytes) {
+  uint64_t freed = 0;
+  while (freed < bytes && parked_count() > 0) {
+    Pool& pool =
+        *std::ranges::max_element(pools_, {}, [](const auto& entry) { return entry.second->parked.size(); })->second;
+    freed += pool.parked.front().bytes;
+    pool.parked.pop_front();
+    // Otherwise the memory that this frees would start a refill.
+    pool.retry_at = Clock::now() + rest_after_shedding;
+    pool.changed.notify_all();
+  }
+  return freed;
+}
+
+void WarmPools::note_failure(Pool& pool, const std::exception& error) {
+  const std::string text = printable(error.what());
+  if (pool.last_error != text) spdlog::warn("pool {}: {}", pool.setting.snapshot(), text);
+  pool.last_error = text;
+  pool.retry_at = Clock::now() + pool.backoff.next();
+}
+
+Task<> WarmPools::keep_sized(std::shared_ptr<Pool> pool) {
   while (!pool->removed) {
-    try {
-      if (pool->name_is_stale || !pool->snapshot) {
-        co_await follow_name(*pool);
-      } else if (pool->parked.size() < pool->setting.min()) {
-        co_await park_one(*pool);
-        backoff.reset();
-      } else {
-        co_await pool->changed.wait();
-      }
-      pool->last_error.clear();
+    if (pool->name_is_stale || (!pool->snapshot && pool->retry_at <= Clock::now())) {
+      co_await follow_name(*pool);
       continue;
-    } catch (const std::exception& error) {
-      if (pool->last_error != error.what()) spdlog::warn("pool {}: {}", pool->setting.snapshot(), error.what());
-      pool->last_error = printable(error.what());
     }
-    // Only a new meaning of the name is a reason to try again sooner.
-    const auto deadline = Clock::now() + backoff.next();
-    for (bool woken = true; woken && !pool->name_is_stale && !pool->removed;) {
-      woken = co_await pool->changed.wait(deadline);
-    }
+    if (pool->snapshot) resize(pool);
+    const auto now = Clock::now();
+    const bool at_rest = pool->parked.size() == pool->setting.min() && pool->snapshot;
+    const auto next_look = at_rest ? Clock::time_point::max() : now + resize_interval;
+    co_await pool->changed.wait(pool->retry_at > now ? std::min(pool->retry_at, next_look) : next_look);
+  }
+}
+
+void WarmPools::resize(const std::shared_ptr<Pool>& pool) {
+  const uint32_t target = pool->target();
+  // The target falls between any two arrivals, and a VM that went at once would be made again at the next.
+  const uint32_t most = pool->sizer.target(Clock::now() - shrink_delay, pool->setting.min(), pool->setting.max());
+  while (pool->parked.size() > most) pool->parked.pop_front();
+
+  const size_t at_once = pool->last_error.empty() ? refills_at_once() : 1;
+  while (pool->parked.size() + pool->launching < target && pool->launching < at_once &&
+         pool->retry_at <= Clock::now()) {
+    if (!has_room_(*pool->snapshot))
+      return note_failure(*pool, Error(ErrorCode::exhausted, "the host has no room to spare"));
+    ++pool->launching;
+    spawn(executor_, park_one(pool));
   }
 }
 
@@ -178,27 +216,43 @@ Task<> WarmPools::follow_name(Pool& pool) {
   pool.name_is_stale = false;
   const std::string name = pool.setting.snapshot();
   SnapshotPtr current;
-  std::exception_ptr failure;
   try {
     co_await workers_.run([&] { current = store_.resolve(name); });
-  } catch (const Error&) {
-    failure = std::current_exception();
+  } catch (const Error& error) {
+    note_failure(pool, error);
   }
-  if (current != pool.snapshot) pool.parked.clear();
+  if (current == pool.snapshot) co_return;
+  pool.parked.clear();
   pool.snapshot = std::move(current);
-  if (failure) std::rethrow_exception(failure);
+  if (!pool.snapshot) co_return;
+  pool.last_error.clear();
+  pool.backoff.reset();
+  pool.retry_at = {};
 }
 
-Task<> WarmPools::park_one(Pool& pool) {
-  co_await foreground_.give_way();
-  Launched launched = co_await launcher_.fork(pool.snapshot, random_id(), Purpose::park);
-  co_await pause_vcpus(*launched.vm);
-  if (pool.removed || pool.parked.size() >= pool.setting.min()) co_return;
-  launched.vm->on_stop([&pool] {
-    std::erase_if(pool.parked, [](const Launched& parked) { return parked.vm->stop_reason().has_value(); });
-    pool.changed.notify_all();
-  });
-  pool.parked.push_back(std::move(launched));
+Task<> WarmPools::park_one(std::shared_ptr<Pool> pool) {
+  const SnapshotPtr snapshot = pool->snapshot;
+  const auto start = Clock::now();
+  try {
+    if (snapshot) {
+      co_await foreground_.give_way();
+      Launched launched = co_await launcher_.fork(snapshot, random_id(), Purpose::park);
+      co_await pause_vcpus(*launched.vm);
+      pool->sizer.note_refill(Clock::now() - start);
+      pool->last_error.clear();
+      pool->backoff.reset();
+      launched.vm->on_stop([&owner = *pool] {
+        std::erase_if(owner.parked, [](const Parked& parked) { return parked.launched.vm->stop_reason().has_value(); });
+        owner.changed.notify_all();
+      });
+      const uint64_t bytes = measure_usage(launched.vm->pid(), -1).private_bytes;
+      if (!pool->removed && pool->snapshot == snapshot) pool->parked.emplace_back(std::move(launched), bytes);
+    }
+  } catch (const std::exception& error) {
+    if (pool->snapshot == snapshot) note_failure(*pool, error);
+  }
+  --pool->launching;
+  pool->changed.notify_all();
 }
 
 }  // namespace forkd::pool

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "pool/launcher.h"
+#include "pool/pool_sizer.h"
 #include "snapshot/store/store.h"
 
 namespace forkd::pool {
@@ -13,12 +14,19 @@ class WarmPools {
  public:
   static constexpr uint32_t max_size = 10000;
 
-  // Starts filling the pools that `settings_path` lists.
-  WarmPools(const Executor& executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
-            Workers& workers, std::string settings_path);
+  // Whether the host can spare one more parked VM of this snapshot.
+  using HasRoom = std::function<bool(const snapshot::Snapshot&)>;
 
+  // Starts filling the pools that `settings_path` lists.
+  WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store, Workers& workers,
+            std::string settings_path, HasRoom has_room);
+
+  struct Claim {
+    bool has_pool = false;
+    std::optional<Launched> launched;
+  };
   // Wakes a parked VM of exactly this snapshot, if there is one that answers.
-  Task<std::optional<Launched>> claim(SnapshotPtr snapshot);
+  Task<Claim> claim(SnapshotPtr snapshot);
 
   // The settings are durable when these return.
   Task<proto::Pool> set(proto::SetPoolRequest request);
@@ -26,14 +34,30 @@ class WarmPools {
 
   proto::PoolList list() const;
   size_t parked_count() const;
+  uint64_t parked_bytes() const;
   // Call when a name may have come to mean another snapshot.
   void names_changed();
+  // Ends parked VMs, from the fullest pools first, until they add up to `bytes`. Returns what they held.
+  uint64_t shed(uint64_t bytes);
+  // Empties all pools for good. Their settings stay.
+  void stop();
 
  private:
+  struct Parked {
+    Launched launched;
+    uint64_t bytes = 0;
+  };
   struct Pool {
+    uint32_t target() const { return sizer.target(Clock::now(), setting.min(), setting.max()); }
+    void end();
+
     proto::PoolSetting setting;
     SnapshotPtr snapshot;
-    std::deque<Launched> parked;
+    std::deque<Parked> parked;
+    size_t launching = 0;
+    PoolSizer sizer;
+    Backoff backoff;
+    Clock::time_point retry_at;
     std::string last_error;
     bool name_is_stale = true;
     bool removed = false;
@@ -41,11 +65,13 @@ class WarmPools {
   };
 
   static proto::Pool describe(const Pool& pool);
+  static void note_failure(Pool& pool, const std::exception& error);
   Pool& apply(const proto::PoolSetting& setting);
   Task<> save(std::string changed_name, std::optional<proto::PoolSetting> setting);
-  Task<> keep_filled(std::shared_ptr<Pool> pool);
+  Task<> keep_sized(std::shared_ptr<Pool> pool);
+  void resize(const std::shared_ptr<Pool>& pool);
   Task<> follow_name(Pool& pool);
-  Task<> park_one(Pool& pool);
+  Task<> park_one(std::shared_ptr<Pool> pool);
 
   Executor executor_;
   Launcher& launcher_;
@@ -53,6 +79,7 @@ class WarmPools {
   snapshot::Store& store_;
   Workers& workers_;
   std::string settings_path_;
+  HasRoom has_room_;
   Turnstile settings_writer_{1};
   std::map<std::string, std::shared_ptr<Pool>> pools_;
 };

@@ -24,11 +24,19 @@ void Zygote::start() {
     fail(ErrorCode::unsupported, program, " did not start, or belongs to another version of forkd");
   }
   if (ready.has_error()) throw from_proto(ready.error());
+  cgroups_.enter_zygote(process_->pid());
   host_ = std::move(ready);
   socket_ = std::move(ours);
 }
 
+void Zygote::stop() {
+  socket_.reset();
+  if (process_) process_->wait_for(std::chrono::seconds(2));
+  process_.reset();
+}
+
 void Zygote::spawn_shell(const proto::Shape& shape, std::span<const int> descriptors) {
+  if (!socket_) fail(ErrorCode::unavailable, "the daemon is stopping");
   proto::SpawnShell request;
   *request.mutable_shape() = shape;
   const auto send = [&] { return send_packet(socket_.get(), request.SerializeAsString(), Wait::no, descriptors); };

@@ -11,6 +11,10 @@ proto::Error to_proto(const std::exception& exception) {
   if (const auto* ours = dynamic_cast<const Error*>(&exception)) {
     error.set_code(static_cast<proto::Error::Code>(ours->code()));
   }
+  if (const auto* refusal = dynamic_cast<const Refusal*>(&exception)) {
+    error.set_resource(refusal->resource());
+    error.set_retry_after_ms(refusal->retry_after().count());
+  }
   // A reader rejects the whole message if a string is not UTF-8, and errors quote paths that need not be.
   const std::string text = exception.what();
   error.set_message(google::protobuf::internal::IsStructurallyValidUTF8(text) ? text : printable(text));

@@ -25,6 +25,9 @@ constexpr size_t max_data_bytes = 60 * kib;
 // How many bytes of Data a sender may have on one stream that no Credit has paid back.
 constexpr size_t stream_window_bytes = 256 * kib;
 
+// The user and group of a VMM whose daemon is root.
+constexpr uint32_t jail_user = 65534;
+
 constexpr uint32_t max_vcpus = 16;
 constexpr uint64_t min_memory_bytes = 128 * mib;
 constexpr uint64_t max_memory_bytes = 32 * gib;

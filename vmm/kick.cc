@@ -22,8 +22,8 @@ void block_kicks() {
   ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
 }
 
-void kick(pthread_t thread) {
-  ::pthread_kill(thread, kick_signal);
+void kick(pid_t thread) {
+  ::tgkill(::getpid(), thread, kick_signal);
 }
 
 void consume_kick() {

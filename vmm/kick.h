@@ -1,6 +1,6 @@
 #pragma once
 
-#include <pthread.h>
+#include <sys/types.h>
 
 #include <csignal>
 
@@ -13,7 +13,8 @@ constexpr int kick_signal = SIGIO;
 
 // Call before any thread starts.
 void block_kicks();
-void kick(pthread_t thread);
+// By the kernel's number. The C library has the zygote's for a shell's first thread.
+void kick(pid_t thread);
 // Call before looking at whatever a kick may announce.
 void consume_kick();
 

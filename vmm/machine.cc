@@ -1,5 +1,7 @@
 #include "vmm/machine.h"
 
+#include <unistd.h>
+
 #include <utility>
 
 #include "vmm/boot/acpi.h"
@@ -110,7 +112,7 @@ proto::MachineState Machine::save() {
 
 void Machine::report_failure(std::exception_ptr failure) {
   if (const auto first = failure_.lock(); !*first) *first = std::move(failure);
-  kick(main_thread_);
+  kick(::getpid());
 }
 
 void Machine::throw_reported_failure() {

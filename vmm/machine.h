@@ -60,7 +60,6 @@ class Machine {
   Board board_;
   Phase phase_ = Phase::empty;
   proto::ClockState paused_clock_;
-  pthread_t main_thread_ = ::pthread_self();
   Locked<std::exception_ptr> failure_;
   DiskThread disk_thread_;
   VcpuThreads other_vcpus_;

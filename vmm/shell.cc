@@ -1,5 +1,6 @@
 #include "vmm/shell.h"
 
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -88,6 +89,14 @@ class Shell {
         return;
       case proto::VmmRequest::kReleaseSaved:
         return release_saved();
+      case proto::VmmRequest::kKeep:
+        check(::prctl(PR_SET_PDEATHSIG, 0), "outlive the zygote");
+        return;
+      case proto::VmmRequest::kAdopt:
+        release_saved();
+        if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
+        reply.set_adopted(request.adopt().nonce());
+        break;
       case proto::VmmRequest::kPause:
         if (machine_.running()) machine_.pause();
         reply.mutable_done();
@@ -120,6 +129,7 @@ class Shell {
     machine_.backing().map(request, plan, descriptors.subspan(1, plan.memory_files()), userfaultfd_.get());
     attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
     machine_.restore(state);
+    std::ranges::move(descriptors.subspan(1, plan.memory_files()), std::back_inserter(memory_files_));
   }
 
   void attach_disk(std::span<Fd> index_and_layers, uint64_t bytes) {
@@ -161,6 +171,8 @@ class Shell {
   Fd disk_writes_;
   // Kept open here too: if the daemon's copy were the last and closed, the guest would read holes as zeros.
   Fd userfaultfd_;
+  // For the next daemon, which goes on filling them.
+  std::vector<Fd> memory_files_;
   Machine machine_;
   std::optional<MemoryHolder> holder_;
   std::array<char, 2 * page_bytes> request_buffer_{};

@@ -18,6 +18,8 @@ struct ShellDescriptors {
   Fd control;
   Fd agent;
   Fd disk_writes;
+  Fd daemon_control;
+  Fd daemon_agent;
 };
 
 // The life of a newly forked process: builds an empty VM, closes the jail, and serves the control socket.

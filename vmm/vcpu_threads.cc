@@ -45,7 +45,7 @@ void VcpuThreads::give(Order order) {
   const Order earlier = std::exchange(shared_.lock()->order, order);
   changed_.notify_all();
   if (earlier != Order::run) return;
-  for (auto& thread : threads_) kick(thread.native_handle());
+  for (auto& thread : threads_) ::pthread_kill(thread.native_handle(), kick_signal);
 }
 
 void VcpuThreads::resume() {

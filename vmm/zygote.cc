@@ -1,13 +1,16 @@
 #include "vmm/zygote.h"
 
 #include <fcntl.h>
+#include <linux/sched.h>
 #include <malloc.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <optional>
 
 #include "base/packet_socket.h"
@@ -21,6 +24,15 @@
 
 namespace forkd::vmm {
 namespace {
+
+constexpr size_t cgroup_descriptor = 5;
+
+// Moving a process into a cgroup afterwards would take a lock that every fork on the host waits for.
+pid_t fork_into(int cgroup) {
+  if (cgroup < 0) return check(::fork(), "start a VMM");
+  clone_args arguments{.flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = static_cast<uint64_t>(cgroup)};
+  return static_cast<pid_t>(check(::syscall(SYS_clone3, &arguments, sizeof arguments), "start a VMM in its cgroup"));
+}
 
 class Zygote {
  public:
@@ -51,9 +63,20 @@ class Zygote {
       std::array<pollfd, 2> watched{{{socket_.get(), POLLIN}, {children_.get(), POLLIN}}};
       check(retry_interrupted([&] { return ::poll(watched.data(), watched.size(), -1); }), "wait for the daemon");
       if (watched[1].revents != 0) reap();
-      Packet packet = receive_packet(socket_.get(), buffer, Wait::no, 3);
+      Packet packet = receive_packet(socket_.get(), buffer, Wait::no, max_descriptors_per_packet);
       if (packet.outcome == Transfer::closed) return;
       if (packet.outcome == Transfer::done) spawn(packet);
+    }
+  }
+
+  // Gives each VM time to read a Keep that the daemon sent in its last moment.
+  void linger() {
+    using namespace std::chrono;
+    const auto deadline = steady_clock::now() + milliseconds(500);
+    pollfd child_ended{children_.get(), POLLIN};
+    for (siginfo_t unused{}; ::waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; reap()) {
+      const auto left = ceil<milliseconds>(deadline - steady_clock::now()).count();
+      if (left <= 0 || ::poll(&child_ended, 1, static_cast<int>(left)) <= 0) return;
     }
   }
 
@@ -64,13 +87,18 @@ class Zygote {
       fail(ErrorCode::internal, "the daemon sent a malformed request");
     }
     auto& fds = packet.descriptors;
-    ShellDescriptors descriptors{std::move(fds.at(0)), std::move(fds.at(1)), std::move(fds.at(2))};
+    ShellDescriptors descriptors{std::move(fds.at(0)), std::move(fds.at(1)), std::move(fds.at(2)), std::move(fds.at(3)),
+                                 std::move(fds.at(4))};
+    const pid_t zygote = ::getpid();
     try {
-      if (check(::fork(), "start a VMM") != 0) return;
+      if (fork_into(fds.size() > cgroup_descriptor ? fds[cgroup_descriptor].get() : -1) != 0) return;
     } catch (const Error& error) {
       send_stopped(descriptors.control.get(), Error(ErrorCode::exhausted, error.what()));
       return;
     }
+    // This process has one thread, so the signal comes only when all of it ends.
+    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != zygote) ::_exit(EXIT_FAILURE);
+    fds.clear();
     // A shell must not be able to ask for more shells, nor to write to the daemon's log.
     socket_.reset();
     children_.reset();
@@ -112,8 +140,7 @@ void run_zygote(Fd socket) {
   send_packet(socket.get(), ready.SerializeAsString(), Wait::yes);
   if (!zygote) return;
   zygote->serve();
-  // The daemon has gone. A shell ends by itself then, but not one that waits for a page.
-  if (::getpgrp() == ::getpid()) ::kill(0, SIGKILL);
+  zygote->linger();
 }
 
 }  // namespace forkd::vmm

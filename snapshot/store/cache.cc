@@ -23,6 +23,16 @@ Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor)
   reader_ = open_file(cat("/proc/self/fd/", fd), O_RDONLY);
 }
 
+Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor, Fd read_only_file)
+    : snapshot_id_(snapshot.id()), janitor_(std::move(janitor)), reader_(std::move(read_only_file)) {
+  const int fd = reader_.get();
+  complete_ = (check(::fcntl(fd, F_GET_SEALS), "examine a page cache") & F_SEAL_FUTURE_WRITE) != 0;
+  check(::fchmod(fd, S_IRUSR | S_IWUSR), "reopen a page cache");
+  writer_ = open_file(cat("/proc/self/fd/", fd), O_RDWR);
+  check(::fchmod(fd, S_IRUSR), "protect a page cache");
+  measure();
+}
+
 Cache::~Cache() {
   reader_.reset();
   janitor_->post([last = writer_.release()] { ::close(last); });
@@ -60,8 +70,8 @@ void Cache::prepare(const Snapshot& snapshot) {
   std::ranges::stable_sort(extents, {}, &Extent::chunk);
   by_chunk_ = std::move(extents);
   layers_ = snapshot.layers(Space::memory);
-  states_.assign(chunks_.size(), State::absent);
-  unfilled_ = chunks_.size();
+  states_.assign(chunks_.size(), complete_ ? State::filled : State::absent);
+  unfilled_ = complete_ ? 0 : chunks_.size();
   prepared_ = true;
   if (unfilled_ == 0) finish();
 }

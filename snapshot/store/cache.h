@@ -30,6 +30,8 @@ class Cache {
   };
 
   Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor);
+  // Takes over the file of an earlier process. Unless that completed it, all is filled again, with the same bytes.
+  Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor, Fd read_only_file);
   Cache(const Cache&) = delete;
   Cache& operator=(const Cache&) = delete;
   ~Cache();

@@ -5,25 +5,46 @@
 
 namespace forkd::snapshot {
 
-CacheTable::Acquired CacheTable::acquire(const std::shared_ptr<const Snapshot>& snapshot) {
+CacheTable::Acquired CacheTable::acquire(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Fd> adopted) {
   const auto state = state_.lock();
   std::weak_ptr<MemoryImage>& known = state->images[snapshot.get()];
   if (auto image = known.lock()) return {std::move(image), false};
 
-  std::vector<std::shared_ptr<Cache>> caches{cache_of(*state, snapshot->root() ? snapshot->root() : snapshot)};
+  adopted.resize(2);
+  std::vector caches{cache_of(*state, snapshot->root() ? snapshot->root() : snapshot, std::move(adopted[0]))};
   if (std::ranges::count(snapshot->regions(), Backing::delta, &Region::backing) != 0) {
-    caches.push_back(cache_of(*state, snapshot));
+    caches.push_back(cache_of(*state, snapshot, std::move(adopted[1])));
   }
   auto image = std::make_shared<MemoryImage>(snapshot, std::move(caches), mailbox_);
   known = image;
   return {std::move(image), true};
 }
 
-std::shared_ptr<Cache> CacheTable::cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot) {
+uint64_t CacheTable::uncached_bytes(const Snapshot& snapshot) {
+  const Snapshot& root = snapshot.root() ? *snapshot.root() : snapshot;
+  bool has_root = false, has_delta = false;
+  {
+    const auto state = state_.lock();
+    has_root = state->caches.contains({root.id(), false});
+    has_delta = !snapshot.root() || state->caches.contains({snapshot.id(), true});
+  }
+  uint64_t pages = 0;
+  if (!has_root) {
+    for (const Extent& extent : root.index(Space::memory).extents) pages += extent.count;
+  }
+  if (!has_delta) {
+    for (const Region& region : snapshot.regions()) pages += region.backing == Backing::delta ? region.count : 0;
+  }
+  return pages * page_bytes;
+}
+
+std::shared_ptr<Cache> CacheTable::cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot, Fd adopted) {
   const Key key(snapshot->id(), snapshot->root() != nullptr);
   auto found = state.caches.find(key);
   if (found == state.caches.end()) {
-    found = state.caches.emplace(key, Entry{std::make_shared<Cache>(*snapshot, janitor_)}).first;
+    auto cache = adopted ? std::make_shared<Cache>(*snapshot, janitor_, std::move(adopted))
+                         : std::make_shared<Cache>(*snapshot, janitor_);
+    found = state.caches.emplace(key, Entry{std::move(cache)}).first;
   }
   Entry& entry = found->second;
   if (entry.snapshot.expired()) {
@@ -70,6 +91,7 @@ void CacheTable::measure(PageServerStatistics& statistics) {
   for (const auto& [key, entry] : state->caches) {
     entry.cache->measure();
     statistics.cache_bytes += entry.cache->bytes();
+    if (!entry.cache->used()) statistics.unused_cache_bytes += entry.cache->bytes();
   }
 }
 

@@ -24,7 +24,9 @@ class CacheTable {
   CacheTable(uint64_t budget_bytes, std::shared_ptr<Mailbox> mailbox)
       : budget_bytes_(budget_bytes), mailbox_(std::move(mailbox)) {}
 
-  Acquired acquire(const std::shared_ptr<const Snapshot>& snapshot);
+  // A cache that does not exist yet is made from the file at its place in `adopted`, or else afresh.
+  Acquired acquire(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Fd> adopted);
+  uint64_t uncached_bytes(const Snapshot& snapshot);
 
   // Drops unused caches: all whose snapshot has closed, and others until the rest fit the budget.
   void trim() { trim_to(budget_bytes_); }
@@ -47,7 +49,7 @@ class CacheTable {
     uint64_t clock = 0;
   };
 
-  std::shared_ptr<Cache> cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot);
+  std::shared_ptr<Cache> cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot, Fd adopted);
   void trim_to(std::optional<uint64_t> budget_bytes);
 
   uint64_t budget_bytes_;

@@ -16,10 +16,6 @@ std::string_view suffix_of(Catalog::Kind kind) {
   return kind == Catalog::Kind::name ? ".name" : ".pin";
 }
 
-[[noreturn]] void fail_unknown(std::string_view name) {
-  fail(ErrorCode::not_found, "there is no snapshot ", name, ": `forkctl snapshot ls` shows those that exist");
-}
-
 bool surely_lacks(const std::string& path, std::string_view contents) {
   try {
     return read_file(path) != contents;
@@ -79,17 +75,21 @@ void Catalog::introduce(const std::shared_ptr<const Record>& record) {
   state->by_id[record->manifest.id()] = record;
 }
 
+std::shared_ptr<const Record> Catalog::find_id(std::string_view id) const {
+  const auto state = state_.lock();
+  const auto found = state->by_id.find(id);
+  return found == state->by_id.end() ? nullptr : found->second.lock();
+}
+
 std::shared_ptr<const Record> Catalog::find(std::string_view name_or_id) const {
   if (is_snapshot_id(name_or_id)) {
-    const auto state = state_.lock();
-    const auto found = state->by_id.find(name_or_id);
-    auto record = found == state->by_id.end() ? nullptr : found->second.lock();
-    if (!record) fail_unknown(name_or_id);
+    auto record = find_id(name_or_id);
+    if (!record) fail_no_such_snapshot(name_or_id);
     return record;
   }
   const std::string name = canonical_name(name_or_id);
   const auto reference = get(Kind::name, name);
-  if (!reference) fail_unknown(name);
+  if (!reference) fail_no_such_snapshot(name);
   if (reference->unreadable) throw Error(*reference->unreadable);
   return reference->records.front();
 }
@@ -139,7 +139,7 @@ void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>
 std::shared_ptr<const Snapshot> Catalog::rollback(const std::string& name, const Opener& open) {
   const std::scoped_lock changing(changing_);
   auto reference = get(Kind::name, name);
-  if (!reference) fail_unknown(name);
+  if (!reference) fail_no_such_snapshot(name);
   if (reference->unreadable) throw Error(*reference->unreadable);
   if (reference->records.size() < 2) fail(ErrorCode::conflict, name, " has no earlier snapshot to go back to");
   reference->records.erase(reference->records.begin());
@@ -151,7 +151,7 @@ std::shared_ptr<const Snapshot> Catalog::rollback(const std::string& name, const
 
 void Catalog::remove_name(const std::string& name) {
   const std::scoped_lock changing(changing_);
-  if (!get(Kind::name, name)) fail_unknown(name);
+  if (!get(Kind::name, name)) fail_no_such_snapshot(name);
   erase(Kind::name, name);
 }
 

@@ -39,10 +39,13 @@ class Catalog {
   // Makes a new snapshot known by its ID, for as long as it lives.
   void introduce(const std::shared_ptr<const Record>& record);
   std::shared_ptr<const Record> find(std::string_view name_or_id) const;
+  // Null if there is none.
+  std::shared_ptr<const Record> find_id(std::string_view id) const;
   std::shared_ptr<const Snapshot> find_open(std::string_view name_or_id) const;
   // Has the snapshot's names hold it open.
   void keep_open(const std::shared_ptr<const Snapshot>& snapshot);
   References all(Kind kind) const;
+  std::optional<Reference> get(Kind kind, const std::string& key) const;
 
   // The snapshot is durable already, and `name` canonical.
   void tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot);
@@ -65,7 +68,6 @@ class Catalog {
 
   std::string path_of(Kind kind, const std::string& key) const;
   Reference load(Kind kind, const std::string& key, RecordLoader& loader) const;
-  std::optional<Reference> get(Kind kind, const std::string& key) const;
   // Their callers hold changing_.
   void put(Kind kind, const std::string& key, Reference reference);
   void erase(Kind kind, const std::string& key);

@@ -1,6 +1,7 @@
 #include "snapshot/store/data_folder.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -102,6 +103,16 @@ DataFolder::Removed DataFolder::remove_unclaimed() {
     }
   }
   return removed;
+}
+
+Fd lock_folder(const std::string& path) {
+  Fd folder = open_file(path, O_RDONLY | O_DIRECTORY);
+  const int result = ::flock(folder.get(), LOCK_EX | LOCK_NB);
+  if (result != 0 && errno == EWOULDBLOCK) {
+    fail(ErrorCode::conflict, "another forkd uses ", path, ": stop it, or choose another --state-dir");
+  }
+  check(result, "lock ", path);
+  return folder;
 }
 
 void make_folder(const std::string& path) {

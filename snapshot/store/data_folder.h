@@ -82,6 +82,8 @@ class DataFolder : public std::enable_shared_from_this<DataFolder> {
   Janitor janitor_;
 };
 
+// For as long as the descriptor is open. If another process has it, the error is ErrorCode::conflict.
+Fd lock_folder(const std::string& path);
 // Creates it, durably, if it is missing.
 void make_folder(const std::string& path);
 std::vector<std::string> files_in(const std::string& folder);

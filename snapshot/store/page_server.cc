@@ -77,15 +77,20 @@ const std::string& PageServer::io_uring_problem() const {
   return loop_->io_uring_problem();
 }
 
-std::shared_ptr<MemoryImage> PageServer::acquire(const std::shared_ptr<const Snapshot>& snapshot) {
+std::shared_ptr<MemoryImage> PageServer::acquire(const std::shared_ptr<const Snapshot>& snapshot,
+                                                 std::vector<Fd> adopted) {
   if (!snapshot->has_memory()) {
     fail(ErrorCode::invalid_argument, "snapshot ", snapshot->id(), " has only a disk, so there is nothing to fork");
   }
-  const CacheTable::Acquired acquired = caches_->acquire(snapshot);
+  const CacheTable::Acquired acquired = caches_->acquire(snapshot, std::move(adopted));
   if (acquired.is_new && !acquired.image->complete()) {
     mailbox_->post([image = acquired.image](PageLoop& loop) { loop.prefetch(*image); });
   }
   return acquired.image;
+}
+
+uint64_t PageServer::uncached_bytes(const Snapshot& snapshot) const {
+  return caches_->uncached_bytes(snapshot);
 }
 
 Watch PageServer::watch(std::shared_ptr<const MemoryImage> image, Fd userfaultfd,

@@ -90,7 +90,10 @@ class PageServer {
   const std::string& io_uring_problem() const;
 
   // Starts filling as the policy says. A snapshot without memory is ErrorCode::invalid_argument.
-  std::shared_ptr<MemoryImage> acquire(const std::shared_ptr<const Snapshot>& snapshot);
+  // `adopted` are the files() of the snapshot's image in an earlier process, which serve if it has no caches here yet.
+  std::shared_ptr<MemoryImage> acquire(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Fd> adopted = {});
+  // About how much memory acquire() would come to take.
+  uint64_t uncached_bytes(const Snapshot& snapshot) const;
 
   // `userfaultfd` is non-blocking and past UFFDIO_API. Its process maps the regions at guest_memory_host_address and
   // registers those with a file for missing and minor faults, before or after this call. It keeps its own copy of

@@ -8,6 +8,9 @@
 // Divides a guest's memory into few mappings, since each costs every fork an mmap.
 namespace forkd::snapshot {
 
+// Raise this whenever plan_regions() gives other results: a running VM's caches were filled for the old ones.
+constexpr uint32_t region_plan_version = 1;
+
 constexpr size_t max_root_regions = 32;
 constexpr size_t usual_child_regions = 64;
 // For a child whose changes are so scattered that fewer regions would copy much of the root.

@@ -25,12 +25,24 @@ bool is_name_part(std::string_view text) {
          std::ranges::all_of(text, [](char c) { return is_letter_or_digit(c) || c == '.' || c == '_' || c == '-'; });
 }
 
+void fail_no_such_snapshot(std::string_view name) {
+  fail(ErrorCode::not_found, "there is no snapshot ", name, ": `forkctl snapshot ls` shows those that exist");
+}
+
+std::string_view owner_of(std::string_view name) {
+  const size_t at = name.find('@');
+  return at == std::string_view::npos ? "" : name.substr(0, at);
+}
+
 std::optional<std::string> try_canonical_name(std::string_view name) {
+  const std::string_view prefix = name.substr(0, name.find('@') + 1);
+  if (!prefix.empty() && !is_name_part(owner_of(name))) return std::nullopt;
+  name.remove_prefix(prefix.size());
   const size_t colon = name.find(':');
   const std::string_view stem = name.substr(0, colon);
   const std::string_view tag = colon == std::string_view::npos ? "latest" : name.substr(colon + 1);
   if (!is_name_part(stem) || !is_name_part(tag) || is_snapshot_id(stem)) return std::nullopt;
-  return cat(stem, ":", tag);
+  return cat(prefix, stem, ":", tag);
 }
 
 std::string canonical_name(std::string_view name) {

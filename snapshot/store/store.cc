@@ -1,8 +1,5 @@
 #include "snapshot/store/store.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <filesystem>
 #include <set>
 
@@ -12,17 +9,6 @@
 
 namespace forkd::snapshot {
 namespace {
-
-// Each store removes the files that it does not know, so two on one folder would destroy each other's snapshots.
-Fd lock_folder(const std::string& path) {
-  Fd folder = open_file(path, O_RDONLY | O_DIRECTORY);
-  const int result = ::flock(folder.get(), LOCK_EX | LOCK_NB);
-  if (result != 0 && errno == EWOULDBLOCK) {
-    fail(ErrorCode::conflict, "another forkd uses ", path, ": stop it, or choose another --state-dir");
-  }
-  check(result, "lock ", path);
-  return folder;
-}
 
 uint64_t working_set_pages(const proto::WorkingSet& set) {
   std::vector<std::pair<uint64_t, uint64_t>> runs;
@@ -103,18 +89,20 @@ void make_durable(const Snapshot& snapshot, const DataFolder& folder) {
 
 }  // namespace
 
-Store::Store(const std::string& state_dir, size_t history) {
+Store::Store(const std::string& state_dir, size_t history, const std::vector<std::string>& in_use) {
   std::error_code failure;
   std::filesystem::create_directories(state_dir, failure);
   if (failure) fail_errno(failure.value(), cat("create ", state_dir));
   const std::string path = state_dir + "/snapshots";
   make_folder(path);
+  // Each store removes the files that it does not know, so two on one folder would destroy each other's snapshots.
   Fd lock = lock_folder(path);
 
   folder_ = std::make_shared<DataFolder>(path + "/data");
   {
     // The loader claims every file. Those that no name or pin has led to go with it.
     RecordLoader loader(*folder_);
+    for (const std::string& id : in_use) in_use_.push_back(loader.load(id));
     catalog_ = std::make_unique<Catalog>(path + "/refs", std::move(lock), loader, history);
     folder_->set_removing(true);
   }
@@ -186,6 +174,34 @@ proto::Snapshot Store::inspect(std::string_view name_or_id) const {
     if (reference.unreadable) return summarize_unreadable(name, *reference.unreadable);
   }
   return summarize(*catalog_->find(name_or_id), names);
+}
+
+bool Store::has_name(std::string_view name) const {
+  const auto canonical = try_canonical_name(name);
+  return canonical && catalog_->get(Catalog::Kind::name, *canonical);
+}
+
+uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const {
+  std::map<std::string, uint64_t> own, everyones;
+  const auto add_layers = [](const Record& record, std::map<std::string, uint64_t>& sizes) {
+    for (const Record* each : {&record, record.root.get()}) {
+      for (const Space space : both_spaces) {
+        if (each == nullptr) break;
+        for (const proto::Layer& layer : each->layers(space)) sizes[layer_name(layer.id(), space)] = layer.bytes();
+      }
+    }
+  };
+  for (const auto& [name, reference] : catalog_->all(Catalog::Kind::name)) {
+    const std::string_view its_owner = owner_of(name);
+    if (reference.unreadable || (!its_owner.empty() && its_owner != owner)) continue;
+    for (const auto& record : reference.records) add_layers(*record, its_owner.empty() ? everyones : own);
+  }
+  for (const std::string& id : snapshot_ids) {
+    if (const auto record = catalog_->find_id(id)) add_layers(*record, own);
+  }
+  uint64_t bytes = 0;
+  for (const auto& [layer, size] : own) bytes += everyones.contains(layer) ? 0 : size;
+  return bytes;
 }
 
 void Store::tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name) {

@@ -39,11 +39,15 @@ class Store {
   };
 
   // Removes what a crash left. Damaged snapshots do not make it fail; a second Store on the folder does.
-  // Each name keeps `history` of its earlier snapshots.
-  explicit Store(const std::string& state_dir, size_t history = default_history);
+  // Each name keeps `history` of its earlier snapshots. The IDs `in_use` stay, named or not, until release_in_use().
+  explicit Store(const std::string& state_dir, size_t history = default_history,
+                 const std::vector<std::string>& in_use = {});
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
   ~Store();
+
+  // Call it before a second thread uses the store.
+  void release_in_use() { in_use_.clear(); }
 
   // Takes NAME, NAME:TAG or an ID. Never null: throws not_found, invalid_argument, damaged or unsupported.
   std::shared_ptr<const Snapshot> resolve(std::string_view name_or_id);
@@ -54,6 +58,9 @@ class Store {
   // listed; those in a name's history are, without the name.
   std::vector<proto::Snapshot> list() const;
   proto::Snapshot inspect(std::string_view name_or_id) const;
+  bool has_name(std::string_view name) const;
+  // Of the layers that the owner's names and these snapshots need, and no public name does.
+  uint64_t private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const;
 
   // Makes the snapshot durable, and then points the name at it atomically.
   void tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name);
@@ -82,6 +89,7 @@ class Store {
 
   std::shared_ptr<DataFolder> folder_;
   std::unique_ptr<Catalog> catalog_;
+  std::vector<std::shared_ptr<const Record>> in_use_;
 };
 
 }  // namespace forkd::snapshot

@@ -75,7 +75,10 @@ Watcher::Watcher(std::shared_ptr<const MemoryImage> image, Fd userfaultfd, std::
       handler_(std::move(handler)),
       read_ahead_pages_(std::min(options.read_ahead_bytes, max_memory_bytes) / page_bytes),
       maps_working_set_(options.prefetch != Prefetch::on_demand),
-      working_set_(*image_->snapshot()) {}
+      working_set_(*image_->snapshot()) {
+  // A fault that an earlier server read and never answered is reported again.
+  userfault_.wake(0, image_->snapshot()->index(Space::memory).pages);
+}
 
 size_t Watcher::serve_faults(Filler& filler) {
   const std::vector<uint32_t> pages = userfault_.read_faults();

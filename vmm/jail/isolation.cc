@@ -13,11 +13,10 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "proto/wire_limits.h"
 
 namespace forkd::vmm {
 namespace {
-
-constexpr uid_t nobody = 65534;
 
 // Gives an ordinary user the right to make the other namespaces.
 void enter_user_namespace() {
@@ -25,8 +24,8 @@ void enter_user_namespace() {
   const gid_t group = ::getegid();
   check(::unshare(CLONE_NEWUSER), "create a user namespace");
   write_file("/proc/self/setgroups", "deny");
-  write_file("/proc/self/uid_map", cat(nobody, " ", user, " 1"));
-  write_file("/proc/self/gid_map", cat(nobody, " ", group, " 1"));
+  write_file("/proc/self/uid_map", cat(jail_user, " ", user, " 1"));
+  write_file("/proc/self/gid_map", cat(jail_user, " ", group, " 1"));
 }
 
 void leave_network() {
@@ -47,8 +46,8 @@ void leave_file_system() {
 void drop_privileges(bool is_root) {
   if (is_root) {
     check(::setgroups(0, nullptr), "leave root's groups");
-    check(::setresgid(nobody, nobody, nobody), "become the group nogroup");
-    check(::setresuid(nobody, nobody, nobody), "become the user nobody");
+    check(::setresgid(jail_user, jail_user, jail_user), "become the group nogroup");
+    check(::setresuid(jail_user, jail_user, jail_user), "become the user nobody");
   }
   __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
@@ -71,6 +70,8 @@ std::vector<proto::JailLayer> isolate_process() {
       layers.back().set_missing_because(error.what());
     }
   };
+  // If the kernel's OOM killer does act, it is to take a VM rather than the daemon or the host's own programs.
+  attempt("first for the OOM killer", [] { write_file("/proc/self/oom_score_adj", "1000"); });
   const bool is_root = ::geteuid() == 0;
   if (!is_root) attempt("user namespace", enter_user_namespace);
   attempt("empty network", leave_network);

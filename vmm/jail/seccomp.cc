@@ -6,6 +6,7 @@
 #include <seccomp.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -76,6 +77,9 @@ SeccompFilter::SeccompFilter() {
   // The memory holder: a plain fork, which inherits this filter and waits on a pipe.
   rules.allow_if(SYS_clone, 0, SIGCHLD);
   rules.allow({SYS_pipe2, SYS_close_range, SYS_read});
+
+  // Outliving the zygote.
+  rules.allow_if(SYS_prctl, 0, PR_SET_PDEATHSIG);
 
   // Running, saving and restoring. Nothing here creates a KVM object or changes the memory slots.
   for (const uint32_t request :

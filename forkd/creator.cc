@@ -1,0 +1,178 @@
+#include "forkd/creator.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include "base/random.h"
+#include "forkd/boot_upload.h"
+#include "forkd/disk_quota.h"
+
+namespace forkd::daemon {
+namespace {
+
+uint32_t checked_count(uint32_t count) {
+  if (count > Creator::max_count) {
+    fail(ErrorCode::invalid_argument, "one call makes at most ", Creator::max_count, " sandboxes");
+  }
+  return std::max(count, 1U);
+}
+
+// The same for a retry, whatever the order of its labels or its patience.
+std::string digest_of(proto::CreateRequest request) {
+  request.mutable_options()->clear_wait_ms();
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&sink);
+    stream.SetSerializationDeterministic(true);
+    request.SerializeToCodedStream(&stream);
+  }
+  return sha256(bytes);
+}
+
+}  // namespace
+
+Task<> Creator::admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes) {
+  const uint32_t count = order.count;
+  const pool::Holding wanted{count, count, count * vcpus, count * memory_bytes};
+  const std::chrono::milliseconds wait(order.options.wait_ms());
+  order.room = co_await host_.gate.enter(order.call, order.tenant, wanted, cache_bytes, wait);
+}
+
+Task<std::vector<SandboxPtr>> Creator::create(Call& call, Tenant& tenant, const proto::CreateRequest& request) {
+  constexpr size_t max_key_bytes = 256;
+  check_options(request.options(), host_.cgroups);
+  Order order{call, tenant, request.options(), checked_count(request.count()), request.snapshot()};
+  const std::pair<const Tenant*, std::string> key(&tenant, request.idempotency_key());
+  if (key.second.empty()) co_return co_await create_anew(order);
+
+  if (key.second.size() > max_key_bytes) {
+    fail(ErrorCode::invalid_argument, "an idempotency key has at most ", max_key_bytes, " bytes");
+  }
+  order.origin.set_key(key.second);
+  order.origin.set_request_digest(digest_of(request));
+  while (keys_in_flight_.contains(key)) co_await key_settled_.wait();
+  if (auto earlier = table_.made_with_key(tenant, key.second); !earlier.empty()) {
+    if (earlier.front()->origin.request_digest() != order.origin.request_digest()) {
+      fail(ErrorCode::conflict, "the idempotency key belongs to another request, which made sandbox ",
+           earlier.front()->id());
+    }
+    co_return earlier;
+  }
+  keys_in_flight_.insert(key);
+  const OnExit settle([this, &key] {
+    keys_in_flight_.erase(key);
+    key_settled_.notify_all();
+  });
+  co_return co_await create_anew(order);
+}
+
+Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
+  pool::SnapshotPtr snapshot = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
+  const proto::Shape shape = snapshot->description().shape();
+  co_await admit(order, shape.vcpus(), shape.memory_bytes(), host_.pages.uncached_bytes(*snapshot));
+  if (order.options.wait_ms() > 0) {
+    // The name may have moved while the request waited. Its room is for the size that it had then.
+    pool::SnapshotPtr current = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
+    const proto::Shape& now = current->description().shape();
+    if (now.vcpus() != shape.vcpus() || now.memory_bytes() != shape.memory_bytes()) {
+      std::exchange(order.room, {});
+      co_return co_await create_anew(order);
+    }
+    snapshot = std::move(current);
+  }
+  co_return co_await fork_all(order, std::move(snapshot));
+}
+
+Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, const proto::BranchRequest& request) {
+  const SandboxPtr parent = table_.find(caller, request.sandbox());
+  co_await lifecycle_.use(call, parent);
+  Order order{call, parent->tenant, parent->options, checked_count(request.count()), parent->description.snapshot()};
+  order.options.clear_remove_on_disconnect();
+  *order.options.mutable_labels() = parent->description.labels();
+  order.options.MergeFrom(request.options());
+  check_options(order.options, host_.cgroups);
+  // What the parent has changed becomes a cache that its branches share.
+  co_await admit(order, parent->description.vcpus(), parent->description.memory_bytes(),
+                 parent->description.private_memory_bytes());
+  pool::SnapshotPtr snapshot = co_await lifecycle_.capture(call, parent->tenant, parent);
+  co_return co_await fork_all(order, std::move(snapshot));
+}
+
+Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequest& request) {
+  check_options(request.options(), host_.cgroups);
+  const proto::SnapshotDescription description = describe_boot(request, host_.shells.host().cpu());
+  Order order{call, tenant, request.options()};
+  co_await admit(order, request.vcpus(), request.memory_bytes(), 0);
+  const uint64_t disk_room = co_await require_disk_room(host_, table_, tenant);
+  pool::BootFiles files = co_await receive_boot_files(call, description, disk_room, host_);
+  files.kernel_arguments = request.kernel_arguments();
+  const pool::SnapshotPtr disk = files.disk;
+  const std::function<void(const std::shared_ptr<pool::Vm>&)> stop_if_cancelled = [&call](const auto& vm) {
+    call.throw_if_ended();
+    call.on_cancel([weak = std::weak_ptr(vm)] {
+      if (const auto booting = weak.lock()) booting->stop(Error(ErrorCode::cancelled, "the call was cancelled"));
+    });
+  };
+  std::vector<pool::Launched> launched(1);
+  launched.front() = co_await host_.launcher.boot(std::move(files), stop_if_cancelled);
+  co_return enrol(order, std::move(launched), disk).front();
+}
+
+Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr snapshot) {
+  std::vector<pool::Launched> launched;
+  const std::function<Task<>(size_t)> fork = [&](size_t) { return fork_one(order, snapshot, launched); };
+  co_await run_at_once(order.count, launches_at_once(), fork);
+  co_return enrol(order, std::move(launched), snapshot);
+}
+
+Task<> Creator::fork_one(Order& order, pool::SnapshotPtr snapshot, std::vector<pool::Launched>& launched) {
+  const auto pass = co_await order.tenant.launches.enter();
+  check_still_wanted(order);
+  pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot);
+  if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
+  if (!claim.launched) claim.launched = co_await host_.launcher.fork(snapshot, random_id(), pool::Purpose::serve);
+  host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.arrival);
+  launched.push_back(std::move(*claim.launched));
+}
+
+void Creator::check_still_wanted(const Order& order) const {
+  if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  if (order.origin.key().empty() || order.options.remove_on_disconnect()) order.call.throw_if_ended();
+}
+
+std::vector<SandboxPtr> Creator::enrol(Order& order, std::vector<pool::Launched> launched,
+                                       const pool::SnapshotPtr& base) {
+  check_still_wanted(order);
+  std::vector<SandboxPtr> sandboxes;
+  try {
+    for (pool::Launched& one : launched) {
+      Sandbox& sandbox = *sandboxes.emplace_back(std::make_shared<Sandbox>(order.tenant));
+      proto::Sandbox& description = sandbox.description;
+      description.set_id(one.id);
+      description.set_tier(one.tier);
+      description.set_snapshot(order.snapshot_name);
+      if (base->has_memory()) description.set_snapshot_id(base->id());
+      description.set_vcpus(base->description().shape().vcpus());
+      description.set_memory_bytes(base->description().shape().memory_bytes());
+      description.set_disk_bytes(base->description().disk_bytes());
+      description.set_created_unix_ns(unix_time_ns());
+      description.set_expires_unix_ns(expiry_from_now(order.options));
+      sandbox.options = order.options;
+      description.mutable_labels()->swap(*sandbox.options.mutable_labels());
+      sandbox.origin = order.origin;
+      if (order.options.remove_on_disconnect()) sandbox.owner = order.call.connection_number();
+      sandbox.existence = order.room.split(one_sandbox);
+      sandbox.residence = order.room.split(sandbox.residence_holding());
+      if (order.options.cpu_millis() != 0) limit_cpu(*one.vm, order.options, description.vcpus());
+      table_.attach(sandbox, std::move(one.vm), base);
+    }
+  } catch (const Error& error) {
+    for (const SandboxPtr& sandbox : sandboxes) table_.detach(*sandbox, error);
+    throw;
+  }
+  for (const SandboxPtr& sandbox : sandboxes) table_.start(sandbox, proto::Event::CREATED);
+  return sandboxes;
+}
+
+}  // namespace forkd::daemon

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "forkd/lifecycle.h"
+
+namespace forkd::daemon {
+
+// Makes sandboxes, once there is room for them.
+//
+// If the call has ended by the time they are ready, nobody would learn their IDs, so they are dropped. With an
+// idempotency key they stay, for the retry.
+class Creator {
+ public:
+  static constexpr uint32_t max_count = 1000;
+
+  Creator(Host& host, SandboxTable& table, SnapshotService& snapshots, Lifecycle& lifecycle)
+      : host_(host), table_(table), snapshots_(snapshots), lifecycle_(lifecycle) {}
+
+  Task<std::vector<SandboxPtr>> create(Call& call, Tenant& tenant, const proto::CreateRequest& request);
+  Task<std::vector<SandboxPtr>> branch(Call& call, const Tenant& caller, const proto::BranchRequest& request);
+  Task<SandboxPtr> boot(Call& call, Tenant& tenant, const proto::BootRequest& request);
+
+  // Launches that are under way fail from now on.
+  void close() { closed_ = true; }
+
+ private:
+  // What the sandboxes of one request have in common.
+  struct Order {
+    Call& call;
+    Tenant& tenant;
+    proto::SandboxOptions options;
+    uint32_t count = 1;
+    std::string snapshot_name;
+    proto::Origin origin;
+    Ticket room;
+    Clock::time_point arrival = Clock::now();
+  };
+
+  Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
+  Task<std::vector<SandboxPtr>> create_anew(Order& order);
+  Task<std::vector<SandboxPtr>> fork_all(Order& order, pool::SnapshotPtr snapshot);
+  Task<> fork_one(Order& order, pool::SnapshotPtr snapshot, std::vector<pool::Launched>& launched);
+  void check_still_wanted(const Order& order) const;
+  std::vector<SandboxPtr> enrol(Order& order, std::vector<pool::Launched> launched, const pool::SnapshotPtr& base);
+
+  Host& host_;
+  SandboxTable& table_;
+  SnapshotService& snapshots_;
+  Lifecycle& lifecycle_;
+  std::set<std::pair<const Tenant*, std::string>> keys_in_flight_;
+  Notifier key_settled_;
+  bool closed_ = false;
+};
+
+}  // namespace forkd::daemon

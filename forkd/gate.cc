@@ -1,0 +1,83 @@
+#include "forkd/gate.h"
+
+namespace forkd::daemon {
+
+Ticket& Ticket::operator=(Ticket&& other) noexcept {
+  std::swap(gate_, other.gate_);
+  std::swap(tenant_, other.tenant_);
+  std::swap(holding_, other.holding_);
+  return *this;
+}
+
+Ticket::~Ticket() {
+  if (holding_ == pool::Holding()) return;
+  gate_->admission_.release(tenant_->name, holding_);
+  gate_->decide();
+}
+
+Ticket Ticket::split(const pool::Holding& part) {
+  holding_ -= part;
+  return {*gate_, *tenant_, part};
+}
+
+Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics)
+    : admission_(limits), metrics_(metrics) {
+  spawn(executor, decide_as_time_passes());
+}
+
+void Gate::observe(const pool::HostReading& reading) {
+  admission_.observe(reading);
+  decide();
+}
+
+Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
+                         Clock::duration wait) {
+  const uint64_t id = ++last_id_;
+  Waiter& waiter = waiters_[id];
+  admission_.submit(tenant.name, tenant.quota, {id, wanted, cache_bytes, Clock::now() + wait});
+  decide();
+  if (!waiter.decision) {
+    queued_.notify_all();
+    call.on_cancel([&waiter] { waiter.changed.notify_all(); });
+    while (!waiter.decision && !call.ended()) co_await waiter.changed.wait();
+    call.on_cancel(nullptr);
+  }
+  const auto decision = std::move(waiter.decision);
+  waiters_.erase(id);
+  if (!decision) {
+    admission_.withdraw(tenant.name, id);
+    call.throw_if_ended();
+  }
+  if (decision->refusal) refuse(*decision->refusal);
+  co_return Ticket(*this, tenant, wanted);
+}
+
+Ticket Gate::take(const Tenant& tenant, const pool::Holding& holding) {
+  admission_.take(tenant.name, holding);
+  return {*this, tenant, holding};
+}
+
+void Gate::refuse(const Refusal& refusal) {
+  metrics_.note_refusal(refusal.resource());
+  throw Refusal(refusal);
+}
+
+void Gate::decide() {
+  for (auto& decision : admission_.decide(Clock::now())) {
+    Waiter& waiter = waiters_.at(decision.id);
+    waiter.decision = std::move(decision);
+    waiter.changed.notify_all();
+  }
+}
+
+// Deadlines pass, and rates allow more, with nothing else happening.
+Task<> Gate::decide_as_time_passes() {
+  constexpr auto step = std::chrono::milliseconds(10);
+  for (;;) {
+    while (admission_.queued() == 0) co_await queued_.wait();
+    co_await sleep_for(step);
+    decide();
+  }
+}
+
+}  // namespace forkd::daemon

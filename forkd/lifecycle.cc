@@ -1,0 +1,206 @@
+#include "forkd/lifecycle.h"
+
+#include "forkd/disk_quota.h"
+#include "pool/capture.h"
+#include "pool/working_set.h"
+#include "snapshot/store/snapshot_writer.h"
+
+namespace forkd::daemon {
+namespace {
+
+bool wakes_on_use(proto::Sandbox::Cause cause) {
+  return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DAEMON;
+}
+
+}  // namespace
+
+Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
+  sandbox->last_active = Clock::now();
+  while (sandbox->pausing) co_await sandbox->turn.enter();
+  if (sandbox->state() == proto::Sandbox::PAUSED && wakes_on_use(sandbox->description.cause())) {
+    co_await resume(call, sandbox);
+  }
+  co_return sandbox->running_vm();
+}
+
+Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, SandboxPtr sandbox) {
+  co_await require_disk_room(host_, table_, payer);
+  co_await use(call, sandbox);
+  const auto pass = co_await sandbox->turn.enter();
+  call.throw_if_ended();
+  const auto vm = sandbox->running_vm();
+  const pool::Captured captured =
+      co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers);
+  sandbox->description.set_last_stall_us(captured.stall_us);
+  co_await require_disk_room(host_, table_, payer, captured.snapshot);
+  co_return captured.snapshot;
+}
+
+Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const proto::CommitRequest& request) {
+  const std::string name = SnapshotService::own_name(caller, request.name());
+  const SandboxPtr sandbox = table_.find(caller, request.sandbox());
+  co_await use(call, sandbox);
+  const proto::Command warm_up = sandbox->complete(request.warm_up());
+  pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox);
+
+  if (request.record_working_set()) {
+    // The clone that is traced runs the client's command, so it counts like any other. Its parent is there already.
+    const Ticket room = host_.gate.take(caller, sandbox->residence_holding());
+    const auto pass = co_await sandbox->turn.enter();
+    proto::SnapshotDescription description = snapshot->description();
+    *description.mutable_working_set() =
+        co_await pool::record_working_set(host_.launcher, host_.workers, snapshot, warm_up);
+    co_await host_.workers.run(
+        [&] { snapshot = snapshot::SnapshotWriter::repack(host_.store, snapshot, description); });
+  }
+  call.throw_if_ended();
+  proto::Snapshot published = co_await snapshots_.publish(caller, snapshot, name);
+  // A golden snapshot is made to be forked. Any other may be a mere checkpoint.
+  if (request.record_working_set()) host_.launcher.expect(snapshot);
+  co_return published;
+}
+
+Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request) {
+  const auto pass = co_await sandbox->turn.enter();
+  const bool paused = sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed;
+  if (!paused) sandbox->running_vm();
+
+  proto::SandboxRecord record = sandbox->record();
+  proto::SandboxOptions& options = *record.mutable_options();
+  options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
+  for (const auto& [key, value] : request.labels()) (*options.mutable_labels())[key] = value;
+  if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
+  if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
+  if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
+  check_options(options, host_.cgroups);
+  options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
+  if (request.has_ttl_ms()) record.mutable_sandbox()->set_expires_unix_ns(expiry_from_now(options));
+
+  if (paused) {
+    const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
+    co_await pin(*sandbox, snapshot, record);
+  } else {
+    table_.write_down(*sandbox, record);
+    if (request.has_cpu_millis()) limit_cpu(*sandbox->vm, options, sandbox->description.vcpus());
+  }
+  sandbox->options = options;
+  *sandbox->description.mutable_labels() = record.sandbox().labels();
+  sandbox->description.set_expires_unix_ns(record.sandbox().expires_unix_ns());
+  table_.announce(proto::Event::UPDATED, sandbox);
+}
+
+Task<> Lifecycle::pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record) {
+  const std::string id = sandbox.id();
+  co_await host_.workers.run([&] { host_.store.pin(id, snapshot, record.SerializeAsString()); });
+}
+
+Task<pool::SnapshotPtr> Lifecycle::open_paused(const Sandbox& sandbox) {
+  if (const std::string& problem = sandbox.description.end_reason(); !problem.empty()) {
+    fail(ErrorCode::damaged, "sandbox ", sandbox.id(), " can only be removed: ", problem);
+  }
+  pool::SnapshotPtr snapshot;
+  const std::string id = sandbox.paused_snapshot_id;
+  co_await host_.workers.run([&] { snapshot = host_.store.resolve(id); });
+  co_return snapshot;
+}
+
+Task<> Lifecycle::pause(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
+  const auto pass = co_await sandbox->turn.enter();
+  if (sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed) co_return;
+  sandbox->pausing = true;
+  const OnExit done([&sandbox] { sandbox->pausing = false; });
+  co_await put_on_disk(sandbox, cause);
+}
+
+Task<> Lifecycle::put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
+  // What the daemon does for its own sake is not held against the tenant's quota.
+  const bool charged = !wakes_on_use(cause);
+  if (charged) co_await require_disk_room(host_, table_, sandbox->tenant);
+  const auto vm = sandbox->running_vm();
+  const pool::SnapshotPtr base = sandbox->base;
+  std::string console = co_await vm->console();
+  const pool::Captured captured =
+      co_await pool::capture(vm, base, pool::AfterCapture::stay_paused, host_.store, host_.workers);
+  sandbox->running_vm();
+
+  // All of the sandbox is in the snapshot now, so it no longer ends if its VM does.
+  vm->on_stop(nullptr);
+  try {
+    if (charged) co_await require_disk_room(host_, table_, sandbox->tenant, captured.snapshot);
+    proto::SandboxRecord record = sandbox->record();
+    record.mutable_sandbox()->set_cause(cause);
+    co_await pin(*sandbox, captured.snapshot, std::move(record));
+  } catch (const std::exception&) {
+    pool::abandon_capture(*vm);
+    if (sandbox->vm) table_.watch(sandbox);
+    throw;
+  }
+  sandbox->last_console = std::move(console);
+  table_.mark_paused(sandbox, captured.snapshot->id(), cause);
+}
+
+Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
+  const auto still_paused = [&] {
+    if (sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed) return true;
+    sandbox->running_vm();
+    return false;
+  };
+  // Only one call waits for room, and it does so without the turn, which a removal needs.
+  const auto first = co_await sandbox->resumers.enter();
+  uint64_t cache_bytes = 0;
+  {
+    const auto pass = co_await sandbox->turn.enter();
+    if (!still_paused()) co_return;
+    const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
+    cache_bytes = host_.pages.uncached_bytes(*snapshot);
+  }
+  const std::chrono::milliseconds wait(sandbox->options.wait_ms());
+  Ticket room = co_await host_.gate.enter(call, sandbox->tenant, sandbox->residence_holding(), cache_bytes, wait);
+  const auto pass = co_await sandbox->turn.enter();
+  if (!still_paused()) co_return;
+
+  const std::string id = sandbox->id();
+  pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
+  pool::Launched launched = co_await host_.launcher.fork(snapshot, id, pool::Purpose::resume);
+  try {
+    still_paused();
+    if (sandbox->options.cpu_millis() != 0) limit_cpu(*launched.vm, sandbox->options, sandbox->description.vcpus());
+    if (sandbox->options.on_timeout() == proto::ON_TIMEOUT_PAUSE) {
+      sandbox->description.set_expires_unix_ns(expiry_from_now(sandbox->options));
+    }
+    sandbox->description.set_tier(launched.tier);
+    // The journal has the sandbox before the pin goes, so that a crash at any point leaves one of them.
+    table_.attach(*sandbox, std::move(launched.vm), std::move(snapshot));
+    co_await host_.workers.run([&] { host_.store.unpin(id); });
+    still_paused();
+  } catch (const Error& error) {
+    table_.detach(*sandbox, error);
+    throw;
+  }
+  sandbox->residence = std::move(room);
+  table_.start(sandbox, proto::Event::RESUMED);
+}
+
+Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
+  sandbox->removed = true;
+  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) {
+    // At once, so that whoever has the turn and waits for the guest gives it up.
+    const std::string id = sandbox->id();
+    table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
+    const auto pass = co_await sandbox->turn.enter();
+    co_await host_.workers.run([&] { host_.store.unpin(id); });
+  }
+  table_.end(sandbox, cause, reason);
+}
+
+Task<> Lifecycle::pause_or_remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
+  try {
+    co_await pause(sandbox, cause);
+    co_return;
+  } catch (const std::exception& error) {
+    reason += cat(", and it could not be paused: ", printable(error.what()));
+  }
+  if (!sandbox->removed) co_await remove(sandbox, cause, reason);
+}
+
+}  // namespace forkd::daemon

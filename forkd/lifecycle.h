@@ -1,0 +1,40 @@
+#pragma once
+
+#include "forkd/sandbox_table.h"
+#include "forkd/snapshot_service.h"
+
+namespace forkd::daemon {
+
+// What happens to a sandbox once it exists.
+class Lifecycle {
+ public:
+  Lifecycle(Host& host, SandboxTable& table, SnapshotService& snapshots)
+      : host_(host), table_(table), snapshots_(snapshots) {}
+
+  // For each call that needs the guest. Resumes a sandbox that the daemon paused of its own accord.
+  Task<std::shared_ptr<pool::Vm>> use(Call& call, SandboxPtr sandbox);
+
+  // A snapshot without a name, charged to `payer`. The sandbox carries on.
+  Task<pool::SnapshotPtr> capture(Call& call, const Tenant& payer, SandboxPtr sandbox);
+  Task<proto::Snapshot> commit(Call& call, const Tenant& caller, const proto::CommitRequest& request);
+  Task<> update(SandboxPtr sandbox, const proto::UpdateRequest& request);
+
+  // Each does nothing if the sandbox is in that state already.
+  Task<> pause(SandboxPtr sandbox, proto::Sandbox::Cause cause);
+  Task<> resume(Call& call, SandboxPtr sandbox);
+
+  Task<> remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
+  // For the daemon's own ends, which have no client to tell of a failure: logs it, and removes the sandbox instead.
+  Task<> pause_or_remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
+
+ private:
+  Task<> put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause);
+  Task<> pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record);
+  Task<pool::SnapshotPtr> open_paused(const Sandbox& sandbox);
+
+  Host& host_;
+  SandboxTable& table_;
+  SnapshotService& snapshots_;
+};
+
+}  // namespace forkd::daemon

@@ -1,0 +1,202 @@
+#include "forkd/monitor.h"
+
+#include <poll.h>
+#include <spdlog/spdlog.h>
+#include <sys/statvfs.h>
+
+#include <thread>
+
+#include "base/file.h"
+#include "base/proc_fields.h"
+#include "forkd/disk_quota.h"
+
+namespace forkd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Keeps the measuring of many sandboxes to a few hundredths of a CPU.
+constexpr auto measuring_pause_per_sandbox = 1ms;
+// A guest that takes less of a CPU than one part in this many does nothing but keep time.
+constexpr int idle_cpu_divisor = 20;
+constexpr auto idle_cpu_slack = 50ms;
+
+// Zero on a kernel without pressure stall information.
+double memory_pressure_percent() {
+  try {
+    const std::string text = read_file("/proc/pressure/memory");
+    return std::stod(text.substr(text.find('=') + 1));
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+template <typename Size>
+SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, Size size) {
+  const auto found =
+      std::ranges::max_element(sandboxes, {}, [&](const SandboxPtr& each) { return (each->description.*size)(); });
+  return found == sandboxes.end() ? nullptr : *found;
+}
+
+}  // namespace
+
+Monitor::Monitor(Host& host, SandboxTable& table, Lifecycle& lifecycle)
+    : host_(host), table_(table), lifecycle_(lifecycle) {
+  read_host();
+  spawn(host.executor, watch_host());
+  spawn(host.executor, tidy_up());
+}
+
+void Monitor::read_host() {
+  const std::string meminfo = read_file("/proc/meminfo");
+  struct statvfs disk{};
+  check(::statvfs(host_.settings.state_dir.c_str(), &disk), "examine ", host_.settings.state_dir);
+  const snapshot::PageServerStatistics pages = host_.pages.statistics();
+  const uint64_t parked_bytes = host_.pools.parked_bytes();
+  uint64_t private_bytes = parked_bytes;
+  for (const auto& [id, sandbox] : table_.living()) private_bytes += sandbox->description.private_memory_bytes();
+  host_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
+                      .memory_bytes = proc_field(meminfo, "MemTotal") * kib,
+                      .available_memory_bytes = proc_field(meminfo, "MemAvailable") * kib,
+                      .private_bytes = private_bytes,
+                      .cache_bytes = pages.cache_bytes,
+                      .reclaimable_bytes = parked_bytes + pages.unused_cache_bytes,
+                      .disk_bytes = disk.f_blocks * disk.f_frsize,
+                      .available_disk_bytes = disk.f_bavail * disk.f_frsize,
+                      .memory_pressure_percent = memory_pressure_percent()});
+}
+
+Task<> Monitor::measure_sandboxes() {
+  struct Subject {
+    SandboxPtr sandbox;
+    pid_t pid;
+    std::shared_ptr<const Fd> disk_writes;
+    pool::Usage usage;
+  };
+  std::vector<Subject> subjects;
+  for (const auto& [id, sandbox] : table_.living()) {
+    if (sandbox->vm && !sandbox->vm->stop_reason())
+      subjects.push_back({sandbox, sandbox->vm->pid(), sandbox->vm->disk_writes()});
+  }
+  if (subjects.empty()) co_return;
+  co_await own_worker_.run([&] {
+    for (Subject& each : subjects)
+      each.usage = pool::measure_usage(each.pid, std::exchange(each.disk_writes, nullptr)->get());
+  });
+  const auto now = Clock::now();
+  for (const Subject& each : subjects) {
+    Sandbox& sandbox = *each.sandbox;
+    if (!sandbox.vm || sandbox.vm->pid() != each.pid) continue;
+    // A leaky bucket, since CPU time comes in ticks that are too coarse to judge one short interval by.
+    const auto allowance = std::chrono::ceil<std::chrono::milliseconds>(now - last_measured_) / idle_cpu_divisor;
+    sandbox.cpu_accounted = std::min(each.usage.cpu, sandbox.cpu_accounted + allowance);
+    if (each.usage.cpu - sandbox.cpu_accounted > idle_cpu_slack || sandbox.vm->agent().has_open_streams()) {
+      sandbox.last_active = now;
+      sandbox.cpu_accounted = each.usage.cpu;
+    }
+    sandbox.note_usage(each.usage);
+  }
+  last_measured_ = now;
+}
+
+pool::Shortage Monitor::shortage() const {
+  const pool::Admission& admission = host_.gate.admission();
+  return admission.capacity().shortage(admission.held().memory_bytes);
+}
+
+Task<> Monitor::watch_host() {
+  const pool::Admission& admission = host_.gate.admission();
+  for (;;) {
+    co_await sleep_for(admission.capacity().time_to_next_look());
+    try {
+      read_host();
+      if (shortage() >= pool::Shortage::pause_idle || admission.capacity().disk_is_critical() ||
+          Clock::now() - last_measured_ > admission.held().running * measuring_pause_per_sandbox) {
+        co_await measure_sandboxes();
+        read_host();
+      }
+      if (shortage() != pool::Shortage::none) co_await relieve_memory();
+      if (!admission.capacity().disk_is_critical()) continue;
+      // Ending a sandbox that has written little would not help, and the disk may be full of something else.
+      const SandboxPtr writer = largest(table_.running(), &proto::Sandbox::written_disk_bytes);
+      if (writer && writer->description.written_disk_bytes() > admission.capacity().disk_reserve_bytes() / 2) {
+        co_await kill(writer, proto::Sandbox::DISK, "the host ran out of disk, and this sandbox had written the most");
+      }
+    } catch (const std::exception& error) {
+      spdlog::warn("cannot watch over the host: {}", error.what());
+    }
+  }
+}
+
+Task<> Monitor::relieve_memory() {
+  const pool::Capacity& capacity = host_.gate.admission().capacity();
+  if (capacity.reading.reclaimable_bytes > 0) {
+    co_await drop_spares();
+    // Parked VMs take a moment to go, so what else is needed shows at the next look.
+    if (capacity.reading.reclaimable_bytes > 0 || shortage() != pool::Shortage::kill) co_return;
+  }
+  if (shortage() >= pool::Shortage::pause_idle && !pausing_) {
+    std::vector<SandboxPtr> idle = table_.running();
+    std::erase_if(idle,
+                  [&](const SandboxPtr& each) { return Clock::now() - each->last_active < host_.settings.idle_after; });
+    if (const SandboxPtr sleeper = largest(idle, &proto::Sandbox::private_memory_bytes)) {
+      pausing_ = true;
+      spawn(host_.executor, pause_idle(sleeper));
+    }
+  }
+  while (shortage() == pool::Shortage::kill) {
+    const SandboxPtr hog = largest(table_.running(), &proto::Sandbox::private_memory_bytes);
+    if (!hog) break;
+    co_await kill(hog, proto::Sandbox::MEMORY, "the host ran out of memory, and this sandbox held the most");
+  }
+}
+
+Task<> Monitor::drop_spares() {
+  const pool::Admission& admission = host_.gate.admission();
+  if (host_.pages.statistics().unused_cache_bytes > 0) {
+    co_await own_worker_.run([&] { host_.pages.drop_unused(); });
+    read_host();
+  }
+  const int64_t spare = admission.capacity().spare_bytes(admission.held().memory_bytes);
+  const uint64_t wanted = admission.capacity().under_pressure() ? UINT64_MAX : std::max<int64_t>(-spare, 0);
+  if (const uint64_t freed = host_.pools.shed(wanted); freed > 0) {
+    spdlog::warn("memory is short: dropped {} of parked VMs", format_size(freed));
+  }
+}
+
+Task<> Monitor::pause_idle(SandboxPtr sandbox) {
+  try {
+    co_await lifecycle_.pause(sandbox, proto::Sandbox::MEMORY);
+    spdlog::warn("memory is short: paused the idle sandbox {}", sandbox->id());
+  } catch (const std::exception& error) {
+    spdlog::warn("memory is short, and sandbox {} cannot be paused: {}", sandbox->id(), error.what());
+    // Another gets the next try.
+    sandbox->last_active = Clock::now();
+  }
+  pausing_ = false;
+}
+
+// Returns once what the sandbox held is free, so that one shortage does not cost two sandboxes.
+Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
+  constexpr int patience_ms = 2000;
+  const Fd pidfd = duplicate(sandbox->vm->pidfd());
+  std::shared_ptr<const Fd> disk_writes = sandbox->vm->disk_writes();
+  // Not awaited, since a sandbox that is pausing has to wait for its worker.
+  spawn(host_.executor, lifecycle_.remove(sandbox, cause, std::move(reason)));
+  co_await own_worker_.run([&] {
+    pollfd ended{.fd = pidfd.get(), .events = POLLIN};
+    ::poll(&ended, 1, patience_ms);
+    disk_writes.reset();
+  });
+  read_host();
+}
+
+Task<> Monitor::tidy_up() {
+  for (;;) {
+    co_await sleep_for(1s);
+    if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
+    for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
+  }
+}
+
+}  // namespace forkd::daemon

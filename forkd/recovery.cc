@@ -1,0 +1,92 @@
+#include "forkd/recovery.h"
+
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+
+#include "base/child.h"
+
+namespace forkd::daemon {
+namespace {
+
+SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
+  auto sandbox = std::make_shared<Sandbox>(host.tenants.named(record.sandbox().tenant()));
+  sandbox->description = record.sandbox();
+  sandbox->description.set_state(proto::Sandbox::RUNNING);
+  sandbox->options = record.options();
+  sandbox->origin = record.origin();
+  sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
+  return sandbox;
+}
+
+// A record that cannot be read still gives a sandbox, which an administrator can see and remove.
+proto::SandboxRecord record_in(const snapshot::Store::Pin& pin) {
+  proto::SandboxRecord record;
+  std::string problem = pin.problem;
+  if (problem.empty() && !record.ParseFromString(pin.record)) problem = "its record is malformed";
+  if (problem.empty() && record.version() > sandbox_record_version) problem = "a newer version of forkd paused it";
+  if (!problem.empty()) {
+    spdlog::warn("sandbox {} cannot be resumed: {}", pin.key, problem);
+    record.Clear();
+    record.mutable_sandbox()->set_tenant(std::string(admin_tenant));
+    record.mutable_sandbox()->set_end_reason(printable(problem));
+  }
+  record.mutable_sandbox()->set_id(pin.key);
+  return record;
+}
+
+void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table) {
+  if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
+  const Fd pidfd = pool::find_process(entry.vm());
+  if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
+  try {
+    const SandboxPtr sandbox = sandbox_from(entry.record(), host);
+    sandbox->base = host.store.resolve(entry.base_snapshot_id());
+    sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
+                                  host.pages, host.cgroups.adopt(entry.vm().cgroup()));
+    // The old daemon's calls are gone, and it may have left the guest frozen.
+    pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);
+    sandbox->residence = host.gate.take(sandbox->tenant, sandbox->residence_holding());
+    table.start(sandbox, proto::Event::ADOPTED);
+  } catch (const std::exception& error) {
+    signal_process(pidfd.get(), SIGKILL);
+    fail(ErrorCode::unavailable, "a new daemon could not adopt it: ", printable(error.what()));
+  }
+}
+
+}  // namespace
+
+void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
+  std::map<std::string, snapshot::Store::Pin> pins;
+  for (auto& pin : host.store.pins()) pins[pin.key] = pin;
+
+  // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
+  size_t adopted = 0;
+  for (const proto::JournalEntry& entry : host.journal.entries()) {
+    try {
+      adopt(entry, host, table);
+      ++adopted;
+      if (pins.erase(entry.id()) > 0) host.store.unpin(entry.id());
+    } catch (const Error& error) {
+      if (table.living().contains(entry.id())) {
+        spdlog::warn("{}", error.what());
+      } else if (!pins.contains(entry.id())) {
+        table.end(sandbox_from(entry.record(), host), proto::Sandbox::DAEMON, error.what());
+      }
+    }
+  }
+  host.store.release_in_use();
+  for (const auto& [id, pin] : pins) {
+    const proto::SandboxRecord record = record_in(pin);
+    table.mark_paused(sandbox_from(record, host), pin.snapshot_id, record.sandbox().cause());
+  }
+  if (!table.living().empty()) spdlog::info("adopted {} running sandboxes, and found {} paused", adopted, pins.size());
+
+  for (const auto& [id, sandbox] : table.living()) {
+    if (!sandbox->options.remove_on_disconnect()) continue;
+    spawn(host.executor,
+          lifecycle.remove(sandbox, proto::Sandbox::DISCONNECT, "its client's connection ended with the daemon"));
+  }
+}
+
+}  // namespace forkd::daemon

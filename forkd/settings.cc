@@ -1,0 +1,180 @@
+#include "forkd/settings.h"
+
+#include <charconv>
+#include <functional>
+
+#include "base/install_paths.h"
+#include "snapshot/store/snapshot_name.h"
+
+namespace forkd::daemon {
+namespace {
+
+using Text = const std::string&;
+using Setters = std::map<std::string, std::function<void(Text)>>;
+
+template <typename Number>
+Number number_from(Text text, Number least, Number most) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
+    const auto shown = [](double bound) {
+      std::array<char, 32> digits{};
+      return std::string(digits.data(),
+                         std::to_chars(digits.begin(), digits.end(), bound, std::chars_format::fixed).ptr);
+    };
+    fail(ErrorCode::invalid_argument, "'", printable(text), "' is not a ", std::integral<Number> ? "whole " : "",
+         "number from ", shown(least), " to ", shown(most));
+  }
+  return value;
+}
+
+template <typename Value>
+Value choice_from(Text text, const std::vector<std::pair<std::string, Value>>& choices) {
+  std::string names;
+  for (const auto& [name, value] : choices) {
+    if (name == text) return value;
+    names += cat(names.empty() ? "" : ", ", name);
+  }
+  fail(ErrorCode::invalid_argument, "'", printable(text), "' is not one of ", names);
+}
+
+std::string word_from(Text text, const std::vector<std::string>& words) {
+  std::vector<std::pair<std::string, std::string>> choices;
+  for (const std::string& word : words) choices.emplace_back(word, word);
+  return choice_from(text, choices);
+}
+
+bool flag_from(Text text) {
+  return choice_from<bool>(text, {{"true", true}, {"false", false}});
+}
+
+std::string filled(Text text) {
+  if (text.empty()) fail(ErrorCode::invalid_argument, "it is empty");
+  return text;
+}
+
+uint64_t size_from(Text text, uint64_t least = 0) {
+  constexpr uint64_t most = gib * gib;
+  const uint64_t bytes = parse_size(text);
+  if (bytes < least || bytes > most) {
+    fail(ErrorCode::invalid_argument, "it must be at least ", format_size(least), " and at most ", format_size(most));
+  }
+  return bytes;
+}
+
+constexpr uint32_t largest_count = 1'000'000;
+
+Setters general_setters(Settings& to) {
+  using snapshot::Prefetch;
+  constexpr size_t max_shells = 1024;
+  return {
+      {"state_dir", [&](Text text) { to.state_dir = filled(text); }},
+      {"socket", [&](Text text) { to.socket_path = filled(text); }},
+      {"socket_group", [&](Text text) { to.socket_group = text; }},
+      {"host", [&](Text text) { to.host = word_from(text, {"auto", "kvm", "emulated"}); }},
+      {"log_level", [&](Text text) { to.log_level = word_from(text, {"debug", "info", "warning", "error"}); }},
+      {"metrics", [&](Text text) { to.metrics_address = text; }},
+      {"on_stop",
+       [&](Text text) {
+         to.on_stop =
+             choice_from<OnStop>(text, {{"pause", OnStop::pause}, {"keep", OnStop::keep}, {"remove", OnStop::remove}});
+       }},
+      {"shells", [&](Text text) { to.shells_per_shape = number_from<size_t>(text, 0, max_shells); }},
+      {"cache_budget", [&](Text text) { to.pages.cache_budget_bytes = size_from(text); }},
+      {"prefetch",
+       [&](Text text) {
+         to.pages.prefetch = choice_from<Prefetch>(
+             text,
+             {{"working-set", Prefetch::working_set}, {"eager", Prefetch::eager}, {"on-demand", Prefetch::on_demand}});
+       }},
+      {"io_uring", [&](Text text) { to.pages.use_io_uring = flag_from(text); }},
+      {"emulated_memory", [&](Text text) { to.emulated_memory_bytes = size_from(text); }},
+  };
+}
+
+Setters limit_setters(Settings& to) {
+  constexpr double least_ratio = 0.01, all_percent = 100;
+  pool::HostLimits& limits = to.limits;
+  return {
+      {"memory", [&](Text text) { limits.memory_bytes = size_from(text, mib); }},
+      {"host_reserve", [&](Text text) { limits.host_reserve_bytes = size_from(text); }},
+      {"disk_reserve", [&](Text text) { limits.disk_reserve_bytes = size_from(text); }},
+      {"growth_reserve", [&](Text text) { limits.growth_reserve = number_from<double>(text, 0, 1); }},
+      {"memory_overcommit",
+       [&](Text text) { limits.memory_overcommit = number_from<double>(text, least_ratio, largest_count); }},
+      {"vcpu_overcommit",
+       [&](Text text) { limits.vcpu_overcommit = number_from<double>(text, least_ratio, largest_count); }},
+      {"memory_pressure",
+       [&](Text text) { limits.memory_pressure_percent = number_from<double>(text, 0, all_percent); }},
+      {"sandboxes", [&](Text text) { limits.sandboxes = number_from<uint32_t>(text, 1, largest_count); }},
+      {"queue", [&](Text text) { limits.queue = number_from<uint32_t>(text, 0, largest_count); }},
+      {"idle_after", [&](Text text) { to.idle_after = parse_duration(text); }},
+  };
+}
+
+Setters jail_setters(pool::CgroupOptions& to) {
+  constexpr uint32_t least_operations = 10;
+  return {
+      {"cgroup", [&](Text text) { to.parent = filled(text); }},
+      {"disk_bytes_per_second", [&](Text text) { to.disk_bytes_per_second = size_from(text, mib); }},
+      {"disk_operations_per_second",
+       [&](Text text) { to.disk_operations_per_second = number_from<uint32_t>(text, least_operations, INT32_MAX); }},
+  };
+}
+
+Setters quota_setters(pool::Quota& to) {
+  constexpr double least_rate = 0.001;
+  return {
+      {"sandboxes", [&](Text text) { to.sandboxes = number_from<uint32_t>(text, 0, largest_count); }},
+      {"memory", [&](Text text) { to.memory_bytes = size_from(text); }},
+      {"disk", [&](Text text) { to.disk_bytes = size_from(text); }},
+      {"creations_per_second",
+       [&](Text text) { to.creations_per_second = number_from<double>(text, least_rate, largest_count); }},
+  };
+}
+
+Setters tenant_setters(Settings& settings, Text name) {
+  check_tenant_name(name);
+  TenantSettings& to = settings.tenants[name];
+  Setters setters = quota_setters(to.quota);
+  setters["admin"] = [&](Text text) { to.admin = flag_from(text); };
+  setters["uid"] = [&](Text text) {
+    const auto uid = number_from<uid_t>(text, 0, UINT32_MAX - 1);
+    for (const auto& [other, tenant] : settings.tenants) {
+      if (tenant.uid == uid) fail(ErrorCode::invalid_argument, "tenant ", other, " has that uid already");
+    }
+    to.uid = uid;
+  };
+  return setters;
+}
+
+Setters setters_of_table(Settings& settings, const std::vector<std::string>& table) {
+  using Path = std::vector<std::string>;
+  if (table.empty()) return general_setters(settings);
+  if (table == Path{"limits"}) return limit_setters(settings);
+  if (table == Path{"jail"}) return jail_setters(settings.cgroups);
+  if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
+  if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
+  fail(ErrorCode::invalid_argument, "there is no such table; there are limits, jail, default_quota and tenants.NAME");
+}
+
+}  // namespace
+
+void check_tenant_name(const std::string& name) {
+  if (!snapshot::is_name_part(name)) {
+    fail(ErrorCode::invalid_argument,
+         "a tenant's name has up to 64 letters, digits, '.', '_' and '-', and starts with a letter or digit");
+  }
+}
+
+Settings::Settings() : state_dir(default_state_dir()), socket_path(default_socket_path()) {}
+
+void Settings::set(const std::vector<std::string>& key, const std::string& value) {
+  const Setters setters = setters_of_table(*this, {key.begin(), key.end() - 1});
+  if (const auto setter = setters.find(key.back()); setter != setters.end()) return setter->second(value);
+  std::string known;
+  for (const auto& [name, setter] : setters) known += cat(known.empty() ? "" : ", ", name);
+  fail(ErrorCode::invalid_argument, "there is no such key; here there are ", known);
+}
+
+}  // namespace forkd::daemon

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "forkd/host.h"
+
+namespace forkd::daemon {
+
+bool can_see_name(const Tenant& caller, std::string_view name);
+
+// Snapshots as a tenant sees them. An administrator's names are everyone's. Any other tenant's are stored as
+// TENANT@NAME, and hide the public name that is spelled the same.
+class SnapshotService {
+ public:
+  explicit SnapshotService(Host& host) : host_(host) {}
+
+  Task<pool::SnapshotPtr> resolve(const Tenant& caller, std::string name);
+  proto::SnapshotList list(const Tenant& caller) const;
+  proto::Snapshot inspect(const Tenant& caller, const std::string& name) const;
+  Task<> verify(const Tenant& caller, std::string name);
+
+  // The name as publish() would store it. Throws if the caller cannot have it.
+  static std::string own_name(const Tenant& caller, const std::string& name);
+  // Durably points the name at the snapshot, and lets the pools follow.
+  Task<proto::Snapshot> publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name);
+  Task<> remove(const Tenant& caller, std::string name);
+
+ private:
+  std::string stored_name(const Tenant& caller, const std::string& name_or_id) const;
+  proto::Snapshot as_seen_by(const Tenant& caller, proto::Snapshot snapshot) const;
+
+  Host& host_;
+  Turnstile verifiers_{1};  // Each takes a worker for long.
+};
+
+}  // namespace forkd::daemon

@@ -1,0 +1,126 @@
+#include "forkd/tenants.h"
+
+#include <openssl/sha.h>
+#include <unistd.h>
+
+#include "base/random.h"
+#include "pool/foreground.h"
+#include "snapshot/format/message_file.h"
+
+namespace forkd::daemon {
+namespace {
+
+constexpr snapshot::FileType keys_type{"FORKDKEY", 1};
+
+pool::Quota on_top_of(pool::Quota own, const pool::Quota& defaults) {
+  if (!own.sandboxes) own.sandboxes = defaults.sandboxes;
+  if (!own.memory_bytes) own.memory_bytes = defaults.memory_bytes;
+  if (!own.disk_bytes) own.disk_bytes = defaults.disk_bytes;
+  if (!own.creations_per_second) own.creations_per_second = defaults.creations_per_second;
+  return own;
+}
+
+}  // namespace
+
+std::string sha256(std::string_view bytes) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  ::SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
+           reinterpret_cast<unsigned char*>(digest.data()));
+  return digest;
+}
+
+size_t launches_at_once() {
+  constexpr size_t per_refill = 16;
+  return per_refill * pool::refills_at_once();
+}
+
+void Tenant::require_admin(std::string_view action) const {
+  if (!admin) fail(ErrorCode::permission_denied, "only an administrator can ", action, ", and you are tenant ", name);
+}
+
+Tenants::Tenants(const Settings& settings, Workers& workers)
+    : settings_(settings), workers_(workers), keys_path_(settings.state_dir + "/keys") {
+  for (const auto& [name, tenant] : settings.tenants) {
+    if (tenant.uid) names_by_uid_[*tenant.uid] = name;
+  }
+  // Both can read the state folder anyway.
+  names_by_uid_[0] = names_by_uid_[::geteuid()] = admin_tenant;
+  const auto stored = snapshot::read_message_file<proto::StoredKeys>(keys_path_, keys_type, "create the keys again");
+  for (const auto& key : stored.keys()) keys_[key.sha256()] = key.key();
+}
+
+Tenant& Tenants::identify(const Peer& peer) {
+  if (peer.key_digest) {
+    const auto key = keys_.find(*peer.key_digest);
+    if (key == keys_.end()) fail(ErrorCode::permission_denied, "the API key is wrong, or has been removed");
+    return named(key->second.tenant());
+  }
+  const auto known = names_by_uid_.find(peer.uid);
+  return named(known == names_by_uid_.end() ? cat("uid-", peer.uid) : known->second);
+}
+
+Tenant& Tenants::named(const std::string& name) {
+  if (const auto known = tenants_.find(name); known != tenants_.end()) return known->second;
+  const auto configured = settings_.tenants.find(name);
+  const TenantSettings own = configured == settings_.tenants.end() ? TenantSettings() : configured->second;
+  const bool admin = own.admin || name == admin_tenant;
+  Tenant tenant{name, admin, admin ? own.quota : on_top_of(own.quota, settings_.default_quota),
+                Turnstile(launches_at_once())};
+  return tenants_.emplace(name, std::move(tenant)).first->second;
+}
+
+std::vector<const Tenant*> Tenants::with_disk_quota() const {
+  std::vector<const Tenant*> found;
+  for (const auto& [name, tenant] : tenants_) {
+    if (tenant.quota.disk_bytes) found.push_back(&tenant);
+  }
+  return found;
+}
+
+Task<proto::Key> Tenants::create_key(std::string tenant) {
+  constexpr size_t secret_bytes = 32;
+  check_tenant_name(tenant);
+  // A secret this long cannot be guessed, so a plain hash is enough to store.
+  const std::string secret = "forkd_" + to_hex(random_bytes(secret_bytes));
+  proto::Key key;
+  key.set_id(random_id());
+  key.set_tenant(tenant);
+  key.set_created_unix_ns(unix_time_ns());
+
+  const auto pass = co_await keys_writer_.enter();
+  Keys keys = keys_;
+  keys[sha256(secret)] = key;
+  co_await replace_keys(std::move(keys));
+  key.set_secret(secret);
+  co_return key;
+}
+
+Task<> Tenants::remove_key(std::string id) {
+  const auto pass = co_await keys_writer_.enter();
+  Keys keys = keys_;
+  if (std::erase_if(keys, [&](const auto& entry) { return entry.second.id() == id; }) == 0) {
+    fail(ErrorCode::not_found, "there is no key with that ID; see `forkctl key ls`");
+  }
+  co_await replace_keys(std::move(keys));
+}
+
+Task<> Tenants::replace_keys(Keys keys) {
+  proto::StoredKeys stored;
+  for (const auto& [digest, key] : keys) {
+    proto::StoredKey& entry = *stored.add_keys();
+    entry.set_sha256(digest);
+    *entry.mutable_key() = key;
+  }
+  co_await workers_.run([&] { snapshot::write_checked_file(keys_path_, keys_type, stored.SerializeAsString()); });
+  keys_ = std::move(keys);
+}
+
+proto::KeyList Tenants::list_keys() const {
+  proto::KeyList list;
+  for (const auto& [digest, key] : keys_) *list.add_keys() = key;
+  std::sort(list.mutable_keys()->begin(), list.mutable_keys()->end(),
+            [](const auto& left, const auto& right) { return left.created_unix_ns() < right.created_unix_ns(); });
+  return list;
+}
+
+}  // namespace forkd::daemon

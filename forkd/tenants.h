@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "forkd/call.h"
+#include "forkd/settings.h"
+#include "pool/async.h"
+#include "proto/sandbox.pb.h"
+
+namespace forkd::daemon {
+
+// Of root and of the daemon's own user.
+constexpr std::string_view admin_tenant = "admin";
+
+// For one tenant.
+size_t launches_at_once();
+
+struct Tenant {
+  bool can_see(const Tenant& owner) const { return admin || this == &owner; }
+  // Throws unless this is an administrator.
+  void require_admin(std::string_view action) const;
+
+  std::string name;
+  bool admin = false;
+  pool::Quota quota;
+  // Keeps one tenant's burst from filling the line for shells.
+  Turnstile launches;
+};
+
+std::string sha256(std::string_view bytes);
+
+// The tenants, which live as long as the daemon, and their API keys.
+class Tenants {
+ public:
+  Tenants(const Settings& settings, Workers& workers);
+
+  // Throws if the peer's key is unknown, or has been removed since.
+  Tenant& identify(const Peer& peer);
+  Tenant& named(const std::string& name);
+  std::vector<const Tenant*> with_disk_quota() const;
+
+  // Changes are durable when these return.
+  Task<proto::Key> create_key(std::string tenant);
+  Task<> remove_key(std::string id);
+  proto::KeyList list_keys() const;
+
+ private:
+  using Keys = std::map<std::string, proto::Key>;  // By the digest of the secret.
+
+  Task<> replace_keys(Keys keys);
+
+  const Settings& settings_;
+  Workers& workers_;
+  std::string keys_path_;
+  std::map<std::string, Tenant> tenants_;
+  std::map<uid_t, std::string> names_by_uid_;
+  Keys keys_;
+  Turnstile keys_writer_{1};
+};
+
+}  // namespace forkd::daemon

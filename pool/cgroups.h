@@ -1,0 +1,78 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <set>
+#include <string>
+
+#include "base/fd.h"
+#include "base/locked.h"
+#include "base/units.h"
+#include "proto/machine.pb.h"
+
+namespace forkd::pool {
+
+struct CgroupOptions {
+  // A folder of cgroup v2 that the daemon may make groups in, or "auto", or "none".
+  std::string parent = "auto";
+  // Of each VM, on the disk of the state folder, for reading and for writing.
+  uint64_t disk_bytes_per_second = 512 * mib;
+  uint64_t disk_operations_per_second = 20'000;
+};
+
+class Cgroups;
+
+// One VM's cgroup. It is removed once this object and the VM's processes have gone.
+class VmCgroup {
+ public:
+  VmCgroup(Cgroups& owner, std::string name);
+  VmCgroup(const VmCgroup&) = delete;
+  VmCgroup& operator=(const VmCgroup&) = delete;
+  ~VmCgroup();
+
+  const std::string& name() const { return name_; }
+  Fd open() const;
+  void limit_cpu(uint32_t millis) const;
+
+ private:
+  Cgroups& owner_;
+  std::string name_;
+};
+
+// The daemon's part of the cgroup v2 tree: a group for the zygote, and one for each VM. Safe on any thread.
+class Cgroups {
+ public:
+  // Never fails for want of cgroups: see problem().
+  Cgroups(const CgroupOptions& options, const std::string& state_dir);
+
+  // Empty if VMs get cgroups, and if these cap the disk.
+  const std::string& problem() const { return problem_; }
+  const std::string& disk_problem() const { return disk_problem_; }
+
+  void enter_zygote(pid_t pid) const;
+  // Null if there are no cgroups. Its limits follow from the shape.
+  std::unique_ptr<VmCgroup> create(const proto::Shape& shape);
+  std::unique_ptr<VmCgroup> adopt(const std::string& name);
+
+  // Removes the groups that nobody owns and that have emptied, an earlier daemon's included.
+  void sweep();
+  // For a daemon that stops. What still holds a process stays.
+  void remove_empty_groups();
+
+ private:
+  friend class VmCgroup;
+
+  void set_up(const CgroupOptions& options, const std::string& state_dir);
+
+  std::string folder_;
+  std::string problem_;
+  std::string disk_problem_;
+  std::string disk_limit_;
+  Locked<std::set<std::string>> unowned_;
+};
+
+// A guest's vCPUs, and some more for its disk.
+uint32_t default_cpu_millis(uint32_t vcpus);
+
+}  // namespace forkd::pool

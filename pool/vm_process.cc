@@ -1,0 +1,101 @@
+#include "pool/vm_process.h"
+
+#include <poll.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <sstream>
+
+#include "base/child.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/proc_fields.h"
+#include "base/units.h"
+
+namespace forkd::pool {
+namespace {
+
+std::string read_if_alive(pid_t pid, std::string_view file) {
+  try {
+    return read_file(cat("/proc/", pid, "/", file));
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+// Numbered as in proc_pid_stat(5), from 4 on. The name, which is field 2, may hold spaces.
+uint64_t stat_field(const std::string& stat, int number) {
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < number; ++field) fields >> skipped;
+  uint64_t value = 0;
+  fields >> value;
+  return value;
+}
+
+}  // namespace
+
+Usage measure_usage(pid_t pid, int disk_writes) {
+  constexpr int user_ticks = 14, system_ticks = 15;
+  constexpr uint64_t stat_block_bytes = 512;
+  const std::string status = read_if_alive(pid, "status"), stat = read_if_alive(pid, "stat");
+  const uint64_t ticks = stat_field(stat, user_ticks) + stat_field(stat, system_ticks);
+  struct stat file{};
+  ::fstat(disk_writes, &file);
+  return {.private_bytes = (proc_field(status, "RssAnon") + proc_field(status, "VmSwap")) * kib,
+          .disk_bytes = file.st_blocks * stat_block_bytes,
+          .cpu = std::chrono::milliseconds(ticks * std::milli::den / ::sysconf(_SC_CLK_TCK))};
+}
+
+proto::FileIdentity identity_of(int fd) {
+  struct stat status{};
+  check(::fstat(fd, &status), "examine a descriptor");
+  proto::FileIdentity identity;
+  identity.set_device(status.st_dev);
+  identity.set_inode(status.st_ino);
+  return identity;
+}
+
+bool same_file(const proto::FileIdentity& left, const proto::FileIdentity& right) {
+  return left.device() == right.device() && left.inode() == right.inode();
+}
+
+uint64_t start_ticks_of(pid_t pid) {
+  constexpr int start_time = 22;
+  return stat_field(read_if_alive(pid, "stat"), start_time);
+}
+
+Fd find_process(const proto::VmRecord& record) {
+  const auto pid = static_cast<pid_t>(record.pid());
+  Fd pidfd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  if (!pidfd && (errno == ESRCH || errno == EINVAL || errno == ENOENT)) return {};
+  check(pidfd.get(), "open process ", pid);
+  // In this order: if the process still runs afterwards, the start time was its own.
+  const bool same_start = start_ticks_of(pid) == record.start_ticks();
+  pollfd ended{.fd = pidfd.get(), .events = POLLIN};
+  return same_start && ::poll(&ended, 1, 0) == 0 ? std::move(pidfd) : Fd();
+}
+
+VmDescriptors fetch_descriptors(const proto::VmRecord& record, int pidfd) {
+  std::vector<Fd> copies;
+  for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", record.pid(), "/fd"))) {
+    Fd copy(static_cast<int>(::syscall(SYS_pidfd_getfd, pidfd, std::stoi(entry.path().filename()), 0)));
+    if (!copy && errno == EBADF) continue;
+    check(copy.get(), "fetch its VMM's descriptors, which takes the right to trace it");
+    copies.push_back(std::move(copy));
+  }
+  const auto take = [&](const proto::FileIdentity& wanted) {
+    for (Fd& copy : copies) {
+      if (copy && same_file(identity_of(copy.get()), wanted)) return std::move(copy);
+    }
+    fail(ErrorCode::guest_failed, "its VMM has closed a descriptor that it was to keep");
+  };
+  VmDescriptors found{take(record.control()), take(record.agent()), take(record.disk_writes())};
+  if (record.has_userfaultfd()) found.userfaultfd = take(record.userfaultfd());
+  for (const auto& file : record.memory_files()) found.memory_files.push_back(take(file));
+  return found;
+}
+
+}  // namespace forkd::pool

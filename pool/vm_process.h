@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <vector>
+
+#include "base/fd.h"
+#include "proto/vmm.pb.h"
+
+// A VMM's process, as the kernel describes it. Nothing here rests on what the VMM says.
+namespace forkd::pool {
+
+struct Usage {
+  uint64_t private_bytes = 0;  // The guest's own pages, and the VMM's.
+  uint64_t disk_bytes = 0;
+  std::chrono::milliseconds cpu{0};
+};
+
+// What cannot be read, because the process has ended, is zero.
+Usage measure_usage(pid_t pid, int disk_writes);
+
+proto::FileIdentity identity_of(int fd);
+bool same_file(const proto::FileIdentity& left, const proto::FileIdentity& right);
+// Zero if there is no such process.
+uint64_t start_ticks_of(pid_t pid);
+
+// A pidfd of the recorded process. Empty if that has ended, even if another has its ID now.
+Fd find_process(const proto::VmRecord& record);
+
+struct VmDescriptors {
+  Fd control;
+  Fd agent;
+  Fd disk_writes;
+  Fd userfaultfd;
+  std::vector<Fd> memory_files;
+};
+
+// Copies the recorded descriptors out of the process. Throws if it no longer has one.
+VmDescriptors fetch_descriptors(const proto::VmRecord& record, int pidfd);
+
+}  // namespace forkd::pool
