@@ -1,16 +1,24 @@
 add_library(forkd_cpio STATIC cpio.cc)
 target_link_libraries(forkd_cpio PUBLIC forkd_base)
 
-foreach(library libarchive ext2fs com_err)
+foreach(library libarchive ext2fs com_err libcrypto)
   pkg_check_modules(found_${library} REQUIRED ${library})
 endforeach()
 
 add_library(forkd_image STATIC
   archive_reader.cc
   debian.cc
+  digest.cc
   disk_chunks.cc
   ext4_format.cc
   ext4_image.cc
+  image_files.cc
   initramfs.cc
+  layer.cc
+  manifest.cc
+  registry.cc
+  source.cc
   tree_writer.cc)
-target_link_libraries(forkd_image PUBLIC forkd_cpio forkd_proto PRIVATE forkd_snapshot_format archive ext2fs com_err xxhash)
+target_link_libraries(forkd_image
+  PUBLIC forkd_cpio forkd_proto
+  PRIVATE forkd_snapshot_format archive ext2fs com_err xxhash crypto Boost::json)

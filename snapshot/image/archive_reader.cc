@@ -2,17 +2,15 @@
 
 #include <archive.h>
 #include <archive_entry.h>
-#include <fcntl.h>
 #include <sys/stat.h>
 
-#include <filesystem>
+#include <exception>
 #include <map>
 #include <memory>
 #include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/units.h"
 
 namespace forkd::image {
 namespace {
@@ -27,31 +25,47 @@ class Reader {
   Reader(archive* created, std::string name) : archive_(created, archive_read_free), name_(std::move(name)) {
     if (!archive_) fail_errno(ENOMEM, cat("read ", name_));
   }
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
 
   archive* get() const { return archive_.get(); }
 
   // A warning comes with each name that is not ASCII, whose bytes are then passed on as they are.
   void require(int result) const {
+    if (stream_failure_) std::rethrow_exception(stream_failure_);
     if (result == ARCHIVE_OK || result == ARCHIVE_WARN) return;
     const std::string cause = text_or_empty(archive_error_string(get()));
     fail(ErrorCode::invalid_argument, "cannot read ", name_, ": ", cause.empty() ? "it is damaged" : cause);
   }
 
   // The filters are named one by one because some of the others would start outside programs.
-  void open_stream(int fd) const {
+  void allow_compression() const {
     require(archive_read_support_filter_gzip(get()));
     require(archive_read_support_filter_bzip2(get()));
     require(archive_read_support_filter_xz(get()));
     require(archive_read_support_filter_zstd(get()));
-    require(archive_read_open_fd(get(), fd, 256 * kib));
+  }
+
+  void open(ByteStream stream) {
+    stream_ = std::move(stream);
+    require(archive_read_open2(get(), this, nullptr, on_read, stream_.skip ? on_skip : nullptr, nullptr));
+  }
+
+  void visit_tar_entries(const EntryVisitor& visit) const {
+    while (archive_entry* header = next_header()) {
+      Entry entry = entry_of(header);
+      if (archive_filter_code(get(), 0) == ARCHIVE_FILTER_NONE && !entry.has_holes) {
+        entry.archive_offset = static_cast<uint64_t>(archive_filter_bytes(get(), 0));
+      }
+      visit(entry);
+    }
   }
 
   archive_entry* next_header() const {
     archive_entry* header = nullptr;
     const int result = archive_read_next_header(get(), &header);
-    if (result == ARCHIVE_EOF) return nullptr;
-    require(result);
-    return header;
+    require(result == ARCHIVE_EOF ? ARCHIVE_OK : result);
+    return result == ARCHIVE_EOF ? nullptr : header;
   }
 
   std::optional<Piece> next_piece() const {
@@ -59,8 +73,8 @@ class Reader {
     size_t size = 0;
     la_int64_t offset = 0;
     const int result = archive_read_data_block(get(), &data, &size, &offset);
+    require(result == ARCHIVE_EOF ? ARCHIVE_OK : result);
     if (result == ARCHIVE_EOF) return std::nullopt;
-    require(result);
     return Piece{static_cast<uint64_t>(offset), {static_cast<const char*>(data), size}};
   }
 
@@ -77,6 +91,7 @@ class Reader {
         .device_minor = static_cast<uint32_t>(archive_entry_rdevminor(header)),
         .size = static_cast<uint64_t>(archive_entry_size(header)),
         .contents = [this] { return next_piece(); },
+        .has_holes = archive_entry_sparse_count(header) > 0,
     };
     const char* name = nullptr;
     const void* value = nullptr;
@@ -89,26 +104,70 @@ class Reader {
   }
 
  private:
+  // An exception must not unwind through libarchive. It is kept for require().
+  template <typename Call>
+  la_int64_t guarded(Call call) {
+    try {
+      return static_cast<la_int64_t>(call());
+    } catch (...) {
+      stream_failure_ = std::current_exception();
+      return ARCHIVE_FATAL;
+    }
+  }
+
+  static la_ssize_t on_read(archive*, void* context, const void** data) {
+    auto& self = *static_cast<Reader*>(context);
+    return self.guarded([&] {
+      const std::string_view bytes = self.stream_.next();
+      *data = bytes.data();
+      return bytes.size();
+    });
+  }
+
+  static la_int64_t on_skip(archive*, void* context, la_int64_t bytes) {
+    auto& self = *static_cast<Reader*>(context);
+    return self.guarded([&] { return self.stream_.skip(static_cast<uint64_t>(bytes)); });
+  }
+
   // Cutting a large number short could hand the file to root.
   uint32_t owner_id(la_int64_t id) const {
     if (!std::in_range<uint32_t>(id)) fail(ErrorCode::invalid_argument, name_, " has the impossible owner ", id);
     return static_cast<uint32_t>(id);
   }
 
+  ByteStream stream_;
+  std::exception_ptr stream_failure_;
   std::unique_ptr<archive, int (*)(archive*)> archive_;
   std::string name_;
 };
 
 }  // namespace
 
-void read_tarball(int fd, const std::string& name, const EntryVisitor& visit) {
-  const Reader reader(archive_read_new(), cat(name, " as a tar archive"));
+void read_tarball(const ByteStream& stream, const std::string& name, const EntryVisitor& visit) {
+  Reader reader(archive_read_new(), cat(name, " as a tar archive"));
   reader.require(archive_read_support_format_tar(reader.get()));
-  reader.open_stream(fd);
-  while (archive_entry* header = reader.next_header()) {
-    Entry entry = reader.entry_of(header);
-    visit(entry);
-  }
+  reader.allow_compression();
+  reader.open(stream);
+  reader.visit_tar_entries(visit);
+}
+
+void read_plain_tarball(const ByteStream& stream, const std::string& name, const EntryVisitor& visit) {
+  Reader reader(archive_read_new(), cat(name, " as a tar archive"));
+  reader.require(archive_read_support_format_tar(reader.get()));
+  reader.require(archive_read_support_format_empty(reader.get()));
+  reader.open(stream);
+  reader.visit_tar_entries(visit);
+}
+
+ByteStream decompressed(ByteStream stream, const std::string& name) {
+  const auto reader = std::make_shared<Reader>(archive_read_new(), name);
+  reader->require(archive_read_support_format_raw(reader->get()));
+  reader->require(archive_read_support_format_empty(reader->get()));
+  reader->allow_compression();
+  reader->open(std::move(stream));
+  const bool empty = reader->next_header() == nullptr;
+  return {
+      .next = [reader, empty] { return empty ? std::string_view() : reader->next_piece().value_or(Piece{}).bytes; }};
 }
 
 void read_folder(const std::string& path, const EntryVisitor& visit) {
@@ -135,23 +194,12 @@ void read_folder(const std::string& path, const EntryVisitor& visit) {
   }
 }
 
-void read_tree(const std::string& path, const EntryVisitor& visit) {
-  const Fd source = open_file(path, O_RDONLY);
-  if (std::filesystem::is_directory(path)) {
-    read_folder(path, visit);
-  } else {
-    read_tarball(source.get(), path, visit);
-  }
-}
-
 std::string read_decompressed(const std::string& path) {
-  const Fd file = open_file(path, O_RDONLY);
-  const Reader reader(archive_read_new(), path);
-  reader.require(archive_read_support_format_raw(reader.get()));
-  reader.open_stream(file.get());
+  const std::string packed = read_file(path);
+  const ByteStream stream =
+      decompressed({.next = [rest = std::string_view(packed)]() mutable { return std::exchange(rest, {}); }}, path);
   std::string contents;
-  if (reader.next_header() == nullptr) return contents;
-  while (const auto piece = reader.next_piece()) contents += piece->bytes;
+  for (std::string_view bytes = stream.next(); !bytes.empty(); bytes = stream.next()) contents += bytes;
   return contents;
 }
 

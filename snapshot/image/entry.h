@@ -36,6 +36,8 @@ struct Entry {
   uint32_t device_minor = 0;
   uint64_t size = 0;
   PieceSource contents;
+  bool has_holes = false;
+  std::optional<uint64_t> archive_offset;  // Where the contents lie, if an archive has them whole and uncompressed.
 };
 
 }  // namespace forkd::image

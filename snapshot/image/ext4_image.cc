@@ -6,13 +6,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <limits>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
+#include "snapshot/image/scratch_folder.h"
 
 // The layouts are in the kernel's Documentation/filesystems/ext4.
 namespace forkd::image {
@@ -20,12 +20,6 @@ namespace {
 
 // An extent numbers a file's blocks in 32 bits.
 constexpr uint64_t max_file_bytes = std::numeric_limits<uint32_t>::max() * page_bytes;
-
-// Not /tmp, which is often memory.
-std::string scratch_folder() {
-  const char* folder = std::getenv("TMPDIR");
-  return folder != nullptr && *folder != '\0' ? folder : "/var/tmp";
-}
 
 ext2_inode_large make_inode(const Attributes& attributes) {
   ext2_inode_large inode{};
@@ -155,6 +149,10 @@ Ext4Image::Inode Ext4Image::add(const Entry& entry) {
   switch (name_type(mode)) {
     case EXT2_FT_REG_FILE:
       if (entry.size > max_file_bytes) fail(ErrorCode::invalid_argument, "it is larger than ext4 allows");
+      // Otherwise a huge file would fill the whole disk before it was refused.
+      if (!entry.has_holes && entry.size / page_bytes > ext2fs_free_blocks_count(fs_->super)) {
+        check_ext4(EXT2_ET_BLOCK_ALLOC_FAIL, "write a file");
+      }
       give_contents(inode, entry.size);
       break;
     case EXT2_FT_SYMLINK:

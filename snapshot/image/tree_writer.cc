@@ -33,6 +33,7 @@ void push_components(std::vector<std::string_view>& stack, std::string_view path
 struct TreeWriter::Node {
   Ext4Image::Inode inode = 0;
   uint32_t type = 0;
+  uint32_t layer = 0;  // The last that added this name, or anything below it.
   std::string symlink;
   std::unique_ptr<Folder> folder;
 };
@@ -57,7 +58,8 @@ struct TreeWriter::Place {
   }
 };
 
-TreeWriter::TreeWriter(uint64_t disk_bytes) : image_(disk_bytes), root_(std::make_unique<Folder>()) {}
+TreeWriter::TreeWriter(uint64_t disk_bytes)
+    : disk_bytes_(disk_bytes), image_(disk_bytes), root_(std::make_unique<Folder>()) {}
 
 TreeWriter::~TreeWriter() = default;
 
@@ -72,6 +74,29 @@ void TreeWriter::add(const Entry& entry) {
 void TreeWriter::remove(std::string_view path) {
   const Place where = locate(path, Missing::give_up);
   if (where.folder != nullptr) erase(*where.folder, where.name);
+}
+
+void TreeWriter::make_folders(std::string_view path) {
+  try {
+    locate_folder(path, Missing::make);
+  } catch (const Error& error) {
+    fail(error.code(), "cannot make the folder ", printable(path), " in the image: ", error.what());
+  }
+}
+
+void TreeWriter::hide_lower(std::string_view path) {
+  const Place where = locate(path, Missing::give_up);
+  const Node* node = where.node();
+  if (node == nullptr) return;
+  if (node->layer != layer_) {
+    erase(*where.folder, where.name);
+  } else if (node->folder) {
+    erase_lower(*node->folder);
+  }
+}
+
+void TreeWriter::hide_lower_contents(std::string_view folder) {
+  if (Folder* found = locate_folder(folder, Missing::give_up)) erase_lower(*found);
 }
 
 Fd TreeWriter::finish() && {
@@ -100,8 +125,9 @@ TreeWriter::Place TreeWriter::locate(std::string_view path, Missing missing) {
       if (missing == Missing::give_up) return {};
       found = folder->children.emplace(name, make_folder(*folder)).first;
     }
-    const Node& node = found->second;
+    Node& node = found->second;
     if (node.folder) {
+      if (missing == Missing::make) node.layer = layer_;
       folder = node.folder.get();
     } else if (node.type == S_IFLNK) {
       if (++symlinks > max_symlinks_in_path) fail(ErrorCode::invalid_argument, "its symbolic links form a loop");
@@ -116,6 +142,11 @@ TreeWriter::Place TreeWriter::locate(std::string_view path, Missing missing) {
   return {folder, ""};
 }
 
+// With a name after it, the path's last component is followed or made like any other.
+TreeWriter::Folder* TreeWriter::locate_folder(std::string_view path, Missing missing) {
+  return locate(cat(path, "/name"), missing).folder;
+}
+
 void TreeWriter::place(const Entry& entry) {
   const Place where = locate(entry.path, Missing::make);
   const bool is_folder = entry.hard_link.empty() && S_ISDIR(entry.attributes.mode);
@@ -124,8 +155,9 @@ void TreeWriter::place(const Entry& entry) {
     where.folder->attributes = entry.attributes;
     return;
   }
-  if (const Node* old = where.node(); is_folder && old != nullptr && old->folder) {
+  if (Node* old = where.node(); is_folder && old != nullptr && old->folder) {
     old->folder->attributes = entry.attributes;
+    old->layer = layer_;
     return;
   }
 
@@ -139,6 +171,7 @@ void TreeWriter::place(const Entry& entry) {
   } else if (entry.hard_link.empty()) {
     node = {.inode = image_.add(entry), .type = entry.attributes.mode & S_IFMT, .symlink = entry.symlink};
   }
+  node.layer = layer_;
   where.folder->children.emplace(where.name, std::move(node));
 }
 
@@ -165,6 +198,19 @@ void TreeWriter::erase(Folder& folder, std::string_view name) {
   if (found == folder.children.end()) return;
   release(found->second);
   folder.children.erase(found);
+}
+
+void TreeWriter::erase_lower(Folder& folder) {
+  for (auto child = folder.children.begin(); child != folder.children.end();) {
+    const Node& node = child->second;
+    if (node.layer != layer_) {
+      release(node);
+      child = folder.children.erase(child);
+      continue;
+    }
+    if (node.folder) erase_lower(*node.folder);
+    ++child;
+  }
 }
 
 void TreeWriter::release(const Node& node) {

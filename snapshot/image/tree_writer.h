@@ -26,7 +26,16 @@ class TreeWriter {
   void add(const Entry& entry);
   // Removes a name and all below it, if it exists. A symbolic link at the end of the path is not followed.
   void remove(std::string_view path);
+  // As `mkdir -p`: what exists keeps its attributes.
+  void make_folders(std::string_view path);
 
+  // All that has been added so far becomes "lower". Only that can be hidden, because a container image's whiteout
+  // spares the files of its own layer, whether they come before or after it.
+  void begin_layer() { ++layer_; }
+  void hide_lower(std::string_view path);
+  void hide_lower_contents(std::string_view folder);
+
+  uint64_t disk_bytes() const { return disk_bytes_; }
   Fd finish() &&;
 
  private:
@@ -36,13 +45,17 @@ class TreeWriter {
   enum class Missing : uint8_t { make, give_up };
 
   Place locate(std::string_view path, Missing missing);
+  Folder* locate_folder(std::string_view path, Missing missing);
   void place(const Entry& entry);
   Node make_folder(Folder& parent);
   Node make_hard_link(std::string_view target);
   void erase(Folder& folder, std::string_view name);
+  void erase_lower(Folder& folder);
   void release(const Node& node);
   void write(const Folder& folder);
 
+  uint64_t disk_bytes_;
+  uint32_t layer_ = 0;
   Ext4Image image_;
   std::unique_ptr<Folder> root_;
 };

@@ -7,10 +7,10 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "base/units.h"
-#include "snapshot/image/archive_reader.h"
 #include "snapshot/image/disk_chunks.h"
 #include "snapshot/image/tree_writer.h"
 #include "tests/image/disk_inspector.h"
+#include "tests/image/made_up_image.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::image {
@@ -18,6 +18,7 @@ namespace {
 
 using Catch::Contains;
 using test::DiskInspector;
+using test::imported_disk;
 using test::shell_output;
 
 Entry file_entry(const std::string& path, const std::string& text) {
@@ -41,12 +42,6 @@ Entry folder_entry(const std::string& path, uint32_t permissions = 0755) {
 DiskInspector disk_of(const std::vector<Entry>& entries, uint64_t bytes = 32 * mib) {
   TreeWriter tree(bytes);
   for (const Entry& entry : entries) tree.add(entry);
-  return DiskInspector(std::move(tree).finish());
-}
-
-DiskInspector import_tree(const std::string& source) {
-  TreeWriter tree(32 * mib);
-  read_tree(source, [&](const Entry& entry) { tree.add(entry); });
   return DiskInspector(std::move(tree).finish());
 }
 
@@ -183,16 +178,17 @@ TEST_CASE("a folder and each kind of tarball of it give the same tree") {
                              "tar -S --format=pax -cJf source -C root .", "tar -S --zstd -cf source -C root .");
   shell_output(cat("cd ", work.path(), R"(/root
       ln usr/lib/data twin; ln -s usr/lib lib; printf accent >'café x'; chmod 750 usr; touch -d @1000000000 usr twin
-      truncate -s 5G sparse; printf end >>sparse; truncate -s 6G sparse; cd ..; )",
+      truncate -s 5G sparse; printf end >>sparse; truncate -s 6G sparse hollow; cd ..; )",
                    pack));
 
-  const DiskInspector disk = import_tree(work / "source");
+  const DiskInspector disk = imported_disk(work / "source");
   CHECK((disk.contents("lib/data") == data));
   CHECK(disk.stat("twin") == disk.stat("usr/lib/data"));
   CHECK_THAT(disk.stat("twin"), Contains("Links: 2") && Contains("mtime: 0x3b9aca00"));
   CHECK_THAT(disk.stat("usr"), Contains("0750") && Contains("mtime: 0x3b9aca00"));
   CHECK(disk.contents("\"café x\"") == "accent");
   CHECK_THAT(disk.stat("sparse"), Contains(cat("Size: ", 6 * gib)) && Contains(cat("(", 5 * gib / page_bytes)));
+  CHECK_THAT(disk.stat("hollow"), Contains(cat("Size: ", 6 * gib)));
 }
 
 TEST_CASE("a tarball's owners and extended attributes arrive") {
@@ -200,7 +196,7 @@ TEST_CASE("a tarball's owners and extended attributes arrive") {
   shell_output(cat("cd ", work.path(),
                    "; echo >file; tar --format=pax --owner=:3000000 --group=:42 "
                    "--pax-option=SCHILY.xattr.user.note:=hello -cf source file"));
-  CHECK_THAT(import_tree(work / "source").stat("file"),
+  CHECK_THAT(imported_disk(work / "source").stat("file"),
              Contains("User: 3000000") && Contains("Group:    42") && Contains("user.note (5) = \"hello\""));
 }
 
@@ -210,7 +206,7 @@ TEST_CASE("a cut or foreign archive is refused by name") {
   const auto damage = GENERATE(as<std::string>(), "tar -cf source file; truncate -s 500000 source",
                                "tar -czf source file; truncate -s 500000 source", "yes text | head -n 1000 >source");
   shell_output(cat("cd ", work.path(), "; ", damage));
-  CHECK_THROWS_WITH(import_tree(work / "source"), Contains(work / "source"));
+  CHECK_THROWS_WITH(imported_disk(work / "source"), Contains(work / "source"));
 }
 
 TEST_CASE("chunks hold every block that is not zero, in order, and no other") {

@@ -1,7 +1,5 @@
 #include "tools/builder/builder.h"
 
-#include <sys/stat.h>
-
 #include <chrono>
 #include <filesystem>
 
@@ -13,6 +11,7 @@
 #include "snapshot/image/debian.h"
 #include "snapshot/image/disk_chunks.h"
 #include "snapshot/image/initramfs.h"
+#include "snapshot/image/source.h"
 #include "snapshot/image/tree_writer.h"
 
 namespace forkd::builder {
@@ -30,6 +29,11 @@ struct Kernel {
   std::string file;
   std::string modules;  // Empty if there are none.
   std::string release;
+};
+
+struct Disk {
+  Fd file;
+  image::Imported imported;
 };
 
 // Reports a growing count, now and then.
@@ -104,17 +108,12 @@ Kernel choose_kernel(const Options& options) {
   return {options.kernel, folder, folder.filename()};
 }
 
-Fd make_disk(const std::string& source, const Kernel& kernel, uint64_t disk_bytes, const Options& options) {
+Disk make_disk(const std::string& source, const Kernel& kernel, uint64_t disk_bytes, const Options& options) {
   options.progress(cat("Writing a disk of ", format_size(disk_bytes), " from ", source));
   image::TreeWriter tree(disk_bytes);
   Meter meter(options, "written");
-  bool has_files = false;
-  image::read_tree(source, [&](const image::Entry& entry) {
-    tree.add(entry);
-    meter.add(entry.size);
-    has_files = has_files || S_ISREG(entry.attributes.mode);
-  });
-  if (!has_files) fail(ErrorCode::invalid_argument, source, " holds no files; --from takes a root file system");
+  image::Imported imported =
+      image::import_source(source, tree, {options.progress, [&](uint64_t bytes) { meter.add(bytes); }});
 
   if (!kernel.modules.empty()) {
     const std::string folder = cat("lib/modules/", kernel.release, "/");
@@ -128,7 +127,7 @@ Fd make_disk(const std::string& source, const Kernel& kernel, uint64_t disk_byte
       tree.add(entry);
     });
   }
-  return std::move(tree).finish();
+  return {std::move(tree).finish(), std::move(imported)};
 }
 
 void send_file(std::string_view bytes, std::string* (proto::BootPart::*field)(), const Client::SendPart& send) {
@@ -210,22 +209,18 @@ proto::Sandbox boot_linux(Client& client, const std::string& source, const Optio
   const std::string initramfs =
       image::make_initramfs(require_installed(sibling_program("forkd-init"), "run tools/build"), kernel.modules);
 
-  std::string tree = source;
-  if (source.empty()) {
-    tree = image::debian_tarball(options.remake_default_image, options.progress);
-    request.set_source("debian:12");
-    request.mutable_defaults()->add_env("LANG=C.UTF-8");
-  } else {
-    // The field must be UTF-8, which a path need not be.
-    request.set_source(printable(source));
-  }
-  const Fd disk = make_disk(tree, kernel, request.disk_bytes(), options);
+  const std::string from =
+      source.empty() ? image::debian_tarball(options.remake_default_image, options.progress) : source;
+  const Disk disk = make_disk(from, kernel, request.disk_bytes(), options);
+  request.set_source(source.empty() ? "debian:12" : disk.imported.description);
+  *request.mutable_defaults() = disk.imported.defaults;
+  if (source.empty()) request.mutable_defaults()->add_env("LANG=C.UTF-8");
 
   options.progress("Sending the kernel and the disk");
   return client.boot(request, [&](const Client::SendPart& send) {
     send_file(kernel_bytes, &proto::BootPart::mutable_kernel, send);
     send_file(initramfs, &proto::BootPart::mutable_initramfs, send);
-    send_disk(disk.get(), options, send);
+    send_disk(disk.file.get(), options, send);
     options.progress("Booting");
   });
 }

@@ -22,8 +22,8 @@ struct Options {
   std::function<void(std::string_view)> progress = [](std::string_view) {};
 };
 
-// These return a running sandbox, which goes when `client` disconnects. `source` is a root file system as a tarball
-// or a folder, or empty for the default Debian image.
+// These return a running sandbox, which goes when `client` disconnects. `source` is a container image or a
+// root file system, in any form that docs/images.md lists, or empty for the default Debian image.
 proto::Sandbox boot_probe(client::Client& client, const Options& options = {});
 proto::Sandbox boot_linux(client::Client& client, const std::string& source, const Options& options = {});
 

@@ -93,7 +93,10 @@ class CommandLine {
             });
     add_word(build, "NAME", name_, "NAME or NAME:TAG");
     auto* from =
-        build.add_option("--from", source_, "A root file system, as a tarball or a folder (default: Debian 12)")
+        build
+            .add_option(
+                "--from", source_,
+                "A container image or a root file system: PATH[:NAME] or docker://REFERENCE (default: Debian 12)")
             ->type_name("SOURCE")
             ->check([](const std::string& path) { return path.empty() ? "it is empty" : ""; });
     auto* probe =

@@ -1,5 +1,4 @@
-// This compiles the library too, which then needs no package of its own.
-#include <boost/json/src.hpp>
+#include <boost/json.hpp>
 
 #include "base/text.h"
 #include "tools/forkctl/record.h"

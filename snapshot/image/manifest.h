@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "snapshot/image/image_files.h"
+
+// Reads a container image's JSON: indexes, manifests and configurations, in OCI's dialect or in Docker's.
+namespace forkd::image {
+
+struct Layer {
+  Blob blob;
+  std::string digest;   // Of the blob. Empty if the image does not say.
+  std::string diff_id;  // The digest of its tar archive, decompressed.
+};
+
+// Only an image for linux/amd64 gets this far. Its JSON has passed its digests, and its layers are all there.
+struct ContainerImage {
+  std::string digest;  // The manifest's. Docker's older archives have none, and give the configuration's.
+  std::vector<Layer> layers;
+  std::vector<std::string> environment;
+  std::string user;
+  std::string workdir;  // Absolute, or empty.
+};
+
+// From an OCI layout or what `docker save` writes. `name` chooses among several images, and may be empty.
+ContainerImage read_image(const FindBlob& find, const std::string& name);
+
+// `digest` is that of a manifest or an index, which is found like any other blob.
+ContainerImage read_image_by_digest(const FindBlob& find, const std::string& digest);
+
+// The digest of an index's entry for linux/amd64, or nothing if `json` is no index. Throws if it has no such entry.
+std::optional<std::string> choose_from_index(std::string_view json);
+
+// Throws, naming the platform, unless this configuration is for linux/amd64.
+void require_runnable(std::string_view config_json);
+
+}  // namespace forkd::image

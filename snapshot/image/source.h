@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "proto/command.pb.h"
+#include "snapshot/image/tree_writer.h"
+
+// What `forkctl build --from` takes. docs/images.md lists the forms.
+namespace forkd::image {
+
+struct ImportProgress {
+  std::function<void(std::string_view)> step = [](std::string_view) {};
+  std::function<void(uint64_t)> written = [](uint64_t) {};  // Gets the size of each file.
+};
+
+struct Imported {
+  std::string description;  // SOURCE@DIGEST in printable ASCII. A root file system in a folder has no digest.
+  proto::CommandDefaults defaults;
+};
+
+// Writes the source's files into `tree`. Only a source that begins with "docker://" uses the network.
+Imported import_source(const std::string& source, TreeWriter& tree, const ImportProgress& progress = {});
+
+}  // namespace forkd::image
