@@ -146,6 +146,9 @@ Blob ArchiveSorter::copy(const Entry& entry) {
   copied_bytes_ += entry.size;
   const std::string what = cat("a copy of the archive in ", scratch_folder());
   while (const auto piece = entry.contents()) {
+    if (piece->offset > entry.size || piece->bytes.size() > entry.size - piece->offset) {
+      fail(ErrorCode::invalid_argument, printable(entry.path), " has data beyond its stated size");
+    }
     write_at(copies_->get(), bytes_of(piece->bytes), blob.offset + piece->offset, what);
   }
   // The entry may end in a hole.

@@ -226,7 +226,8 @@ TEST_CASE("forkctl pulls from a registry with the user's credentials, and leaves
     for (const auto& chunk : request.boot_part().disk()) apply_chunk(disk.get(), chunk);
     if (request.boot_part().end()) break;
   }
-  CHECK(DiskInspector(std::move(disk)).contents("program") == "hello\n");
+  const DiskInspector received(std::move(disk));
+  CHECK(received.contents("program") == "hello\n");
 
   // A FIFO in the stored layer's place makes the registry, and so the download, wait.
   image.shell(cat("cd stored/docker/registry/v2/blobs/sha256/*/",
