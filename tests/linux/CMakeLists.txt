@@ -1,0 +1,16 @@
+add_executable(linux-test-tool tool/main.cc tool/resident.cc tool/workloads.cc)
+target_link_libraries(linux-test-tool PRIVATE forkd_base)
+target_link_options(linux-test-tool PRIVATE -static -s LINKER:--gc-sections)
+
+forkd_test(linux_test LABEL linux
+  SOURCES
+    clone_test.cc
+    command_test.cc
+    device_test.cc
+    fixture.cc
+    kvm_state_test.cc
+    lifecycle_test.cc
+    memory_test.cc
+    uniqueness_test.cc
+  LIBRARIES forkd_own_daemon forkd_emulated
+  PROGRAMS forkd-init linux-test-tool)

@@ -1,0 +1,200 @@
+#include "tests/linux/fixture.h"
+
+#include <poll.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include <catch2/catch.hpp>
+#include <mutex>
+#include <sstream>
+#include <thread>
+
+#include "base/file.h"
+#include "base/install_paths.h"
+#include "base/random.h"
+#include "forkd/emulated/boot_files.h"
+#include "tests/linux/tool/pattern.h"
+#include "tools/builder/builder.h"
+
+namespace forkd::test {
+namespace {
+
+std::string last_part(const std::string& text) {
+  constexpr size_t quoted_bytes = 4 * kib;
+  return text.substr(text.size() - std::min(text.size(), quoted_bytes));
+}
+
+std::string make_golden(const std::string& name, const builder::Options& options) {
+  client::Client client = api();
+  builder::build_linux(client, name, "", options);
+  const Guest guest(name);
+  guest.shell("cd /usr/local/bin && cat >tool && chmod +x tool && sync", read_file(sibling_program("linux-test-tool")));
+  client.commit(guest.id(), name);
+  return name;
+}
+
+// A destructor must not throw, and a case that failed half way may have left nothing to remove.
+void clean_up(const std::function<void()>& remove) {
+  try {
+    remove();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) FAIL_CHECK("cannot clean up: " << error.what());
+  }
+}
+
+}  // namespace
+
+bench::OwnDaemon& shared_daemon() {
+  static bench::OwnDaemon daemon("auto");
+  static std::once_flag started;
+  std::call_once(started, [] { daemon.start(); });
+  return daemon;
+}
+
+client::Client api() {
+  return shared_daemon().connect();
+}
+
+DaemonFlags::DaemonFlags(const std::vector<std::string>& flags) {
+  shared_daemon().start(flags);
+}
+
+DaemonFlags::~DaemonFlags() {
+  clean_up([] { shared_daemon().start(); });
+}
+
+std::string one_vcpu_golden() {
+  static const std::string name = make_golden("one-vcpu", {});
+  return name;
+}
+
+std::string two_vcpu_golden() {
+  static const std::string name = [] {
+    const Fd elf = emulated::unpack_kernel(shared_file("kernel"));
+    return make_golden(
+        "two-vcpus",
+        {.vcpus = 2, .kernel = cat("/proc/self/fd/", elf.get()), .modules = shared_file("kernel/modules")});
+  }();
+  return name;
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + hang_limit;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  return true;
+}
+
+std::string pattern_bytes(uint64_t mebibytes, uint64_t seed) {
+  std::vector<uint64_t> words(mebibytes * mib / sizeof(uint64_t));
+  fill_pattern(words, seed);
+  return std::string(text_of(std::as_bytes(std::span(words))));
+}
+
+Guest::~Guest() {
+  if (!id().empty()) clean_up([&] { api().remove(id()); });
+}
+
+client::RunResult Guest::run(const std::vector<std::string>& argv, std::optional<std::string_view> input) const {
+  // A command's own timeout is kept by the guest, which is what may hang.
+  const Fd timer(check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer"));
+  const itimerspec limit{.it_value = {.tv_sec = hang_limit.count()}};
+  check(::timerfd_settime(timer.get(), 0, &limit, nullptr), "set a timer");
+
+  client::RunResult result;
+  client::ExecStreams streams{.out = [&](std::string_view bytes) { result.out += bytes; },
+                              .err = [&](std::string_view bytes) { result.err += bytes; },
+                              .event_fd = timer.get(),
+                              .on_event =
+                                  [&](client::ExecControl&) {
+                                    fail(ErrorCode::timeout, "`", argv.back(), "` hangs. The console ends with:\n",
+                                         last_part(console()));
+                                  }};
+  if (input) streams.in = *input;
+  result.status = static_cast<int>(api().exec(id(), client::make_command(argv), streams).status());
+  return result;
+}
+
+std::string Guest::output(const std::vector<std::string>& argv, std::optional<std::string_view> input) const {
+  client::RunResult result = run(argv, input);
+  if (result.status != 0) {
+    fail(ErrorCode::guest_failed, "`", argv.back(), "` ended with status ", result.status, ": ", result.err,
+         "The console ends with:\n", last_part(console()));
+  }
+  if (result.out.ends_with('\n')) result.out.pop_back();
+  return std::move(result.out);
+}
+
+std::string Guest::shell(const std::string& script, std::optional<std::string_view> input) const {
+  return output({"sh", "-ec", script}, input);
+}
+
+std::chrono::milliseconds Guest::clock_error(uint64_t earliest_unix_ns) const {
+  const uint64_t inside = std::stoull(output({"date", "+%s%N"}));
+  const uint64_t nearest = std::clamp(inside, earliest_unix_ns, unix_time_ns());
+  const std::chrono::nanoseconds error(std::max(inside, nearest) - std::min(inside, nearest));
+  return std::chrono::duration_cast<std::chrono::milliseconds>(error);
+}
+
+std::string Guest::kernel_complaints() const {
+  const std::string log = output({"dmesg"});
+  if (log.find("Linux version") == std::string::npos) return "the log has lost its beginning:\n" + log;
+  std::istringstream lines(log);
+  std::string complaints;
+  for (std::string line; std::getline(lines, line);) {
+    for (const char* sign : {"lockup", "detected stall", "starved", "blocked for more", "timekeeping watchdog",
+                             "I/O error", "EXT4-fs error", "BUG:", "WARNING: CPU", "Call Trace", "unchecked MSR"}) {
+      if (line.find(sign) != std::string::npos) complaints += line + "\n";
+    }
+  }
+  return complaints;
+}
+
+Commit::Commit(const Guest& guest) : name_("commit-" + random_id()), snapshot_(api().commit(guest.id(), name_)) {}
+
+Commit::~Commit() {
+  clean_up([&] { api().remove_pool(name_); });
+  clean_up([&] { api().remove_snapshot(name_); });
+}
+
+uint32_t Commit::parked() const {
+  for (const proto::Pool& pool : api().list_pools()) {
+    if (pool.snapshot_id() == snapshot_.id()) return pool.parked();
+  }
+  return 0;
+}
+
+UnreadCommand::UnreadCommand(const Guest& guest, const std::vector<std::string>& argv) {
+  proto::Request request;
+  request.mutable_exec()->set_sandbox(guest.id());
+  *request.mutable_exec()->mutable_command() = client::make_command(argv);
+  call_ = client_.connection().start(std::move(request));
+  pid_ = next_reply().started().pid();
+  if (pid_ == 0) fail(ErrorCode::guest_failed, "`", argv.front(), "` did not start");
+}
+
+uint32_t UnreadCommand::drain(const std::function<void(std::string_view)>& take) {
+  for (;;) {
+    const proto::Reply reply = next_reply();
+    if (reply.has_exit()) return reply.exit().status();
+    take(reply.data().bytes());
+  }
+}
+
+proto::Reply UnreadCommand::next_reply() {
+  client::Connection& connection = client_.connection();
+  for (;;) {
+    if (auto reply = connection.take(call_)) {
+      client::throw_if_error(*reply);
+      return std::move(*reply);
+    }
+    pollfd readable{.fd = connection.fd(), .events = POLLIN};
+    const auto limit_ms = static_cast<int>(std::chrono::milliseconds(hang_limit).count());
+    if (check(::poll(&readable, 1, limit_ms), "wait for output") == 0) fail(ErrorCode::timeout, "the output hangs");
+    connection.read_available();
+  }
+}
+
+}  // namespace forkd::test
