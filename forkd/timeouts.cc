@@ -14,7 +14,8 @@ void Timeouts::follow(const SandboxPtr& sandbox) {
       sandbox->state() == proto::Sandbox::PAUSED && sandbox->options.on_timeout() == proto::ON_TIMEOUT_PAUSE;
   if (time == 0 || is_there_already) return;
   times_[sandbox->id()] = time;
-  if (by_time_.emplace(std::pair(time, sandbox->id()), sandbox).first == by_time_.begin()) changed_.notify_all();
+  const auto place = by_time_.emplace(std::pair(time, sandbox->id()), sandbox).first;
+  if (place == by_time_.begin()) changed_.notify_all();
 }
 
 Task<> Timeouts::run() {

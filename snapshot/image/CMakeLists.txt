@@ -1,7 +1,7 @@
 add_library(forkd_cpio STATIC cpio.cc)
 target_link_libraries(forkd_cpio PUBLIC forkd_base)
 
-foreach(library libarchive ext2fs com_err libcrypto)
+foreach(library libarchive ext2fs com_err)
   pkg_check_modules(found_${library} REQUIRED ${library})
 endforeach()
 

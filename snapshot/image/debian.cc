@@ -26,7 +26,7 @@ std::vector<std::string> mmdebstrap_command() {
       "--variant=apt",
       "--architectures=amd64",
       "--format=tar",
-      "--include=bash,coreutils,python3,git,curl,ca-certificates,apt,procps,kmod,netbase",
+      "--include=bash,coreutils,python3,git,curl,ca-certificates,apt,procps,mount,kmod,netbase",
       "--dpkgopt=path-exclude=/usr/share/doc/*",
       "--dpkgopt=path-include=/usr/share/doc/*/copyright",
       "--dpkgopt=path-exclude=/usr/share/info/*",

@@ -5,7 +5,7 @@
 #include <exception>
 
 #include "client/exec.h"
-#include "tools/forkctl/command_line.h"
+#include "tools/forkctl/commands.h"
 #include "tools/forkctl/exit_status.h"
 #include "tools/forkctl/terminal.h"
 
@@ -18,7 +18,11 @@ int main(int argc, char** argv) {
   // Dying of SIGPIPE would leave the terminal raw.
   std::signal(SIGPIPE, SIG_IGN);
   try {
-    return run_command_line({argv + 1, argv + argc});
+    CommandLine line;
+    declare_snapshot_commands(line);
+    declare_sandbox_commands(line);
+    declare_host_commands(line);
+    return line.run({argv + 1, argv + argc});
   } catch (const forkd::client::OutputClosed&) {
     return exit_output_closed;
   } catch (const std::exception& error) {

@@ -17,8 +17,11 @@ using Row = std::vector<std::string>;
 
 // A newer daemon may send a value that has no name here.
 std::string enum_text(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return name.empty() ? "unknown" : name;
+  return name.empty() ? "unknown" : lower_case(std::move(name));
+}
+
+std::string cause_text(const proto::Sandbox& sandbox) {
+  return sandbox.cause() == proto::Sandbox::NONE ? "" : enum_text(proto::Sandbox::Cause_Name(sandbox.cause()));
 }
 
 Record describe(const proto::Status& status) {
@@ -38,6 +41,12 @@ Record describe(const proto::Status& status) {
       {"parked", status.parked()},
       {"shells", status.shells()},
       {"cache_bytes", Bytes{status.cache_bytes()}},
+      {"private_memory_bytes", Bytes{status.private_memory_bytes()}},
+      {"headroom_bytes", Bytes{status.headroom_bytes()}},
+      {"max_sandboxes", status.max_sandboxes()},
+      {"queued", status.queued()},
+      {"tenant", status.tenant()},
+      {"admin", status.admin()},
       {"features", features},
   };
 }
@@ -58,6 +67,11 @@ Record describe(const proto::Sandbox& sandbox) {
       {"end_reason", sandbox.end_reason()},
       {"private_memory_bytes", Bytes{sandbox.private_memory_bytes()}},
       {"last_stall_us", sandbox.last_stall_us()},
+      {"tenant", sandbox.tenant()},
+      {"cause", cause_text(sandbox)},
+      {"expires_unix_ns", UnixTime{sandbox.expires_unix_ns()}},
+      {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
+      {"cpu_ms", sandbox.cpu_ms()},
   };
 }
 
@@ -88,7 +102,14 @@ Record describe(const proto::Pool& pool) {
   return {
       {"snapshot", pool.snapshot()}, {"snapshot_id", pool.snapshot_id()}, {"min", pool.min()},
       {"max", pool.max()},           {"parked", pool.parked()},           {"last_error", pool.last_error()},
+      {"target", pool.target()},
   };
+}
+
+Record describe(const proto::Key& key) {
+  Record record{{"id", key.id()}, {"tenant", key.tenant()}, {"created_unix_ns", UnixTime{key.created_unix_ns()}}};
+  if (!key.secret().empty()) record.push_back({"secret", key.secret()});
+  return record;
 }
 
 struct TextConverter {
@@ -97,6 +118,7 @@ struct TextConverter {
   std::string operator()(uint64_t number) const { return cat(number); }
   std::string operator()(Bytes bytes) const { return format_size(bytes.count); }
   std::string operator()(UnixTime time) const {
+    if (time.ns == 0) return "";
     const auto seconds = static_cast<time_t>(time.ns / std::nano::den);
     tm local{};
     std::array<char, 32> text{};
@@ -221,7 +243,32 @@ void report(const std::vector<proto::Snapshot>& snapshots, Format format) {
 }
 
 void report(const std::vector<proto::Pool>& pools, Format format) {
-  print_list(pools, {"snapshot", "min", "max", "parked", "last_error"}, format);
+  print_list(pools, {"snapshot", "min", "max", "target", "parked", "last_error"}, format);
+}
+
+void report(const proto::Key& key, Format format) {
+  print_record(describe(key), format);
+}
+
+void report(const std::vector<proto::Key>& keys, Format format) {
+  print_list(keys, {"id", "tenant", "created_unix_ns"}, format);
+}
+
+void report(const proto::Event& event, Format format) {
+  const proto::Sandbox& sandbox = event.sandbox();
+  const std::string kind = enum_text(proto::Event::Kind_Name(event.kind()));
+  if (format == Format::json) {
+    Record record = describe(sandbox);
+    record.insert(record.begin(), {{"kind", kind}, {"unix_ns", UnixTime{event.unix_ns()}}});
+    return print(to_json(record));
+  }
+  print_rows({{TextConverter()(UnixTime{event.unix_ns()}), sandbox.id(), kind, sandbox.tenant(), sandbox.snapshot(),
+               cause_text(sandbox), sandbox.end_reason()}});
+}
+
+void report_usage(const std::vector<proto::Sandbox>& sandboxes, Format format) {
+  print_list(sandboxes, {"id", "tenant", "snapshot", "state", "cpu_ms", "private_memory_bytes", "written_disk_bytes"},
+             format);
 }
 
 }  // namespace forkd::forkctl

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "tools/forkctl/command_line.h"
+
+// Each declares some of forkctl's commands.
+namespace forkd::forkctl {
+
+void declare_host_commands(CommandLine& line);
+void declare_sandbox_commands(CommandLine& line);
+void declare_snapshot_commands(CommandLine& line);
+
+}  // namespace forkd::forkctl

@@ -1,0 +1,87 @@
+#include "tools/forkctl/sandbox_options.h"
+
+#include <charconv>
+#include <cmath>
+
+#include "base/units.h"
+#include "proto/wire_limits.h"
+
+namespace forkd::forkctl {
+
+void SandboxFlags::declare_labels(Command command, const char* description) {
+  command.option("--label", "K=V", labels_, description).plain_text();
+}
+
+void SandboxFlags::declare_environment(Command command) {
+  command.option("-e,--env", "K=V", environment_, "Set a variable; K alone passes on its value here");
+}
+
+void SandboxFlags::declare_changeable(Command command) {
+  declare_labels(command, "A label for the sandbox");
+  command.option("--ttl", "TIME", ttl_, "End the sandbox this long from now, as in 1h; 0 means never").not_empty();
+  command.option("--on-timeout", "remove|pause", on_timeout_, "What happens then (default: remove)").not_empty();
+  command.option("--cpu-limit", "CPUS", cpu_limit_, "A cap on its CPU time, as in 0.5; 0 means none").not_empty();
+}
+
+void SandboxFlags::declare_all(Command command) {
+  declare_changeable(command);
+  declare_environment(command);
+  command.option("--wait", "TIME", wait_, "How long to wait for room on a full host (default: not at all)").not_empty();
+}
+
+Labels SandboxFlags::labels() const {
+  Labels parsed;
+  for (const std::string& label : labels_) {
+    const size_t equals = label.find('=');
+    if (equals == 0 || equals == std::string::npos) line_.fail_usage(cat("--label takes KEY=VALUE, not '", label, "'"));
+    parsed[label.substr(0, equals)] = label.substr(equals + 1);
+  }
+  return parsed;
+}
+
+std::vector<std::string> SandboxFlags::environment() const {
+  std::vector<std::string> variables;
+  for (const std::string& variable : environment_) {
+    if (variable.empty() || variable.starts_with('='))
+      line_.fail_usage(cat("-e takes KEY=VALUE, not '", variable, "'"));
+    if (variable.find('=') != std::string::npos) {
+      variables.push_back(variable);
+    } else if (const char* value = std::getenv(variable.c_str())) {
+      variables.push_back(cat(variable, "=", value));
+    }
+  }
+  return variables;
+}
+
+proto::UpdateRequest SandboxFlags::changes() const {
+  proto::UpdateRequest request;
+  for (const auto& [key, value] : labels()) (*request.mutable_labels())[key] = value;
+  if (!ttl_.empty()) request.set_ttl_ms(parse_duration(ttl_).count());
+  if (!on_timeout_.empty()) {
+    if (on_timeout_ != "remove" && on_timeout_ != "pause") line_.fail_usage("--on-timeout takes remove or pause");
+    request.set_on_timeout(on_timeout_ == "pause" ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
+  }
+  if (!cpu_limit_.empty()) {
+    double cpus = -1;
+    const char* end = cpu_limit_.data() + cpu_limit_.size();
+    if (std::from_chars(cpu_limit_.data(), end, cpus).ptr != end || !(cpus >= 0 && cpus <= max_vcpus)) {
+      line_.fail_usage(cat("--cpu-limit takes a number from 0 to ", max_vcpus, ", not '", cpu_limit_, "'"));
+    }
+    request.set_cpu_millis(static_cast<uint32_t>(std::ceil(cpus * std::milli::den)));
+  }
+  return request;
+}
+
+proto::SandboxOptions SandboxFlags::options() const {
+  const proto::UpdateRequest changeable = changes();
+  proto::SandboxOptions result;
+  *result.mutable_labels() = changeable.labels();
+  result.set_ttl_ms(changeable.ttl_ms());
+  result.set_on_timeout(changeable.on_timeout());
+  result.set_cpu_millis(changeable.cpu_millis());
+  for (const std::string& variable : environment()) result.add_env(variable);
+  if (!wait_.empty()) result.set_wait_ms(parse_duration(wait_).count());
+  return result;
+}
+
+}  // namespace forkd::forkctl
