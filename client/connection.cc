@@ -112,6 +112,9 @@ void Connection::flush() {
 }
 
 void Connection::read(int flags) {
+  // A thread that waits in recv() is also woken when the daemon reads its request, just as both have least time.
+  pollfd socket{.fd = fd(), .events = POLLIN};
+  if (flags == 0) check(retry_interrupted([&] { return ::poll(&socket, 1, -1); }), "wait for the daemon");
   const auto space = decoder_.space();
   const auto count = retry_interrupted([&] { return ::recv(fd(), space.data(), space.size(), flags); });
   if (count < 0 && errno == EAGAIN) return;

@@ -69,13 +69,14 @@ Task<std::vector<SandboxPtr>> Creator::create(Call& call, Tenant& tenant, const 
 
 Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
   pool::SnapshotPtr snapshot = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
-  const proto::Shape shape = snapshot->description().shape();
-  co_await admit(order, shape.vcpus(), shape.memory_bytes(), host_.pages.uncached_bytes(*snapshot));
+  const uint32_t vcpus = snapshot->description().shape().vcpus();
+  const uint64_t memory_bytes = snapshot->description().shape().memory_bytes();
+  co_await admit(order, vcpus, memory_bytes, host_.pages.uncached_bytes(*snapshot));
   if (order.options.wait_ms() > 0) {
     // The name may have moved while the request waited. Its room is for the size that it had then.
     pool::SnapshotPtr current = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
     const proto::Shape& now = current->description().shape();
-    if (now.vcpus() != shape.vcpus() || now.memory_bytes() != shape.memory_bytes()) {
+    if (now.vcpus() != vcpus || now.memory_bytes() != memory_bytes) {
       std::exchange(order.room, {});
       co_return co_await create_anew(order);
     }
@@ -114,26 +115,34 @@ Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequ
       if (const auto booting = weak.lock()) booting->stop(Error(ErrorCode::cancelled, "the call was cancelled"));
     });
   };
-  std::vector<pool::Launched> launched(1);
-  launched.front() = co_await host_.launcher.boot(std::move(files), stop_if_cancelled);
-  co_return enrol(order, std::move(launched), disk).front();
+  const OnExit drop([this, &order] { drop_drafts(order); });
+  pool::Launched launched = co_await host_.launcher.boot(std::move(files), stop_if_cancelled);
+  order.launched.push_back(std::move(launched));
+  co_return enrol(order, disk).front();
 }
 
 Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr snapshot) {
-  std::vector<pool::Launched> launched;
-  const std::function<Task<>(size_t)> fork = [&](size_t) { return fork_one(order, snapshot, launched); };
+  const OnExit drop([this, &order] { drop_drafts(order); });
+  const std::function<Task<>(size_t)> fork = [&](size_t) { return fork_one(order, snapshot); };
   co_await run_at_once(order.count, launches_at_once(), fork);
-  co_return enrol(order, std::move(launched), snapshot);
+  co_return enrol(order, snapshot);
 }
 
-Task<> Creator::fork_one(Order& order, pool::SnapshotPtr snapshot, std::vector<pool::Launched>& launched) {
+Task<> Creator::fork_one(Order& order, pool::SnapshotPtr snapshot) {
   const auto pass = co_await order.tenant.launches.enter();
   check_still_wanted(order);
   pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot);
   if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
-  if (!claim.launched) claim.launched = co_await host_.launcher.fork(snapshot, random_id(), pool::Purpose::serve);
+  // A lone sandbox is drafted while its guest starts, which the client need not wait for. Of several, the next
+  // daemon should find all or none.
+  const bool drafts_early = !claim.launched && order.count == 1;
+  pool::Launcher::Meanwhile meanwhile;
+  if (drafts_early) meanwhile = [&](const pool::Launched& starting) { draft(order, starting, snapshot); };
+  if (!claim.launched) {
+    claim.launched = co_await host_.launcher.fork(snapshot, random_id(), pool::Purpose::serve, meanwhile);
+  }
   host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.arrival);
-  launched.push_back(std::move(*claim.launched));
+  if (!drafts_early) order.launched.push_back(std::move(*claim.launched));
 }
 
 void Creator::check_still_wanted(const Order& order) const {
@@ -141,38 +150,40 @@ void Creator::check_still_wanted(const Order& order) const {
   if (order.origin.key().empty() || order.options.remove_on_disconnect()) order.call.throw_if_ended();
 }
 
-std::vector<SandboxPtr> Creator::enrol(Order& order, std::vector<pool::Launched> launched,
-                                       const pool::SnapshotPtr& base) {
+void Creator::draft(Order& order, const pool::Launched& launched, const pool::SnapshotPtr& base) {
+  Sandbox& sandbox = *order.drafts.emplace_back(std::make_shared<Sandbox>(order.tenant));
+  proto::Sandbox& description = sandbox.description;
+  description.set_id(launched.id);
+  description.set_tier(launched.tier);
+  description.set_snapshot(order.snapshot_name);
+  if (base->has_memory()) description.set_snapshot_id(base->id());
+  description.set_vcpus(base->description().shape().vcpus());
+  description.set_memory_bytes(base->description().shape().memory_bytes());
+  description.set_disk_bytes(base->description().disk_bytes());
+  description.set_created_unix_ns(unix_time_ns());
+  description.set_expires_unix_ns(expiry_from_now(order.options));
+  sandbox.options = order.options;
+  description.mutable_labels()->swap(*sandbox.options.mutable_labels());
+  sandbox.origin = order.origin;
+  if (order.options.remove_on_disconnect()) sandbox.owner = order.call.connection_number();
+  sandbox.existence = order.room.split(one_sandbox);
+  sandbox.residence = order.room.split(sandbox.residence_holding());
+  if (order.options.cpu_millis() != 0) limit_cpu(*launched.vm, order.options, description.vcpus());
+  table_.attach(sandbox, launched.vm, base);
+}
+
+std::vector<SandboxPtr> Creator::enrol(Order& order, const pool::SnapshotPtr& base) {
   check_still_wanted(order);
-  std::vector<SandboxPtr> sandboxes;
-  try {
-    for (pool::Launched& one : launched) {
-      Sandbox& sandbox = *sandboxes.emplace_back(std::make_shared<Sandbox>(order.tenant));
-      proto::Sandbox& description = sandbox.description;
-      description.set_id(one.id);
-      description.set_tier(one.tier);
-      description.set_snapshot(order.snapshot_name);
-      if (base->has_memory()) description.set_snapshot_id(base->id());
-      description.set_vcpus(base->description().shape().vcpus());
-      description.set_memory_bytes(base->description().shape().memory_bytes());
-      description.set_disk_bytes(base->description().disk_bytes());
-      description.set_created_unix_ns(unix_time_ns());
-      description.set_expires_unix_ns(expiry_from_now(order.options));
-      sandbox.options = order.options;
-      description.mutable_labels()->swap(*sandbox.options.mutable_labels());
-      sandbox.origin = order.origin;
-      if (order.options.remove_on_disconnect()) sandbox.owner = order.call.connection_number();
-      sandbox.existence = order.room.split(one_sandbox);
-      sandbox.residence = order.room.split(sandbox.residence_holding());
-      if (order.options.cpu_millis() != 0) limit_cpu(*one.vm, order.options, description.vcpus());
-      table_.attach(sandbox, std::move(one.vm), base);
-    }
-  } catch (const Error& error) {
-    for (const SandboxPtr& sandbox : sandboxes) table_.detach(*sandbox, error);
-    throw;
-  }
+  for (const pool::Launched& launched : std::exchange(order.launched, {})) draft(order, launched, base);
+  std::vector<SandboxPtr> sandboxes = std::exchange(order.drafts, {});
   for (const SandboxPtr& sandbox : sandboxes) table_.start(sandbox, proto::Event::CREATED);
   return sandboxes;
+}
+
+void Creator::drop_drafts(Order& order) {
+  for (const SandboxPtr& sandbox : std::exchange(order.drafts, {})) {
+    table_.detach(*sandbox, Error(ErrorCode::cancelled, "its request failed"));
+  }
 }
 
 }  // namespace forkd::daemon

@@ -23,7 +23,7 @@ class Creator {
   void close() { closed_ = true; }
 
  private:
-  // What the sandboxes of one request have in common.
+  // One request, and the sandboxes that are being made for it.
   struct Order {
     Call& call;
     Tenant& tenant;
@@ -33,14 +33,18 @@ class Creator {
     proto::Origin origin;
     Ticket room;
     Clock::time_point arrival = Clock::now();
+    std::vector<pool::Launched> launched;  // Not yet drafted.
+    std::vector<SandboxPtr> drafts;        // In the journal, but not yet in the table.
   };
 
   Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
   Task<std::vector<SandboxPtr>> create_anew(Order& order);
   Task<std::vector<SandboxPtr>> fork_all(Order& order, pool::SnapshotPtr snapshot);
-  Task<> fork_one(Order& order, pool::SnapshotPtr snapshot, std::vector<pool::Launched>& launched);
+  Task<> fork_one(Order& order, pool::SnapshotPtr snapshot);
   void check_still_wanted(const Order& order) const;
-  std::vector<SandboxPtr> enrol(Order& order, std::vector<pool::Launched> launched, const pool::SnapshotPtr& base);
+  void draft(Order& order, const pool::Launched& launched, const pool::SnapshotPtr& base);
+  std::vector<SandboxPtr> enrol(Order& order, const pool::SnapshotPtr& base);
+  void drop_drafts(Order& order);
 
   Host& host_;
   SandboxTable& table_;

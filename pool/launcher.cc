@@ -81,7 +81,7 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
   if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
 }
 
-Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purpose) {
+Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purpose, Meanwhile meanwhile) {
   const auto recipe = recipe_for(snapshot);
   auto image = pages_.acquire(snapshot);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
@@ -103,6 +103,7 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
     restore(*launched.vm, *recipe, image, purpose);
   }
   const auto renewed = renew(*launched.vm, launched.id, purpose);
+  if (meanwhile) meanwhile(launched);
   co_await renewed.get(agent_answer_limit);
   co_return launched;
 }

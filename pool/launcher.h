@@ -39,8 +39,9 @@ class Launcher {
   Launcher(ShellStock& shells, Foreground& foreground, snapshot::PageServer& pages)
       : shells_(shells), foreground_(foreground), pages_(pages) {}
 
-  // `id` becomes the guest's host name.
-  Task<Launched> fork(SnapshotPtr snapshot, std::string id, Purpose purpose);
+  // `id` becomes the guest's host name. `meanwhile` runs while the guest has yet to answer.
+  using Meanwhile = std::function<void(const Launched&)>;
+  Task<Launched> fork(SnapshotPtr snapshot, std::string id, Purpose purpose, Meanwhile meanwhile = nullptr);
   // `on_start` gets the VM as soon as there is one, so that the caller can stop a boot that is no longer wanted.
   Task<Launched> boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start);
 

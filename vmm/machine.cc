@@ -58,10 +58,9 @@ void Machine::restore(const proto::MachineState& state) {
   start();
 }
 
-void Machine::rehearse_restore() {
+proto::MachineState Machine::save_empty() {
   paused_clock_ = save_clock(vm_, vcpus_);
-  proto::MachineState state;
-  if (state.ParseFromString(save().SerializeAsString())) load(state);
+  return save();
 }
 
 void Machine::load(const proto::MachineState& state) {

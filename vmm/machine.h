@@ -29,8 +29,9 @@ class Machine {
   void boot(const BootImage& image);
   void restore(const proto::MachineState& state);
 
-  // Takes an empty machine through most of a restore, so that the real one finds its code and heap mapped.
-  void rehearse_restore();
+  // For a machine that is still empty, which neither of them starts.
+  proto::MachineState save_empty();
+  void load(const proto::MachineState& state);
 
   // Runs the guest until this thread is kicked. Throws why the guest stopped, on whichever thread that was.
   void run();
@@ -47,7 +48,6 @@ class Machine {
  private:
   enum class Phase : uint8_t { empty, running, paused };
 
-  void load(const proto::MachineState& state);
   void start();
   void report_failure(std::exception_ptr failure);
   void throw_reported_failure();

@@ -30,6 +30,12 @@ proto::RestorePlan read_plan(int file) {
   return plan;
 }
 
+proto::MachineState state_in(const proto::RestorePlan& plan) {
+  proto::MachineState state;
+  if (!state.ParseFromString(plan.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
+  return state;
+}
+
 class Shell {
  public:
   Shell(Inheritance& inheritance, const proto::Shape& shape, int control, Fd agent, Fd disk_writes)
@@ -40,7 +46,7 @@ class Shell {
         machine_(inheritance.kvm, shape, agent_.get()) {
     kick_on_activity(control_);
     kick_on_activity(agent_.get());
-    machine_.rehearse_restore();
+    rehearse_restore();
 
     const Fd pidfd = open_pidfd(::getpid());
     inheritance.kvm.close();
@@ -113,6 +119,14 @@ class Shell {
     send_event(control_, reply);
   }
 
+  // Takes the empty machine through most of a restore, so that the real one finds its code and heap mapped.
+  void rehearse_restore() {
+    proto::RestorePlan plan;
+    plan.set_machine_state(machine_.save_empty().SerializeAsString());
+    const proto::RestorePlan copy = read_plan(make_sealed_file("rehearsal", plan.SerializeAsString()).get());
+    machine_.load(state_in(copy));
+  }
+
   void boot(const proto::Boot& request, std::span<Fd> descriptors) {
     const Mapping kernel = map_for_reading(descriptors[0].get());
     const Mapping initramfs = map_for_reading(descriptors[1].get());
@@ -123,8 +137,7 @@ class Shell {
 
   void restore(const proto::Restore& request, std::span<Fd> descriptors) {
     const proto::RestorePlan plan = read_plan(descriptors[0].get());
-    proto::MachineState state;
-    if (!state.ParseFromString(plan.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
+    const proto::MachineState state = state_in(plan);
     // Memory comes first: KVM writes to it while it takes some MSRs.
     machine_.backing().map(request, plan, descriptors.subspan(1, plan.memory_files()), userfaultfd_.get());
     attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
