@@ -4,6 +4,16 @@ add_library(forkd_own_daemon STATIC own_daemon.cc)
 target_link_libraries(forkd_own_daemon PUBLIC forkd_builder)
 add_dependencies(forkd_own_daemon forkd probe-guest)
 
-add_executable(forkd-bench branch.cc cold_start.cc latency.cc main.cc report.cc sharing.cc)
+add_executable(forkd-bench
+  branch.cc
+  burst.cc
+  cold_start.cc
+  density.cc
+  latency.cc
+  load.cc
+  main.cc
+  pool_sizing.cc
+  report.cc
+  sharing.cc)
 target_link_libraries(forkd-bench PRIVATE forkd_own_daemon CLI11::CLI11 fmt::fmt)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

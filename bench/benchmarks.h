@@ -21,4 +21,8 @@ void measure_sharing(size_t clones, Report& report);
 
 void measure_branch(size_t runs, Report& report);
 
+void measure_density(size_t sandboxes, Report& report);
+void measure_burst(size_t requests, Report& report);
+void measure_pool_sizing(double arrivals_per_second, Report& report);
+
 }  // namespace forkd::bench

@@ -1,6 +1,5 @@
-#include <thread>
-
 #include "bench/benchmarks.h"
+#include "bench/load.h"
 #include "bench/own_daemon.h"
 #include "bench/probe_client.h"
 #include "tools/builder/builder.h"
@@ -10,24 +9,14 @@ namespace {
 
 constexpr uint32_t pool_size = 8;
 
-void await_refills(client::Client& client, uint32_t shells, uint32_t parked) {
-  constexpr double patience_us = 60e6;
-  const Stopwatch waited;
-  for (auto status = client.status(); status.shells() < shells || status.parked() < parked; status = client.status()) {
-    if (waited.microseconds() > patience_us) fail(ErrorCode::timeout, "the daemon does not fill its pools");
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-}
-
 // A request that a slower tier had to serve counts all the same.
 void measure_tier(client::Client& client, proto::Sandbox::Tier tier, const std::string& name,
                   const LatencyOptions& options, Report& report) {
   Samples answered, command_ended;
   size_t other_tier = 0;
-  auto due = std::chrono::steady_clock::now();
+  Pace pace(options.interval);
   for (size_t count = 0; count < options.requests; ++count) {
-    due = std::max(due + options.interval, std::chrono::steady_clock::now());
-    std::this_thread::sleep_until(due);
+    pace.wait();
     const Stopwatch watch;
     const proto::Sandbox sandbox = client.create("probe");
     answered.push_back(watch.microseconds());

@@ -14,7 +14,8 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   bool json = false;
   std::string memory = "256M", interval = "10ms", only;
   LatencyOptions latency_options;
-  size_t paging_runs = 7, branch_runs = 21, clones = 100;
+  size_t paging_runs = 7, branch_runs = 21, clones = 100, sandboxes = 2000, burst_requests = 1000;
+  double arrivals_per_second = 15;
 
   app.require_subcommand(1);
   app.footer("Example: forkd-bench latency --json");
@@ -29,7 +30,13 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   paging->add_option("--only", only, "One of the two parts")->check(CLI::IsMember({"cold-start", "sharing"}));
   CLI::App* branch = app.add_subcommand("branch", "How long a branch stops its parent, beside a bare fork(2)");
   branch->add_option("--runs", branch_runs, "For each size of guest")->check(CLI::PositiveNumber);
-  for (CLI::App* command : {latency, paging, branch}) command->add_flag("--json", json, "Prints one JSON object");
+  CLI::App* density = app.add_subcommand("density", "The memory of many live sandboxes, and forks among them");
+  density->add_option("--sandboxes", sandboxes, "How many")->check(CLI::Range(200, 100'000));
+  CLI::App* burst = app.add_subcommand("burst", "Many requests at once, within the host's capacity and beyond it");
+  burst->add_option("--requests", burst_requests, "How many")->check(CLI::Range(2, 4000));
+  CLI::App* pool = app.add_subcommand("pool", "How a warm pool follows a tenfold step in arrivals");
+  pool->add_option("--rate", arrivals_per_second, "Arrivals a second before the step")->check(CLI::Range(1, 10'000));
+  for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
   app.parse(argc, argv);
 
   Report report;
@@ -46,6 +53,9 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   if (*paging && only != "sharing") measure_cold_starts(paging_runs, report);
   if (*paging && only != "cold-start") measure_sharing(clones, report);
   if (*branch) measure_branch(branch_runs, report);
+  if (*density) measure_density(sandboxes, report);
+  if (*burst) measure_burst(burst_requests, report);
+  if (*pool) measure_pool_sizing(arrivals_per_second, report);
   std::cout << (json ? report.json() : report.table());
 }
 

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "bench/benchmarks.h"
+#include "bench/load.h"
 #include "bench/own_daemon.h"
 #include "bench/probe_client.h"
 #include "tools/builder/builder.h"
@@ -36,27 +37,6 @@ double memory_in_use(const OwnDaemon& daemon, client::Client& client) {
   for (const auto& [inode, size] : files) bytes += size;
   for (const auto& sandbox : client.list_sandboxes()) bytes += anonymous_bytes_of(sandbox.vmm_pid());
   return static_cast<double>(bytes);
-}
-
-// Sends all requests before it reads any reply, and returns the last reply to each.
-std::vector<proto::Reply> call_at_once(client::Client& client, const std::vector<proto::Request>& requests) {
-  for (const proto::Request& request : requests) client.connection().start(request);
-  std::vector<proto::Reply> replies;
-  while (replies.size() < requests.size()) {
-    proto::Reply reply = client.connection().receive();
-    client::throw_if_error(reply);
-    if (reply.exit().status() != 0) fail(ErrorCode::guest_failed, "a clone's command failed");
-    if (reply.last()) replies.push_back(std::move(reply));
-  }
-  return replies;
-}
-
-std::vector<proto::Sandbox> create_at_once(client::Client& client, const std::string& snapshot, size_t count) {
-  proto::Request request;
-  request.mutable_create()->set_snapshot(snapshot);
-  std::vector<proto::Sandbox> sandboxes;
-  for (const auto& reply : call_at_once(client, std::vector(count, request))) sandboxes.push_back(reply.sandbox());
-  return sandboxes;
 }
 
 void read_at_once(client::Client& client, const std::vector<proto::Sandbox>& sandboxes) {
