@@ -1,4 +1,3 @@
-#include "base/file.h"
 #include "bench/benchmarks.h"
 #include "bench/load.h"
 #include "bench/own_daemon.h"
@@ -10,9 +9,7 @@ namespace {
 
 // A daemon that is full gets as many requests again, while its sandboxes are used.
 void measure_overload(OwnDaemon& daemon, size_t capacity, Report& report) {
-  const std::string config = daemon.state_dir() + ".toml";
-  replace_file(config, cat("limits.sandboxes = ", capacity, "\n"));
-  daemon.start({"--config", config});
+  daemon.start({"--config", daemon.write_config(cat("limits.sandboxes = ", capacity, "\n"))});
   client::Client client = daemon.connect();
   Samples refusals, pings;
   for (const proto::Sandbox& admitted : create_at_once(client, "probe", capacity)) {

@@ -36,20 +36,27 @@ void measure_latency(const LatencyOptions& options, Report& report) {
   report.add("memory_bytes", static_cast<double>(options.memory_bytes));
   report.add("interval_ms", static_cast<double>(options.interval.count()));
   OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  builder::build_probe(client, "probe", {.memory_bytes = options.memory_bytes});
+  const std::string config = daemon.write_config(
+      "[default_quota]\nsandboxes = 100\nmemory = '1024G'\ndisk = '100G'\ncreations_per_second = 100000\n");
+  daemon.start({"--config", config});
+  client::Client admin = daemon.connect();
+  builder::build_probe(admin, "probe", {.memory_bytes = options.memory_bytes});
+  const std::string key = admin.create_key("bench").secret();
+  const auto measure = [&](proto::Sandbox::Tier tier, const std::string& name) {
+    client::Client tenant = daemon.connect();
+    tenant.authenticate(key);
+    measure_tier(tenant, tier, name, options, report);
+  };
 
-  client.set_pool("probe", pool_size);
-  await_refills(client, 1, pool_size);
-  measure_tier(client, proto::Sandbox::CLAIM, "claim", options, report);
+  admin.set_pool("probe", pool_size);
+  await_refills(admin, 1, pool_size);
+  measure(proto::Sandbox::CLAIM, "claim");
 
-  client.remove_pool("probe");
-  measure_tier(client, proto::Sandbox::FORK, "fork", options, report);
+  admin.remove_pool("probe");
+  measure(proto::Sandbox::FORK, "fork");
 
-  daemon.start({"--shells", "0"});
-  client = daemon.connect();
-  measure_tier(client, proto::Sandbox::SCRATCH, "scratch", options, report);
+  daemon.start({"--config", config, "--shells", "0"});
+  measure(proto::Sandbox::SCRATCH, "scratch");
 }
 
 }  // namespace forkd::bench

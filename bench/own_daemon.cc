@@ -64,6 +64,12 @@ std::string OwnDaemon::log() const {
   return read_file(folder_ + "/log");
 }
 
+std::string OwnDaemon::write_config(std::string_view toml) const {
+  std::string path = folder_ + "/config.toml";
+  replace_file(path, toml);
+  return path;
+}
+
 void OwnDaemon::evict_files() const {
   for (const auto& entry : std::filesystem::recursive_directory_iterator(state_dir())) {
     if (!entry.is_regular_file()) continue;

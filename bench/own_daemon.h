@@ -30,6 +30,8 @@ class OwnDaemon {
   std::string state_dir() const { return folder_ + "/state"; }
   std::string log() const;
 
+  // Returns the path to pass to --config.
+  std::string write_config(std::string_view toml) const;
   // Drops the snapshots' files from the kernel's page cache.
   void evict_files() const;
 

@@ -39,6 +39,20 @@ void in_pieces(std::span<std::byte> buffer, uint64_t count, Copy copy) {
   }
 }
 
+// Moves the uses of the working set's pages to the result, and leaves them untouched in `uses`.
+std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::WorkingSet& set) {
+  std::vector<PageUse> taken(uses.size(), PageUse::untouched);
+  for (const auto* runs : {&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()}) {
+    for (const proto::PageRun& run : *runs) {
+      const size_t end = std::min(uses.size(), size_t{run.first()} + run.count());
+      for (size_t page = run.first(); page < end; ++page) {
+        if (uses[page] != PageUse::untouched) std::swap(uses[page], taken[page]);
+      }
+    }
+  }
+  return taken;
+}
+
 SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
                           const proto::SavedVm& saved) {
   proto::SnapshotDescription description = base->description();
@@ -49,12 +63,17 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
   std::vector<std::byte> buffer(pages_per_copy * page_bytes);
   // Any other page is still the base's, and reading it could fault it in.
   const auto is_anonymous = [](PageUse use) { return use == PageUse::written || use == PageUse::shared; };
-  for_each_run(memory.page_uses(description.shape().memory_bytes()), is_anonymous, [&](uint64_t first, uint64_t count) {
-    in_pieces(buffer, count, [&](uint64_t done, std::span<std::byte> pages) {
-      memory.read(first + done, pages);
-      writer.add_memory(first + done, pages);
+  std::vector<PageUse> others = memory.page_uses(description.shape().memory_bytes());
+  std::vector<PageUse> working_set = take_working_set(others, description.working_set());
+  // Together and first, so that a cold start of the child reads them from few chunks.
+  for (const auto* uses : {&working_set, &others}) {
+    for_each_run(*uses, is_anonymous, [&](uint64_t first, uint64_t count) {
+      in_pieces(buffer, count, [&](uint64_t done, std::span<std::byte> pages) {
+        memory.read(first + done, pages);
+        writer.add_memory(first + done, pages);
+      });
     });
-  });
+  }
   for (const auto& run : saved.disk()) {
     in_pieces(buffer, run.blocks().count(), [&](uint64_t done, std::span<std::byte> blocks) {
       read_at(disk_writes, blocks, (run.first_slot() + done) * page_bytes, "the sandbox's disk");
