@@ -65,6 +65,11 @@ void Journal::put(proto::JournalEntry entry) {
   append(frame_of(entry));
   const std::string id = entry.id();
   entries_[id] = std::move(entry);
+  try {
+    if (file_bytes_ > rewrite_at_bytes_) rewrite();
+  } catch (const Error& error) {
+    spdlog::warn("{}", error.what());
+  }
 }
 
 void Journal::erase(const std::string& id) {
