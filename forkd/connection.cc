@@ -1,5 +1,6 @@
 #include "forkd/connection.h"
 
+#include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/socket.h>
 
@@ -83,7 +84,9 @@ Task<> Connection::run(std::shared_ptr<Connection> self, size_t& open_count) {
 Task<> Connection::read_frames() {
   while (!broken_) {
     if (!has_room()) {
-      co_await room_made_.wait();
+      // Nothing is read meanwhile, so the end of the input would not show that the client has gone.
+      const bool woken = co_await room_made_.wait(Clock::now() + std::chrono::seconds(1));
+      if (pollfd gone{.fd = socket_.native_handle()}; !woken && ::poll(&gone, 1, 0) > 0) co_return;
     } else if (const auto frame = decoder_.next()) {
       dispatch(*frame);
     } else {
