@@ -148,6 +148,8 @@ Task<> Monitor::relieve_memory() {
     const SandboxPtr hog = largest(table_.running(), &proto::Sandbox::private_memory_bytes);
     if (!hog) break;
     co_await kill(hog, proto::Sandbox::MEMORY, "the host ran out of memory, and this sandbox held the most");
+    // Its cache may be unused now, and goes before another sandbox does.
+    if (capacity.reading.reclaimable_bytes > 0) break;
   }
 }
 
