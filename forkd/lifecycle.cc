@@ -44,9 +44,10 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
   pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox);
 
   if (request.record_working_set()) {
+    const auto pass = co_await sandbox->turn.enter();
+    call.throw_if_ended();
     // The clone that is traced runs the client's command, so it counts like any other. Its parent is there already.
     const Ticket room = host_.gate.take(caller, sandbox->residence_holding());
-    const auto pass = co_await sandbox->turn.enter();
     proto::SnapshotDescription description = snapshot->description();
     *description.mutable_working_set() =
         co_await pool::record_working_set(host_.launcher, host_.workers, snapshot, warm_up);
@@ -61,7 +62,9 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
 }
 
 Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request) {
-  const auto pass = co_await sandbox->turn.enter();
+  // A running sandbox changes in one step, so an extension of its TTL need not wait for a commit.
+  Turnstile::Pass pass;
+  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) pass = co_await sandbox->turn.enter();
   const bool paused = sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed;
   if (!paused) sandbox->running_vm();
 
@@ -107,6 +110,9 @@ Task<pool::SnapshotPtr> Lifecycle::open_paused(const Sandbox& sandbox) {
 Task<> Lifecycle::pause(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
   const auto pass = co_await sandbox->turn.enter();
   if (sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed) co_return;
+  // The TTL may have been extended or renewed while this waited for its turn.
+  const uint64_t expiry = sandbox->description.expires_unix_ns();
+  if (cause == proto::Sandbox::TIMEOUT && (expiry == 0 || expiry > unix_time_ns())) co_return;
   sandbox->pausing = true;
   const OnExit done([&sandbox] { sandbox->pausing = false; });
   co_await put_on_disk(sandbox, cause);
