@@ -56,13 +56,17 @@ std::optional<std::string> Launcher::why_unusable(const proto::SnapshotDescripti
   return cpu_mismatch(description.shape().cpu(), shells_.host().cpu(), shells_.host().tsc_scaling());
 }
 
+void Launcher::forget_closed_snapshots() {
+  std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
+}
+
 std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot) {
   if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
   if (const auto problem = why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
          "; build it again on this host");
   }
-  std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
+  forget_closed_snapshots();
   auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
                                                make_plan(*pages_.acquire(snapshot)));
   recipes_.emplace(snapshot->id(), recipe);

@@ -48,6 +48,8 @@ class Launcher {
   // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
   void expect(const SnapshotPtr& snapshot) { shells_.expect(recipe_for(snapshot)->shape); }
   std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
+  // Closes their restore plans, each of which is a descriptor and holds a guest's registers.
+  void forget_closed_snapshots();
 
  private:
   // What each fork of a snapshot would otherwise work out again.
