@@ -177,6 +177,10 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
     sandbox->description.set_tier(launched.tier);
     // The journal has the sandbox before the pin goes, so that a crash at any point leaves one of them.
     table_.attach(*sandbox, std::move(launched.vm), std::move(snapshot));
+    // The VMM dies with the daemon until it has read the request not to. Any answer shows that it has.
+    const auto vm = sandbox->vm;
+    co_await vm->console();
+    vm->throw_if_stopped();
     co_await host_.workers.run([&] { host_.store.unpin(id); });
     still_paused();
   } catch (const Error& error) {
