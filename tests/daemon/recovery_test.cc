@@ -1,0 +1,166 @@
+#include <unistd.h>
+
+#include <random>
+
+#include "tests/daemon/rig.h"
+
+namespace forkd::test {
+namespace {
+
+bool has_feature(Rig& rig, const std::string& name) {
+  const proto::Status status = rig.admin().status();
+  return std::ranges::any_of(status.features(),
+                             [&](const auto& each) { return each.name() == name && each.available(); });
+}
+
+void kill_at_random_moments(uint32_t rounds) {
+  constexpr uint32_t pages = 512;
+  Rig rig;
+  std::string saved = rig.publish("saved", pages, 1);
+  for (uint32_t seed = 0; seed < rounds; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    const std::string id = rig.create();
+    rig.write(id, 0, pages, seed + 2);
+    const std::string sum = rig.checksum(id, 0, pages);
+    std::vector<proto::Request> steps{create_request(), commit_request(id, "saved"), {}, {}, {}};
+    steps[2].mutable_branch()->set_sandbox(id);
+    steps[3].mutable_pause()->set_id(id);
+    steps[4].mutable_resume()->set_id(id);
+    const size_t step = seed % steps.size();
+    // The first run shows how long the step takes here, so that the kill can fall anywhere within the second.
+    const auto time = [&](const proto::Request& request) {
+      const auto start = std::chrono::steady_clock::now();
+      outcome(rig.admin(), rig.admin().connection().start(request));
+      return std::chrono::steady_clock::now() - start;
+    };
+    if (steps[step].has_resume()) rig.admin().pause(id);
+    const auto took = time(steps[step].has_commit() ? commit_request(id, "timed") : steps[step]);
+    rig.admin().resume(id);
+    rig.write(id, 0, pages, seed + 2);
+    if (steps[step].has_resume()) rig.admin().pause(id);
+    const size_t acknowledged = rig.admin().list_sandboxes().size();
+    // A VMM that answers has also read the request to outlive its daemon.
+    for (const Sandbox& sandbox : rig.admin().list_sandboxes()) rig.admin().logs(sandbox.id());
+    rig.admin().connection().start(steps[step]);
+    std::this_thread::sleep_for(took * (random() % 120) / 100);
+    rig.daemon.stop(SIGKILL);
+    rig.start();
+
+    rig.admin().resume(id);
+    CHECK(rig.checksum(id, 0, pages) == sum);
+    EVENTUALLY(rig.processes().size() == rig.admin().list_sandboxes().size() + 1);
+    CHECK(rig.admin().list_sandboxes().size() >= acknowledged);
+    rig.admin().verify_snapshot("saved");
+    const std::string now_saved = rig.checksum(rig.create("saved"), 0, pages);
+    CHECK((now_saved == saved || (steps[step].has_commit() && now_saved == sum)));
+    saved = now_saved;
+    for (const Sandbox& sandbox : rig.admin().list_sandboxes()) {
+      CHECK(rig.answers(sandbox.id()));
+      rig.admin().remove(sandbox.id());
+    }
+  }
+  CHECK(rig.admin().collect_garbage().files() == 0);
+}
+
+}  // namespace
+
+TEST_CASE("After a kill at any moment, each VM is adopted or removed") {
+  kill_at_random_moments(30);
+}
+
+TEST_CASE("After each of 300 kills, each VM is adopted or removed", "[.long]") {
+  kill_at_random_moments(300);
+}
+
+TEST_CASE("An adopted VM has its faults served, from a cache that new clones share") {
+  constexpr uint32_t pages = 16 * pages_per_mib;
+  const Setup setup{.flags = {"--prefetch", "on-demand"}};
+  Rig rig(setup);
+  const std::string sum = rig.publish("data", pages, 1);
+  rig.start(setup);
+  const Sandbox before = rig.admin().create("data");
+  rig.admin().logs(before.id());
+  rig.daemon.stop(SIGKILL);
+  rig.start(setup);
+  CHECK(rig.admin().inspect(before.id()).vmm_pid() == before.vmm_pid());
+  CHECK(rig.checksum(before.id(), 0, pages) == sum);
+  const uint64_t read = rig.metric("page_read_bytes_total"), cached = rig.metric("shared_memory_bytes");
+  CHECK(read > 8 * mib);
+  CHECK(rig.checksum(rig.create("data"), 0, pages) == sum);
+  CHECK(rig.metric("page_read_bytes_total") < read + mib);
+  CHECK(rig.metric("shared_memory_bytes") < cached + mib);
+}
+
+TEST_CASE("A new daemon drops VMs that died or were tied to a client, and counts the rest") {
+  const Setup setup{.config = "limits.sandboxes = 3"};
+  Rig rig(setup);
+  proto::SandboxOptions options;
+  options.set_remove_on_disconnect(true);
+  const Sandbox tied = rig.admin().create("probe", options), dead = rig.admin().create("probe");
+  const std::string kept = rig.create();
+  for (const std::string& id : {tied.id(), dead.id(), kept}) rig.admin().logs(id);
+  rig.daemon.stop(SIGKILL);
+  send_signal(static_cast<pid_t>(dead.vmm_pid()), SIGKILL);
+  EVENTUALLY(rig.processes().size() == 2);
+  rig.start(setup);
+  CHECK_THAT(rig.admin().inspect(dead.id()).end_reason(), Catch::Contains("while no daemon ran"));
+  EVENTUALLY(rig.admin().inspect(tied.id()).cause() == Sandbox::DISCONNECT);
+  CHECK(rig.answers(kept));
+  CHECK(rig.admin().branch(kept, 2).size() == 2);
+  CHECK_REFUSED(rig.create(), "sandboxes");
+}
+
+TEST_CASE("SIGTERM pauses, keeps or removes sandboxes, and leaves no other process") {
+  const std::string action = GENERATE("pause", "keep", "remove");
+  CAPTURE(action);
+  Rig rig({.flags = {"--on-stop", action, "--shells", "2"}});
+  const std::string id = rig.create();
+  rig.write(id, 0, 64, 1);
+  const std::string sum = rig.checksum(id, 0, 64);
+  rig.admin().set_pool("probe", 2);
+  EVENTUALLY(rig.admin().status().parked() == 2);
+  CHECK(rig.daemon.stop(SIGTERM) == 0);
+  EVENTUALLY(rig.processes().size() == (action == "keep" ? 1 : 0));
+  CHECK(::access(rig.daemon.socket_path().c_str(), F_OK) != 0);
+  rig.start();
+  if (action == "remove") {
+    CHECK(rig.admin().list_sandboxes().empty());
+  } else {
+    CHECK(rig.state(id) == (action == "keep" ? Sandbox::RUNNING : Sandbox::PAUSED));
+    CHECK(rig.checksum(id, 0, 64) == sum);
+  }
+}
+
+TEST_CASE("Sandboxes outlive the zygote, and new ones still start") {
+  Rig rig;
+  EVENTUALLY(rig.processes().size() == 1);
+  const pid_t zygote = rig.processes().front();
+  const std::string id = rig.create();
+  rig.admin().logs(id);
+  send_signal(zygote, SIGKILL);
+  EVENTUALLY(rig.processes().size() == 1);
+  CHECK(rig.answers(id));
+  CHECK(rig.answers(rig.create()));
+  CHECK(rig.answers(rig.admin().branch(id).front().id()));
+}
+
+TEST_CASE("Snapshots load without io_uring and without userfaultfd") {
+  Rig rig;
+  const std::string sum = rig.publish("data", 1024, 1);
+  rig.start({.flags = {"--no-io-uring"}});
+  CHECK_FALSE(has_feature(rig, "io_uring"));
+  CHECK(rig.checksum(rig.create("data"), 0, 1024) == sum);
+  if (has_feature(rig, "userfaultfd")) {
+    if (::geteuid() != 0 || ::access("/dev/userfaultfd", F_OK) != 0) {
+      WARN("SKIPPED in part: only root can hide /dev/userfaultfd from the daemon");
+      return;
+    }
+    rig.start({.wrapper = {"unshare", "--mount", "sh", "-c", "mount --bind /dev/null /dev/userfaultfd && exec \"$@\"",
+                           "sh"}});
+  }
+  CHECK_FALSE(has_feature(rig, "userfaultfd"));
+  CHECK(rig.checksum(rig.admin().branch(rig.create("data")).front().id(), 0, 1024) == sum);
+}
+
+}  // namespace forkd::test
