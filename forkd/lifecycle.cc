@@ -93,7 +93,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
 }
 
 Task<> Lifecycle::pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record) {
-  const std::string id = sandbox.id();
+  const std::string& id = sandbox.id();
   co_await host_.workers.run([&] { host_.store.pin(id, snapshot, record.SerializeAsString()); });
 }
 

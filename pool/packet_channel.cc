@@ -62,7 +62,7 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
   using Socket = asio::posix::stream_descriptor;
   static constexpr size_t max_backlog_bytes = 96 * mib;
 
-  static size_t cost_of(const std::string& bytes) { return sizeof bytes + bytes.size(); }
+  static size_t cost_of(const std::string& bytes) { return sizeof(std::string) + bytes.size(); }
 
   void await_room() {
     socket_.async_wait(Socket::wait_write, [self = shared_from_this()](const boost::system::error_code&) {
