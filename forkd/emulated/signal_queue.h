@@ -11,7 +11,7 @@ namespace forkd::emulated {
 // While it exists, the given signals are read from a descriptor instead of being delivered.
 class SignalQueue {
  public:
-  explicit SignalQueue(std::initializer_list<int> signals);
+  SignalQueue(std::initializer_list<int> signals);
   SignalQueue(const SignalQueue&) = delete;
   SignalQueue& operator=(const SignalQueue&) = delete;
   ~SignalQueue();
