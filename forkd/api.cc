@@ -6,6 +6,8 @@
 namespace forkd::daemon {
 namespace {
 
+constexpr size_t max_calls_per_tenant = 4 * Connection::max_open_calls;
+
 // Sends all but the last part, which it returns.
 proto::Reply list_in_parts(Call& call, const std::vector<SandboxPtr>& sandboxes) {
   proto::Reply reply;
@@ -68,6 +70,11 @@ Task<> Api::wind_down(SandboxPtr sandbox) {
 Task<> Api::serve(CallPtr call, proto::Request request) {
   if (stopping_) fail(ErrorCode::unavailable, "the daemon is stopping");
   Tenant& caller = host_.tenants.identify(call->peer());
+  // A connection's limit does not cover calls that were cancelled and still wait for their turn.
+  const OnExit count_out([&caller] { --caller.calls; });
+  if (++caller.calls > max_calls_per_tenant && !caller.admin) {
+    fail(ErrorCode::exhausted, "tenant ", caller.name, " has ", max_calls_per_tenant, " calls under way already");
+  }
   if (request.has_exec()) {
     const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());
     const auto vm = co_await lifecycle_.use(*call, sandbox);
@@ -196,7 +203,8 @@ Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& r
       const proto::PoolList all = host_.pools.list();
       reply.mutable_pools();
       for (const proto::Pool& pool : all.pools()) {
-        if (can_see_name(caller, pool.snapshot())) *reply.mutable_pools()->add_pools() = pool;
+        if (snapshot::is_snapshot_id(pool.snapshot()) ? caller.admin : can_see_name(caller, pool.snapshot()))
+          *reply.mutable_pools()->add_pools() = pool;
       }
       break;
     }

@@ -109,7 +109,16 @@ Task<pool::SnapshotPtr> Lifecycle::open_paused(const Sandbox& sandbox) {
 
 Task<> Lifecycle::pause(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
   const auto pass = co_await sandbox->turn.enter();
-  if (sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed) co_return;
+  if (sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed) {
+    if (cause != proto::Sandbox::REQUEST || !wakes_on_use(sandbox->description.cause())) co_return;
+    // From now on only `resume` wakes it.
+    proto::SandboxRecord record = sandbox->record();
+    record.mutable_sandbox()->set_cause(cause);
+    const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
+    co_await pin(*sandbox, snapshot, std::move(record));
+    sandbox->description.set_cause(cause);
+    co_return;
+  }
   // The TTL may have been extended or renewed while this waited for its turn.
   const uint64_t expiry = sandbox->description.expires_unix_ns();
   if (cause == proto::Sandbox::TIMEOUT && (expiry == 0 || expiry > unix_time_ns())) co_return;

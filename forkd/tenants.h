@@ -26,6 +26,7 @@ struct Tenant {
   pool::Quota quota;
   // Keeps one tenant's burst from filling the line for shells.
   Turnstile launches;
+  size_t calls = 0;
 };
 
 std::string sha256(std::string_view bytes);

@@ -132,6 +132,18 @@ TEST_CASE("SIGTERM pauses, keeps or removes sandboxes, and leaves no other proce
   }
 }
 
+TEST_CASE("A sandbox that the daemon paused stays paused once its client asks for that too") {
+  Rig rig({.flags = {"--on-stop", "pause"}});
+  const std::string id = rig.create();
+  rig.start();
+  CHECK(rig.admin().inspect(id).cause() == Sandbox::DAEMON);
+  rig.admin().pause(id);
+  rig.start();
+  CHECK_THROWS_WITH(rig.admin().run(id, {"ping"}), Catch::Contains("resume it first"));
+  rig.admin().resume(id);
+  CHECK(rig.answers(id));
+}
+
 TEST_CASE("Sandboxes outlive the zygote, and new ones still start") {
   Rig rig;
   EVENTUALLY(rig.processes().size() == 1);
