@@ -47,6 +47,8 @@ Job make_job(const HostOptions& options) {
   Job job{.arguments = options.arguments,
           .working_folder = std::filesystem::current_path(),
           .is_daemon = options.daemon.has_value()};
+  // Programs that would choose /var/tmp cannot write there.
+  job.environment.emplace_back("TMPDIR=/tmp");
   constexpr std::array passed{"FORKD_", "PATH=", "HOME=", "LANG=", "TERM=", "TZ="};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
