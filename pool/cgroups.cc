@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <spdlog/spdlog.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
@@ -9,6 +10,7 @@
 #include <xxhash.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -36,6 +38,19 @@ void make_group(const std::string& path) {
 void let_zygote_in(const std::string& group) {
   if (::geteuid() != 0) return;
   check(::chown((group + "/cgroup.procs").c_str(), jail_user, jail_user), "hand over ", group);
+}
+
+// Whether the group has gone. If it still holds processes, they are killed so that a later call succeeds.
+bool remove_group(const std::string& path) {
+  if (::rmdir(path.c_str()) == 0 || errno == ENOENT) return true;
+  try {
+    // A dying process is throttled like any other, and would hold its memory for that much longer.
+    write_file(path + "/cpu.max", "max");
+    write_file(path + "/cgroup.kill", "1");
+  } catch (const Error& error) {
+    spdlog::debug("{}", error.what());
+  }
+  return false;
 }
 
 // The daemon's own group if it has that to itself, as in a service with delegation. Otherwise the root.
@@ -93,7 +108,8 @@ Cgroups::Cgroups(const CgroupOptions& options, const std::string& state_dir) {
     set_up(options, state_dir);
   } catch (const std::exception& error) {
     if (options.parent != "auto" && options.parent != "none") throw;
-    if (!folder_.empty()) remove_empty_groups();
+    unowned_.lock()->clear();
+    remove_empty_groups();
     folder_.clear();
     problem_ = cat("VMs have no hard caps on CPU, memory, processes and I/O: ", error.what(),
                    "; run forkd as root or in a delegated group, on a host with cgroup v2");
@@ -108,8 +124,11 @@ void Cgroups::set_up(const CgroupOptions& options, const std::string& state_dir)
     fail(ErrorCode::unsupported, within, " is not cgroup v2");
   }
   const std::string parent = options.parent == "auto" ? choose_parent() : options.parent;
-  // The next daemon on this state folder finds the same groups.
-  const std::string state = fs::canonical(state_dir);
+  // The next daemon on this state folder finds the same groups. The inode tells apart the daemons of two containers,
+  // which may use one path and must not sweep each other's VMs.
+  struct stat folder{};
+  check(::stat(state_dir.c_str(), &folder), "examine ", state_dir);
+  const std::string state = cat(fs::canonical(state_dir).native(), " ", folder.st_dev, " ", folder.st_ino);
   folder_ = cat(parent, "/forkd-", XXH3_64bits(state.data(), state.size()));
   make_group(folder_);
   for (const char* controller : {"cpu", "memory", "pids"}) {
@@ -162,11 +181,17 @@ std::unique_ptr<VmCgroup> Cgroups::adopt(const std::string& name) {
 void Cgroups::sweep() {
   const std::set<std::string> names = *unowned_.lock();
   for (const std::string& name : names) {
-    if (::rmdir(cat(folder_, "/", name).c_str()) == 0 || errno == ENOENT) unowned_.lock()->erase(name);
+    if (remove_group(cat(folder_, "/", name))) unowned_.lock()->erase(name);
   }
 }
 
 void Cgroups::remove_empty_groups() {
+  using namespace std::chrono_literals;
+  if (folder_.empty()) return;
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  for (sweep(); !unowned_.lock()->empty() && std::chrono::steady_clock::now() < deadline; sweep()) {
+    std::this_thread::sleep_for(10ms);
+  }
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder_, ignored)) ::rmdir(entry.path().c_str());
   ::rmdir(folder_.c_str());

@@ -23,7 +23,7 @@ struct CgroupOptions {
 
 class Cgroups;
 
-// One VM's cgroup. It is removed once this object and the VM's processes have gone.
+// One VM's cgroup. Once this object has gone, a sweep kills what is left in the group and removes it.
 class VmCgroup {
  public:
   VmCgroup(Cgroups& owner, std::string name);
@@ -55,9 +55,9 @@ class Cgroups {
   std::unique_ptr<VmCgroup> create(const proto::Shape& shape);
   std::unique_ptr<VmCgroup> adopt(const std::string& name);
 
-  // Removes the groups that nobody owns and that have emptied, an earlier daemon's included.
+  // Empties and removes the groups that nobody owns, an earlier daemon's included. Call it only after adoption.
   void sweep();
-  // For a daemon that stops. What still holds a process stays.
+  // For a daemon that stops. Waits for the VMs that have been ended. The groups of those that are kept stay.
   void remove_empty_groups();
 
  private:
