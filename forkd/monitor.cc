@@ -3,9 +3,13 @@
 #include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <thread>
 
+#include "base/child.h"
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "forkd/disk_quota.h"
@@ -186,6 +190,9 @@ Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::strin
   // Not awaited, since a sandbox that is pausing has to wait for its worker.
   spawn(host_.executor, lifecycle_.remove(sandbox, cause, std::move(reason)));
   co_await own_worker_.run([&] {
+    // Left to itself, the VM would free its memory only as fast as its CPU cap and the other guests let it.
+    signal_process(pidfd.get(), SIGKILL);
+    ::syscall(SYS_process_mrelease, pidfd.get(), 0);
     pollfd ended{.fd = pidfd.get(), .events = POLLIN};
     ::poll(&ended, 1, patience_ms);
     disk_writes.reset();
