@@ -71,7 +71,7 @@ void Machine::load(const proto::MachineState& state) {
   for (Vcpu& vcpu : vcpus_) vcpu.restore(state.vcpus(index++));
   // After the LAPICs, to which the IOAPIC delivers what it has pending.
   vm_.restore_irqchips(state);
-  restore_clock(vm_, vcpus_, state.clock());
+  restore_clock(vm_, vcpus_, state.clock(), cpu_.tsc_khz());
   board_.restore(state);
 }
 
@@ -96,7 +96,7 @@ void Machine::pause() {
 }
 
 void Machine::resume(PausedTime time) {
-  if (time == PausedTime::skipped) restore_clock(vm_, vcpus_, paused_clock_);
+  if (time == PausedTime::skipped) restore_clock(vm_, vcpus_, paused_clock_, cpu_.tsc_khz());
   start();
 }
 

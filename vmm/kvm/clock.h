@@ -12,6 +12,6 @@ namespace forkd::vmm {
 proto::ClockState save_clock(const Vm& vm, std::span<const Vcpu> vcpus);
 
 // Call after the LAPICs are restored: KVM drops a TSC deadline unless the timer is already in deadline mode.
-void restore_clock(const Vm& vm, std::span<Vcpu> vcpus, const proto::ClockState& state);
+void restore_clock(const Vm& vm, std::span<Vcpu> vcpus, const proto::ClockState& state, uint32_t tsc_khz);
 
 }  // namespace forkd::vmm
