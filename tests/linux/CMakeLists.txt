@@ -11,6 +11,7 @@ forkd_test(linux_test LABEL linux
     kvm_state_test.cc
     lifecycle_test.cc
     memory_test.cc
+    neighbour_test.cc
     uniqueness_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)

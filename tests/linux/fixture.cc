@@ -24,12 +24,16 @@ std::string last_part(const std::string& text) {
   return text.substr(text.size() - std::min(text.size(), quoted_bytes));
 }
 
-std::string make_golden(const std::string& name, const builder::Options& options) {
+std::string build_golden(const std::string& name, const builder::Options& options) {
   client::Client client = api();
   builder::build_linux(client, name, "", options);
-  const Guest guest(name);
+  return name;
+}
+
+std::string with_tool(const std::string& base, const std::string& name) {
+  const Guest guest(base);
   guest.shell("cd /usr/local/bin && cat >tool && chmod +x tool && sync", read_file(sibling_program("linux-test-tool")));
-  client.commit(guest.id(), name);
+  api().commit(guest.id(), name);
   return name;
 }
 
@@ -63,17 +67,22 @@ DaemonFlags::~DaemonFlags() {
   clean_up([] { shared_daemon().start(); });
 }
 
+std::string base_golden() {
+  static const std::string name = build_golden("base", {});
+  return name;
+}
+
 std::string one_vcpu_golden() {
-  static const std::string name = make_golden("one-vcpu", {});
+  static const std::string name = with_tool(base_golden(), "one-vcpu");
   return name;
 }
 
 std::string two_vcpu_golden() {
   static const std::string name = [] {
     const Fd elf = emulated::unpack_kernel(shared_file("kernel"));
-    return make_golden(
-        "two-vcpus",
-        {.vcpus = 2, .kernel = cat("/proc/self/fd/", elf.get()), .modules = shared_file("kernel/modules")});
+    const builder::Options options{
+        .vcpus = 2, .kernel = cat("/proc/self/fd/", elf.get()), .modules = shared_file("kernel/modules")};
+    return with_tool(build_golden("two-vcpus", options), "two-vcpus");
   }();
   return name;
 }

@@ -28,7 +28,9 @@ class DaemonFlags {
   ~DaemonFlags();
 };
 
-// These return a snapshot's name. Both are the default Debian image with `tool` added: see tool/main.cc.
+// These return a snapshot's name. The first is what `forkctl build base` makes.
+std::string base_golden();
+// The same image with `tool` added: see tool/main.cc.
 std::string one_vcpu_golden();  // Booted from the bzImage.
 std::string two_vcpu_golden();  // Booted from the ELF kernel.
 

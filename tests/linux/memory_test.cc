@@ -11,6 +11,14 @@ void end_holder(const Guest& guest, const std::string& answer) {
   guest.shell(cat("kill ", std::stoul(answer)));
 }
 
+TEST_CASE("a sandbox of the default image that has run Python holds at most 12 MiB of private memory") {
+  const Guest guest(base_golden());
+  guest.output({"python3", "-c", "pass"});
+  const uint64_t held = guest.private_bytes();
+  WARN("private memory after `python3 -c pass`: " << format_size(held));
+  CHECK(held <= 12 * mib);
+}
+
 TEST_CASE("a child that changed 10 MiB stores under 30 MiB") {
   // A file counts twice: on the disk and in the page cache.
   const std::string change = GENERATE("tool hold changed 10 1", "tool emit 10 1 >/tmp/changed; sync");
