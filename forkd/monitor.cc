@@ -1,7 +1,9 @@
 #include "forkd/monitor.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -33,6 +35,17 @@ double memory_pressure_percent() {
   } catch (const std::exception&) {
     return 0;
   }
+}
+
+// Without cgroups, each busy vCPU gets as much time as the thread that has to stop them from filling the host.
+// Only root, or a user with RLIMIT_NICE to spare, can have this.
+void raise_thread_priority() {
+  constexpr int steps = 10;
+  const sched_param none{};
+  // A zygote that this thread starts is not to inherit it.
+  if (::sched_getscheduler(0) != SCHED_OTHER || ::sched_setscheduler(0, SCHED_OTHER | SCHED_RESET_ON_FORK, &none) != 0)
+    return;
+  ::setpriority(PRIO_PROCESS, ::gettid(), ::getpriority(PRIO_PROCESS, ::gettid()) - steps);
 }
 
 template <typename Size>
@@ -110,6 +123,8 @@ pool::Shortage Monitor::shortage() const {
 
 Task<> Monitor::watch_host() {
   const pool::Admission& admission = host_.gate.admission();
+  raise_thread_priority();
+  co_await own_worker_.run(raise_thread_priority);
   for (;;) {
     co_await sleep_for(admission.capacity().time_to_next_look());
     try {

@@ -68,9 +68,7 @@ void ProbeDaemon::start_with_probe(const std::vector<std::string>& flags, std::v
 }
 
 std::vector<std::string> ProbeDaemon::configured(const std::string& toml) const {
-  const std::string file = folder() / "forkd.toml";
-  replace_file(file, toml);
-  return {"--config", file};
+  return {"--config", write_config(toml)};
 }
 
 std::set<std::string> ProbeDaemon::missing_features() const {

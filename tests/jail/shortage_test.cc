@@ -10,6 +10,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The host's memory pressure outlasts the case that caused it, and would have the next one's requests refused.
+constexpr std::string_view despite_pressure = "[limits]\nmemory_pressure = 100\n";
+
 // Whether the command ran to its end.
 bool finishes(client::Client& client, uint64_t call) {
   for (;;) {
@@ -33,7 +36,7 @@ TEST_CASE("idle VMs that all grow beyond the host's memory are ended by the daem
   CAPTURE(cgroups);
   constexpr uint64_t count = 24, growth_bytes = 24 * mib;
   ProbeDaemon daemon;
-  daemon.start_with_probe(daemon.configured(cat("[jail]\ncgroup = '", cgroups, "'")));
+  daemon.start_with_probe(daemon.configured(cat(despite_pressure, "[jail]\ncgroup = '", cgroups, "'")));
   client::Client client = daemon.connect();
   REQUIRE(count * growth_bytes > client.status().host_memory_bytes());
   const uint64_t oom_kills = counter_in("/proc/vmstat", "oom_kill");
@@ -66,7 +69,7 @@ TEST_CASE("idle VMs that all grow beyond the host's memory are ended by the daem
 TEST_CASE("a sandbox that fills the state disk is ended before its neighbours find it full") {
   ProbeDaemon daemon;
   const StateDisk disk(daemon);
-  daemon.start_with_probe(daemon.configured("[limits]\ndisk_reserve = '48M'"));
+  daemon.start_with_probe(daemon.configured(cat(despite_pressure, "disk_reserve = '48M'")));
   client::Client client = daemon.connect();
   const proto::Sandbox filler = client.create("probe"), neighbour = client.create("probe");
   daemon.ask(neighbour, "write", 0, 256, 1);
