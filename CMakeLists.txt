@@ -7,7 +7,7 @@ option(FORKD_TESTS "Build the tests" ON)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 
-foreach(part base proto snapshot vmm guest-init pool client forkd tools bench)
+foreach(part base proto files snapshot vmm guest-init pool client forkd tools bench)
   add_subdirectory(${part})
 endforeach()
 
