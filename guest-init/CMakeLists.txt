@@ -5,7 +5,12 @@ add_library(forkd_agent STATIC
   command_stdio.cc
   command_stream.cc
   console.cc
+  detached_commands.cc
   event_loop.cc
+  file_operations.cc
+  file_stream.cc
+  file_worker.cc
+  folder_watch.cc
   freezer.cc
   host_link.cc
   hosts_file.cc
@@ -15,7 +20,7 @@ add_library(forkd_agent STATIC
   output_tail.cc
   reaper.cc
   stream.cc)
-target_link_libraries(forkd_agent PUBLIC forkd_proto)
+target_link_libraries(forkd_agent PUBLIC forkd_files)
 
 add_executable(forkd-init cgroup_workload.cc main.cc modules.cc renewal.cc root_tree.cc)
 target_link_libraries(forkd-init PRIVATE forkd_agent)

@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "guest-init/command_stream.h"
 #include "guest-init/console.h"
+#include "guest-init/file_stream.h"
 #include "guest-init/freezer.h"
 #include "guest-init/hosts_file.h"
 
@@ -71,12 +72,28 @@ class Agent {
         break;
       case proto::HostMessage::kExec:
         streams_.add(std::make_unique<CommandStream>(
-            CommandStream::Services{loop_, streams_, reaper_, workload_, null_device_.get()}, stream, message.exec()));
+            CommandStream::Services{loop_, streams_, reaper_, workload_, null_device_.get(), detached_}, stream,
+            message.exec()));
+        break;
+      case proto::HostMessage::kListCommands:
+        list_commands(stream, message.list_commands().after_pid());
+        break;
+      case proto::HostMessage::kAttach:
+        detached_.find(message.attach().pid()).attach(stream, message.attach().open_stdin());
+        break;
+      case proto::HostMessage::kKill:
+        detached_.find(message.kill().pid()).kill(message.kill().signal());
+        link_.send_done(stream);
+        break;
+      case proto::HostMessage::kFiles:
+        streams_.add(std::make_unique<FileStream>(FileStream::Services{loop_, streams_, reaper_, workload_}, stream,
+                                                  message.files()));
         break;
       case proto::HostMessage::kCancel:
         freezer_.cancel(stream);
         break;
       case proto::HostMessage::kData:
+      case proto::HostMessage::kFileItems:
       case proto::HostMessage::kCredit:
       case proto::HostMessage::kSignal:
       case proto::HostMessage::kResize:
@@ -85,6 +102,13 @@ class Agent {
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }
+  }
+
+  void list_commands(uint64_t stream, uint32_t after_pid) {
+    proto::GuestMessage message;
+    message.set_last(true);
+    *message.mutable_commands() = detached_.list(after_pid);
+    link_.send(stream, message);
   }
 
   // All that makes a clone its own machine. If a step fails, the workload stays frozen.
@@ -112,6 +136,7 @@ class Agent {
   Watch link_watch_;
   Freezer freezer_;
   Reaper reaper_{loop_};
+  DetachedCommands detached_;
   StreamTable streams_{link_};
 };
 

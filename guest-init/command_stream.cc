@@ -26,6 +26,11 @@ constexpr uint64_t max_timeout_ms = std::chrono::milliseconds(std::chrono::years
 
 constexpr uint32_t signal_status_base = 128;
 
+int checked_signal(uint32_t number) {
+  if (number >= NSIG) fail(ErrorCode::invalid_argument, "there is no signal ", number);
+  return static_cast<int>(number);
+}
+
 }  // namespace
 
 CommandStream::CommandStream(const Services& services, uint64_t number, const proto::Command& command)
@@ -43,6 +48,8 @@ CommandStream::CommandStream(const Services& services, uint64_t number, const pr
 CommandStream::CommandStream(const Services& services, uint64_t number, const proto::Command& command, Stdio stdio)
     : Stream(services.streams, number),
       reaper_(services.reaper),
+      detached_commands_(services.detached_commands),
+      summary_(summarise(command)),
       detached_(command.detach()),
       has_terminal_(command.has_terminal()),
       input_(services.loop, std::move(stdio.ours.input), guarded([this] { flush_input(); })),
@@ -64,16 +71,62 @@ CommandStream::~CommandStream() {
   reaper_.forget(launch_.pid);
 }
 
+proto::DetachedCommand CommandStream::describe() const {
+  proto::DetachedCommand description = summary_;
+  description.set_pid(launch_.pid);
+  description.set_open_stdin(input_.is_open());
+  description.set_attached(connected());
+  if (wait_status_) *description.mutable_exit() = exit_from(*wait_status_);
+  return description;
+}
+
+void CommandStream::attach(uint64_t number, bool open_stdin) {
+  if (connected()) fail(ErrorCode::conflict, "another client is attached to command ", launch_.pid);
+  if (open_stdin && !wait_status_ && !input_.is_open()) {
+    fail(ErrorCode::conflict, "the standard input of command ", launch_.pid, " is not open: attach without it");
+  }
+  input_.change_sender(open_stdin);
+  reconnect(number);
+  guarded([this] {
+    proto::GuestMessage message;
+    message.mutable_started()->set_pid(launch_.pid);
+    send(message);
+    replay_tail();
+    for (Output& output : outputs_) output.owed_bytes.reset();
+    if (wait_status_) stragglers_.start(straggler_time);
+    advance();
+  })();
+}
+
+void CommandStream::replay_tail() {
+  static_assert(OutputTail::max_bytes <= stream_window_bytes);
+  if (!tail_) return;
+  for (const OutputTail::Piece& piece : tail_->pieces()) {
+    for (size_t sent = 0; sent < piece.bytes.size(); sent += data_chunk_bytes) {
+      send_data(piece.channel, std::string_view(piece.bytes).substr(sent, data_chunk_bytes));
+    }
+  }
+  tail_.reset();
+}
+
+void CommandStream::kill(uint32_t signal) const {
+  if (wait_status_) fail(ErrorCode::conflict, "command ", launch_.pid, " has ended already");
+  signal_group(checked_signal(signal));
+}
+
+void CommandStream::on_evicted() {
+  settled_ = true;
+  tail_.reset();
+  if (!connected() && !outputs_[0].source && !outputs_[1].source) retire();
+}
+
 void CommandStream::on_message(const proto::HostMessage& message) {
   switch (message.body_case()) {
     case proto::HostMessage::kData:
       on_input(message.data());
       break;
     case proto::HostMessage::kSignal:
-      if (message.signal().number() >= NSIG) {
-        fail(ErrorCode::invalid_argument, "there is no signal ", message.signal().number());
-      }
-      signal_group(static_cast<int>(message.signal().number()));
+      signal_group(checked_signal(message.signal().number()));
       break;
     case proto::HostMessage::kResize:
       if (has_terminal_ && outputs_[0].source) resize_terminal(outputs_[0].source.get(), message.resize());
@@ -87,7 +140,8 @@ void CommandStream::on_message(const proto::HostMessage& message) {
 
 void CommandStream::on_abort() {
   if (!detached_) signal_group(SIGKILL);
-  input_.close();
+  // Whoever attaches next may have more input.
+  if (!detached_ || !started_) input_.close();
   advance();
 }
 
@@ -103,8 +157,11 @@ void CommandStream::on_launch_report() {
   const LaunchReport report = read_launch_report(report_pipe.get());
   if (report.exit_status != 0) {
     send_data(outputs_[has_terminal_ ? 0 : 1].channel, report.complaint + (has_terminal_ ? "\r\n" : "\n"));
-    send_exit(report.exit_status, 0);
+    proto::Exit exit;
+    exit.set_status(report.exit_status);
+    send_exit(exit);
   } else {
+    started_ = true;
     proto::GuestMessage message;
     message.mutable_started()->set_pid(launch_.pid);
     message.set_last(detached_);
@@ -166,7 +223,7 @@ void CommandStream::read_output(Output& output) {
     if (connected()) {
       send_data(output.channel, bytes);
       if (output.owed_bytes) *output.owed_bytes -= size;
-    } else if (detached_) {
+    } else if (detached_ && !settled_) {
       if (!tail_) tail_.emplace();
       tail_->append(output.channel, bytes);
     }
@@ -187,25 +244,40 @@ void CommandStream::signal_group(int number) const {
   if (::kill(-launch_.pid, number) < 0) ::kill(launch_.pid, number);
 }
 
-void CommandStream::send_exit(uint32_t status, uint32_t signal) {
+proto::Exit CommandStream::exit_from(int wait_status) const {
+  const uint32_t signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+  proto::Exit exit;
+  exit.set_status(signal != 0 ? signal_status_base + signal : WEXITSTATUS(wait_status));
+  exit.set_signal(signal);
+  exit.set_timed_out(timed_out_ && signal == SIGKILL);
+  return exit;
+}
+
+void CommandStream::send_exit(const proto::Exit& exit) {
   proto::GuestMessage message;
   message.set_last(true);
-  message.mutable_exit()->set_status(status);
-  message.mutable_exit()->set_signal(signal);
-  message.mutable_exit()->set_timed_out(timed_out_ && signal == SIGKILL);
+  *message.mutable_exit() = exit;
   send(message);
+  if (is_listed()) detached_commands_.remove(launch_.pid);
+  settled_ = true;
+}
+
+void CommandStream::update_listing() {
+  if (!is_listed()) return;
+  detached_commands_.add(launch_.pid, *this);
+  if (wait_status_) detached_commands_.note_ended(launch_.pid);
 }
 
 void CommandStream::advance() {
   if (launch_.report) return;
+  update_listing();
 
   const auto delivered = [](const Output& output) {
     if (!output.source || output.owed_bytes == 0U) return true;
     return output.owed_bytes && is_drained(output.source.get());
   };
   if (connected() && wait_status_ && std::ranges::all_of(outputs_, delivered)) {
-    const uint32_t signal = WIFSIGNALED(*wait_status_) ? WTERMSIG(*wait_status_) : 0;
-    send_exit(signal != 0 ? signal_status_base + signal : WEXITSTATUS(*wait_status_), signal);
+    send_exit(exit_from(*wait_status_));
   }
 
   for (Output& output : outputs_) {
@@ -215,7 +287,7 @@ void CommandStream::advance() {
       output.watch.stop();
     }
   }
-  if (wait_status_ && !outputs_[0].source && !outputs_[1].source) retire();
+  if (wait_status_ && !is_listed() && !outputs_[0].source && !outputs_[1].source) retire();
 }
 
 }  // namespace forkd::guest

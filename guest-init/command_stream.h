@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "guest-init/command_stdio.h"
+#include "guest-init/detached_commands.h"
 #include "guest-init/input_queue.h"
 #include "guest-init/launch.h"
 #include "guest-init/output_tail.h"
@@ -22,10 +23,17 @@ class CommandStream final : public Stream {
     Reaper& reaper;
     Workload& workload;
     int null_device;
+    DetachedCommands& detached_commands;
   };
 
   CommandStream(const Services& services, uint64_t number, const proto::Command& command);
   ~CommandStream() override;
+
+  // These are for a command that DetachedCommands lists.
+  proto::DetachedCommand describe() const;
+  void attach(uint64_t number, bool open_stdin);
+  void kill(uint32_t signal) const;
+  void on_evicted();
 
  private:
   struct Output {
@@ -52,12 +60,21 @@ class CommandStream final : public Stream {
   void flush_input();
   void read_output(Output& output);
   void signal_group(int number) const;
-  void send_exit(uint32_t status, uint32_t signal);
+  proto::Exit exit_from(int wait_status) const;
+  void send_exit(const proto::Exit& exit);
+  void replay_tail();
+  bool is_listed() const { return detached_ && started_ && !settled_; }
+  void update_listing();
   // Brings the watches in line with the state, and ends the stream and then the object when their time has come.
   void advance();
 
   Reaper& reaper_;
+  DetachedCommands& detached_commands_;
+  proto::DetachedCommand summary_;
   bool detached_;
+  bool started_ = false;
+  // Its status has been delivered, or is no longer kept.
+  bool settled_ = false;
   bool has_terminal_;
   // Held while the process lives, so that the terminal does not hang up if the process closes and reopens it.
   Fd terminal_slave_;

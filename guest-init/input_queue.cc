@@ -30,6 +30,13 @@ void InputQueue::close() {
   sink_.reset();
 }
 
+void InputQueue::change_sender(bool will_send) {
+  if (will_send && queued_.size() > stream_window_bytes) {
+    fail(ErrorCode::conflict, "the command has yet to read the input that it was sent before");
+  }
+  unpaid_bytes_ = 0;
+}
+
 size_t InputQueue::flush() {
   size_t consumed = queued_.size();
   if (sink_ && !queued_.empty()) {

@@ -23,6 +23,10 @@ class InputQueue {
   // Closes the descriptor now.
   void close();
 
+  bool is_open() const { return sink_ && !ended_; }
+  // A new sender is owed no credit for what the last one left. Throws if that is more than a window.
+  void change_sender(bool will_send);
+
   // Writes what fits. Returns the number of bytes consumed, for which the host is owed credit.
   size_t flush();
 

@@ -71,20 +71,13 @@ void reset_signals() {
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
 }
 
-std::string read_if_present(const char* path) {
-  return ::access(path, F_OK) == 0 ? read_file(path) : std::string();
-}
-
 void become(const Account& account, const proto::Command& command) {
   // Opening /dev/stdout opens the pipe or terminal anew, which takes permission. /dev/null stays root's.
   const int first_own = command.open_stdin() ? STDIN_FILENO : STDOUT_FILENO;
   for (int fd = first_own; fd <= STDERR_FILENO; ++fd) {
     check(::fchown(fd, account.uid, -1), "hand the standard streams to user ", account.uid);
   }
-  // Nobody but root may set groups, not even to those that they have.
-  if (::geteuid() == 0) check(::setgroups(account.groups.size(), account.groups.data()), "set the groups");
-  check(::setresgid(account.gid, account.gid, account.gid), "become group ", account.gid);
-  check(::setresuid(account.uid, account.uid, account.uid), "become user ", account.uid);
+  assume_account(account);
 }
 
 void enter_workdir(const std::string& path) {
@@ -176,6 +169,17 @@ std::vector<char*> pointers_to(const Strings& strings) {
 }
 
 }  // namespace
+
+std::string read_if_present(const char* path) {
+  return ::access(path, F_OK) == 0 ? read_file(path) : std::string();
+}
+
+void assume_account(const Account& account) {
+  // Nobody but root may set groups, not even to those that they have.
+  if (::geteuid() == 0) check(::setgroups(account.groups.size(), account.groups.data()), "set the groups");
+  check(::setresgid(account.gid, account.gid, account.gid), "become group ", account.gid);
+  check(::setresuid(account.uid, account.uid, account.uid), "become user ", account.uid);
+}
 
 Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload) {
   validate_command(command);

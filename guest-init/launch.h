@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/fd.h"
+#include "guest-init/account.h"
 #include "guest-init/machine.h"
 #include "proto/command.pb.h"
 
@@ -23,6 +24,10 @@ struct Launch {
 
 // `stdio` are descriptors above 2. The child leads a session of its own.
 Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload);
+
+// These two are for a child of the agent. The first gives nothing for a file that is missing.
+std::string read_if_present(const char* path);
+void assume_account(const Account& account);
 
 struct LaunchReport {
   uint8_t exit_status = 0;  // Zero if the program runs, else 126 or 127.

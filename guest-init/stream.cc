@@ -26,6 +26,18 @@ void Stream::send_credit(size_t bytes) {
   send(message);
 }
 
+void Stream::send_within_window(proto::GuestMessage& message, size_t cost) {
+  send(message);
+  window_bytes_ -= std::min(cost, window_bytes_);
+}
+
+void Stream::reconnect(uint64_t number) {
+  number_ = number;
+  window_bytes_ = stream_window_bytes;
+  connected_ = true;
+  table_.connected_.emplace(number_, this);
+}
+
 void Stream::retire() {
   disconnect();
   retired_ = true;

@@ -42,6 +42,11 @@ class Stream {
   void send(proto::GuestMessage& message);
   void send_data(proto::Data::Channel channel, std::string_view bytes);
   void send_credit(size_t bytes);
+  // For a message other than Data that takes `cost` bytes of the window.
+  void send_within_window(proto::GuestMessage& message, size_t cost);
+
+  // Gives a stream that is not connected a new number and a full window.
+  void reconnect(uint64_t number);
 
   // Has the object destroyed once the current event has been served.
   void retire();

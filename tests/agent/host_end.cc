@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/packet_socket.h"
+#include "files/items.h"
 
 namespace forkd::test {
 namespace {
@@ -22,6 +23,17 @@ void demand(bool holds, std::string_view otherwise) {
   if (!holds) fail(ErrorCode::guest_failed, "the agent ", otherwise);
 }
 
+void take_items(Call& call, const proto::FileItems& items) {
+  for (const proto::FileItem& item : items.items()) {
+    if (item.has_entry()) call.entries.push_back(item.entry());
+    if (item.has_change()) call.changes.push_back(item.change());
+    call.output += item.contents();
+  }
+  const size_t cost = files::window_cost(items);
+  call.unpaid_bytes += cost;
+  demand(cost <= max_data_bytes && call.unpaid_bytes <= stream_window_bytes, "overran its window");
+}
+
 }  // namespace
 
 HostEnd::HostEnd(Fd socket) : socket_(std::move(socket)), buffer_(max_agent_message_bytes, '\0') {
@@ -33,6 +45,7 @@ Call& HostEnd::open(proto::HostMessage request) {
   const uint64_t stream = calls_.size() + 1;
   Call& call = calls_[stream];
   call.stream = stream;
+  call.is_file_call = request.has_files();
   send(call, std::move(request));
   return call;
 }
@@ -119,8 +132,10 @@ void HostEnd::take_message() {
   }
   if (message.has_credit()) {
     call.input_window += message.credit().bytes();
-    demand(call.pid && call.input_window <= stream_window_bytes, "gave credit that was not due");
+    demand((call.pid || call.is_file_call) && call.input_window <= stream_window_bytes, "gave credit that was not due");
   }
+  if (message.has_commands()) call.commands = message.commands();
+  if (message.has_file_items()) take_items(call, message.file_items());
   if (message.has_data()) {
     const std::string& bytes = message.data().bytes();
     (message.data().channel() == proto::Data::STDERR ? call.errors : call.output) += bytes;

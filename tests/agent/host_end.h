@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/fd.h"
 #include "proto/agent.pb.h"
@@ -20,6 +21,10 @@ struct Call {
   std::string errors;
   std::optional<proto::Exit> exit;
   std::optional<proto::Error> error;
+  bool is_file_call = false;
+  std::vector<proto::FileInfo> entries;  // Their contents are in `output`.
+  std::vector<proto::FileChange> changes;
+  proto::CommandList commands;
   bool done = false;
   bool ended = false;
 

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+
+#include "guest-init/file_worker.h"
+#include "guest-init/reaper.h"
+#include "guest-init/stream.h"
+
+namespace forkd::guest {
+
+// One file request: carries items between the host and the worker that does the job, a window at most either way.
+class FileStream final : public Stream {
+ public:
+  struct Services {
+    EventLoop& loop;
+    StreamTable& streams;
+    Reaper& reaper;
+    Workload& workload;
+  };
+
+  FileStream(const Services& services, uint64_t number, const proto::FileRequest& request);
+  ~FileStream() override;
+
+ private:
+  struct Queued {
+    std::string packet;
+    size_t cost;
+  };
+
+  void on_message(const proto::HostMessage& message) override;
+  void on_credit() override { watch_output(); }
+  void on_abort() override { retire(); }
+  void on_forgotten() override { retire(); }
+
+  void flush_input();
+  void read_output();
+  void watch_output();
+
+  Reaper& reaper_;
+  bool input_open_;
+  bool cleans_up_;
+  bool reaped_ = false;
+  FileWorker worker_;
+  Fd input_;  // The worker's socket again, since a descriptor can have one watch only.
+  std::deque<Queued> queued_;
+  size_t queued_cost_ = 0;
+  Watch input_watch_;
+  Watch output_watch_;
+};
+
+}  // namespace forkd::guest
