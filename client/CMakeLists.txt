@@ -1,2 +1,2 @@
-add_library(forkd_client STATIC client.cc connection.cc exec.cc)
-target_link_libraries(forkd_client PUBLIC forkd_proto)
+add_library(forkd_client STATIC client.cc connection.cc detached.cc exec.cc files.cc)
+target_link_libraries(forkd_client PUBLIC forkd_files)

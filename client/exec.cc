@@ -174,4 +174,12 @@ proto::Exit exec(Connection& connection, proto::ExecRequest request, const ExecS
   return ExecCall(connection, connection.start(std::move(call)), streams).run();
 }
 
+proto::Exit attach(Connection& connection, const std::string& sandbox, uint32_t pid, const ExecStreams& streams) {
+  proto::Request call;
+  call.mutable_attach()->set_sandbox(sandbox);
+  call.mutable_attach()->set_pid(pid);
+  call.mutable_attach()->set_open_stdin(!std::holds_alternative<std::monostate>(streams.in));
+  return ExecCall(connection, connection.start(std::move(call)), streams).run();
+}
+
 }  // namespace forkd::client

@@ -48,4 +48,7 @@ class OutputClosed : public Error {
 // If a callback throws, the command is cancelled and the connection stays usable.
 proto::Exit exec(Connection& connection, proto::ExecRequest request, const ExecStreams& streams);
 
+// Follows a detached command to its end. If a callback throws, the command is detached again.
+proto::Exit attach(Connection& connection, const std::string& sandbox, uint32_t pid, const ExecStreams& streams);
+
 }  // namespace forkd::client

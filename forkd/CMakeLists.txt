@@ -13,7 +13,9 @@ add_executable(forkd
   daemon.cc
   disk_quota.cc
   events.cc
+  file_relay.cc
   gate.cc
+  guest_relay.cc
   host.cc
   journal.cc
   lifecycle.cc

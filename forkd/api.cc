@@ -1,6 +1,7 @@
 #include "forkd/api.h"
 
 #include "forkd/command_relay.h"
+#include "forkd/file_relay.h"
 #include "forkd/recovery.h"
 
 namespace forkd::daemon {
@@ -80,6 +81,15 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     proto::Command command = sandbox->complete(request.exec().command());
     co_await relay_command(call, vm, std::move(command));
+  } else if (const std::string* id = sandbox_of_detached_call(request)) {
+    const SandboxPtr sandbox = table_.find(caller, *id);
+    const auto vm = co_await lifecycle_.use(*call, sandbox);
+    co_await relay_detached_call(call, vm, request);
+  } else if (request.has_files()) {
+    const SandboxPtr sandbox = table_.find(caller, request.files().sandbox());
+    const auto vm = co_await lifecycle_.use(*call, sandbox);
+    const std::string default_user = sandbox->complete({}).user();
+    co_await relay_files(call, vm, request.files(), default_user);
   } else if (request.has_events()) {
     co_await events_.stream_to(call);
   } else {

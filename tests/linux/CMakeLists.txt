@@ -13,5 +13,6 @@ forkd_test(linux_test LABEL linux
     memory_test.cc
     neighbour_test.cc
     uniqueness_test.cc
+    workspace_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)

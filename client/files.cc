@@ -1,0 +1,221 @@
+#include "client/files.h"
+
+#include "files/tree_writer.h"
+#include "proto/wire_limits.h"
+
+namespace forkd::client {
+namespace {
+
+using TakeItem = std::function<void(const proto::FileItem&)>;
+using Produce = std::function<void(files::ItemSender&)>;
+
+uint64_t start(Connection& connection, const proto::FileRequest& request) {
+  proto::Request call;
+  *call.mutable_files() = request;
+  return connection.start(std::move(call));
+}
+
+// One open file call, which is cancelled on scope exit.
+class FileCall {
+ public:
+  FileCall(Connection& connection, const proto::FileRequest& request, TakeItem take)
+      : connection_(connection), id_(start(connection, request)), take_(std::move(take)) {}
+  FileCall(const FileCall&) = delete;
+  FileCall& operator=(const FileCall&) = delete;
+  ~FileCall() {
+    if (!ended_) abandon_quietly(connection_, id_);
+  }
+
+  void run(const Produce& produce = {}) {
+    if (produce) {
+      files::ItemSender sender(max_data_bytes, [this](proto::FileItems items) { send(std::move(items)); });
+      produce(sender);
+      sender.end();
+    }
+    while (!ended_) receive();
+  }
+
+  static void abandon_quietly(Connection& connection, uint64_t id) noexcept {
+    try {
+      connection.abandon(id);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The connection is broken, which ends the call too, and its next use will say so.
+    }
+  }
+
+ private:
+  void send(proto::FileItems items) {
+    const size_t cost = files::window_cost(items);
+    while (!ended_ && window_ < cost) receive();
+    if (ended_) fail(ErrorCode::internal, "the daemon ended the call before all was sent");
+    window_ -= cost;
+    proto::Request request;
+    request.set_id(id_);
+    *request.mutable_file_items() = std::move(items);
+    connection_.send(request);
+  }
+
+  void receive() {
+    const proto::Reply reply = connection_.receive(id_);
+    ended_ = reply.last();
+    throw_if_error(reply);
+    window_ += reply.credit().bytes();
+    for (const proto::FileItem& item : reply.file_items().items()) {
+      if (take_) take_(item);
+    }
+  }
+
+  Connection& connection_;
+  uint64_t id_;
+  TakeItem take_;
+  size_t window_ = stream_window_bytes;
+  bool ended_ = false;
+};
+
+// For the calls that give one entry.
+proto::FileInfo call_for_entry(Connection& connection, const proto::FileRequest& request, const Produce& produce = {},
+                               const std::function<void(std::string_view)>& take_contents = {}) {
+  std::optional<proto::FileInfo> entry;
+  FileCall(connection, request, [&](const proto::FileItem& item) {
+    if (item.has_entry()) entry = item.entry();
+    if (item.has_contents() && take_contents) take_contents(item.contents());
+  }).run(produce);
+  if (!entry) fail(ErrorCode::guest_failed, "the guest did not describe ", printable(request.path()));
+  return *entry;
+}
+
+template <typename Operation>
+void apply_options(const CreateOptions& options, Operation& operation) {
+  if (options.mode) operation.set_mode(*options.mode);
+  operation.set_make_parents(options.make_parents);
+}
+
+// What a source is called inside a destination folder. Empty for one such as `a/.`, which stands for its contents.
+std::string name_of(const std::string& source) {
+  const std::string name = files::split_path(files::without_trailing_slashes(source)).name;
+  return name == "." || name == ".." ? "" : name;
+}
+
+}  // namespace
+
+FolderWatch::FolderWatch(Connection& connection, const proto::FileRequest& request)
+    : connection_(connection), id_(start(connection, request)) {
+  receive();
+}
+
+FolderWatch::~FolderWatch() {
+  if (!ended_) FileCall::abandon_quietly(connection_, id_);
+}
+
+std::optional<proto::FileChange> FolderWatch::next() {
+  while (changes_.empty() && !ended_) receive();
+  if (changes_.empty()) return std::nullopt;
+  proto::FileChange change = std::move(changes_.front());
+  changes_.pop_front();
+  return change;
+}
+
+void FolderWatch::receive() {
+  const proto::Reply reply = connection_.receive(id_);
+  ended_ = reply.last();
+  throw_if_error(reply);
+  for (const proto::FileItem& item : reply.file_items().items()) {
+    if (item.has_change()) changes_.push_back(item.change());
+  }
+}
+
+proto::FileRequest Files::request_for(const std::string& path) const {
+  proto::FileRequest request;
+  request.set_sandbox(sandbox_);
+  request.set_user(user_);
+  request.set_path(path);
+  return request;
+}
+
+proto::FileInfo Files::stat(const std::string& path, bool follow_link) {
+  proto::FileRequest request = request_for(path);
+  request.mutable_stat()->set_follow_link(follow_link);
+  return call_for_entry(connection_, request);
+}
+
+void Files::list(const std::string& path, uint32_t depth, const std::function<void(const proto::FileInfo&)>& take) {
+  proto::FileRequest request = request_for(path);
+  request.mutable_list()->set_depth(depth);
+  FileCall(connection_, request, [&](const proto::FileItem& item) {
+    if (item.has_entry()) take(item.entry());
+  }).run();
+}
+
+std::vector<proto::FileInfo> Files::list(const std::string& path, uint32_t depth) {
+  std::vector<proto::FileInfo> entries;
+  list(path, depth, [&](const proto::FileInfo& entry) { entries.push_back(entry); });
+  return entries;
+}
+
+proto::FileInfo Files::read(const std::string& path, const std::function<void(std::string_view)>& take) {
+  proto::FileRequest request = request_for(path);
+  request.mutable_read();
+  return call_for_entry(connection_, request, {}, take);
+}
+
+std::string Files::read(const std::string& path) {
+  std::string contents;
+  read(path, [&](std::string_view piece) { contents += piece; });
+  return contents;
+}
+
+proto::FileInfo Files::write(const std::string& path, std::string_view contents, const CreateOptions& options) {
+  return write_pieces(path, [&] { return std::exchange(contents, {}); }, options);
+}
+
+proto::FileInfo Files::write_pieces(const std::string& path, const std::function<std::string_view()>& next_piece,
+                                    const CreateOptions& options) {
+  proto::FileRequest request = request_for(path);
+  apply_options(options, *request.mutable_write());
+  return call_for_entry(connection_, request, [&](files::ItemSender& sender) {
+    for (std::string_view piece = next_piece(); !piece.empty(); piece = next_piece()) sender.add_contents(piece);
+  });
+}
+
+proto::FileInfo Files::make_folder(const std::string& path, const CreateOptions& options) {
+  proto::FileRequest request = request_for(path);
+  apply_options(options, *request.mutable_make_folder());
+  return call_for_entry(connection_, request);
+}
+
+proto::FileInfo Files::move(const std::string& from, const std::string& to) {
+  proto::FileRequest request = request_for(from);
+  request.mutable_move()->set_to(to);
+  return call_for_entry(connection_, request);
+}
+
+void Files::remove(const std::string& path, bool recursive) {
+  proto::FileRequest request = request_for(path);
+  request.mutable_remove()->set_recursive(recursive);
+  FileCall(connection_, request, {}).run();
+}
+
+FolderWatch Files::watch(const std::string& path, bool recursive) {
+  proto::FileRequest request = request_for(path);
+  request.mutable_watch()->set_recursive(recursive);
+  return {connection_, request};
+}
+
+void Files::copy_in(const std::string& local_source, const std::string& destination, const CopyOptions& options) {
+  proto::FileRequest request = request_for(destination);
+  request.mutable_write_tree()->set_name(name_of(local_source));
+  FileCall(connection_, request, {}).run([&](files::ItemSender& sender) {
+    read_tree(local_source, options.follow_link ? files::Follow::yes : files::Follow::no, sender, options.on_skipped);
+  });
+}
+
+void Files::copy_out(const std::string& source, const std::string& local_destination, const CopyOptions& options) {
+  proto::FileRequest request = request_for(source);
+  request.mutable_read_tree()->set_follow_link(options.follow_link);
+  files::TreeWriter writer(local_destination, name_of(source), files::TreeWriter::Sender::untrusted,
+                           options.on_skipped);
+  FileCall(connection_, request, [&](const proto::FileItem& item) { writer.take(item); }).run();
+  writer.finish();
+}
+
+}  // namespace forkd::client
