@@ -47,7 +47,6 @@ TEST_CASE("a usage error gives 125 and names the fault, before any request is ma
       {"run base ls", "put -- before the command"},
       {"run --timeout soon base -- true", "soon"},
       {"run --label nothing base -- true", "KEY=VALUE"},
-      {"run -i -d base -- true", "excludes"},
       {"create -e =1 base", "KEY=VALUE"},
       {"create \xff", "UTF-8"},
       {"ls -- x", "only run and exec"},

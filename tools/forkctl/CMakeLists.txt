@@ -1,5 +1,7 @@
 add_executable(forkctl
   command_line.cc
+  copy_command.cc
+  detached_commands.cc
   doctor.cc
   exec.cc
   host_commands.cc

@@ -74,7 +74,8 @@ Outcome attach_and_wait(client::Client& client, const std::string& sandbox, cons
   {
     SignalForwarder signals(command.has_terminal());
     std::optional<RawMode> raw_mode;
-    if (command.has_terminal() && command.open_stdin() && ::isatty(STDIN_FILENO) != 0) raw_mode.emplace();
+    const bool passes_input = command.open_stdin() && !command.detach();
+    if (command.has_terminal() && passes_input && ::isatty(STDIN_FILENO) != 0) raw_mode.emplace();
 
     client::ExecStreams streams{
         .out = STDOUT_FILENO,
@@ -83,16 +84,10 @@ Outcome attach_and_wait(client::Client& client, const std::string& sandbox, cons
         .event_fd = signals.fd(),
         .on_event = [&](client::ExecControl& control) { signals.forward(control); },
     };
-    if (command.open_stdin()) streams.in = STDIN_FILENO;
+    if (passes_input) streams.in = STDIN_FILENO;
     exit = client.exec(sandbox, command, streams);
   }
-  if (exit.timed_out()) {
-    print_error("the command ran out of time and was killed");
-    outcome.status = exit_timed_out;
-  } else {
-    // Only eight bits reach our parent, and a guest's 256 must not pass for success.
-    outcome.status = static_cast<int>(std::min<uint32_t>(exit.status(), UINT8_MAX));
-  }
+  outcome.status = exit_status_for(exit);
   return outcome;
 }
 
@@ -106,6 +101,15 @@ void remove_if_present(client::Client& client, const std::string& sandbox) {
 }
 
 }  // namespace
+
+int exit_status_for(const proto::Exit& exit) {
+  if (exit.timed_out()) {
+    print_error("the command ran out of time and was killed");
+    return exit_timed_out;
+  }
+  // Only eight bits reach our parent, and a guest's 256 must not pass for success.
+  return static_cast<int>(std::min<uint32_t>(exit.status(), UINT8_MAX));
+}
 
 int exec_command(client::Client& client, const std::string& sandbox, const proto::Command& command) {
   const Outcome outcome = attach_and_wait(client, sandbox, command);

@@ -4,8 +4,11 @@
 
 #include "client/client.h"
 
-// Commands joined to forkctl's own streams and signals. Both functions return the status to exit with.
+// Commands joined to forkctl's own streams and signals. These functions return the status to exit with.
 namespace forkd::forkctl {
+
+// Says so if the command timed out.
+int exit_status_for(const proto::Exit& exit);
 
 // A detached command's process ID is printed.
 int exec_command(client::Client& client, const std::string& sandbox, const proto::Command& command);

@@ -21,6 +21,8 @@ int main(int argc, char** argv) {
     CommandLine line;
     declare_snapshot_commands(line);
     declare_sandbox_commands(line);
+    declare_detached_commands(line);
+    declare_copy_command(line);
     declare_host_commands(line);
     return line.run({argv + 1, argv + argc});
   } catch (const forkd::client::OutputClosed&) {

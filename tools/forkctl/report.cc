@@ -112,6 +112,21 @@ Record describe(const proto::Key& key) {
   return record;
 }
 
+Record describe(const proto::DetachedCommand& command) {
+  const std::string live_state = command.attached() ? "attached" : "running";
+  Record record{
+      {"pid", command.pid()},
+      {"state", command.has_exit() ? "exited" : live_state},
+      {"user", without_controls(command.user())},
+      {"started_unix_ns", UnixTime{command.started_unix_ns()}},
+      {"terminal", command.terminal()},
+      {"open_stdin", command.open_stdin()},
+      {"command_line", without_controls(command.command_line())},
+  };
+  if (command.has_exit()) record.push_back({"status", command.exit().status()});
+  return record;
+}
+
 struct TextConverter {
   std::string operator()(const std::string& text) const { return text; }
   std::string operator()(bool flag) const { return flag ? "yes" : "no"; }
@@ -199,7 +214,8 @@ void print_list(const std::vector<Message>& messages, const Row& columns, Format
   for (const Record& record : records) {
     Row& row = rows.emplace_back();
     for (const std::string& key : columns) {
-      row.push_back(std::visit(TextConverter(), std::ranges::find(record, key, &Field::key)->value));
+      const auto field = std::ranges::find(record, key, &Field::key);
+      row.push_back(field == record.end() ? "" : std::visit(TextConverter(), field->value));
     }
   }
   print_rows(std::move(rows));
@@ -264,6 +280,10 @@ void report(const proto::Event& event, Format format) {
   }
   print_rows({{TextConverter()(UnixTime{event.unix_ns()}), sandbox.id(), kind, sandbox.tenant(), sandbox.snapshot(),
                cause_text(sandbox), sandbox.end_reason()}});
+}
+
+void report(const std::vector<proto::DetachedCommand>& commands, Format format) {
+  print_list(commands, {"pid", "state", "status", "user", "started_unix_ns", "command_line"}, format);
 }
 
 void report_usage(const std::vector<proto::Sandbox>& sandboxes, Format format) {

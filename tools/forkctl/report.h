@@ -21,6 +21,7 @@ void report(const std::vector<proto::Sandbox>& sandboxes, Format format);
 void report(const std::vector<proto::Snapshot>& snapshots, Format format);
 void report(const std::vector<proto::Pool>& pools, Format format);
 void report(const std::vector<proto::Key>& keys, Format format);
+void report(const std::vector<proto::DetachedCommand>& commands, Format format);
 void report_usage(const std::vector<proto::Sandbox>& sandboxes, Format format);
 
 }  // namespace forkd::forkctl

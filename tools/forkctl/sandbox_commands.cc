@@ -33,8 +33,8 @@ proto::Command guest_command(const CommandLine& line, const SandboxArguments& gi
 }
 
 void declare_exec_options(Command command, SandboxArguments& given, const char* detach_description) {
-  const Option detach = command.takes_argv().flag("-d,--detach", given.detach, detach_description);
-  command.flag("-i,--interactive", given.interactive, "Pass standard input on").excludes(detach);
+  command.takes_argv().flag("-d,--detach", given.detach, detach_description);
+  command.flag("-i,--interactive", given.interactive, "Pass standard input on, or with -d keep it open for attach");
   command.flag("-t,--tty", given.tty, "Give the command a terminal");
   command.option("-u,--user", "USER", given.user, "A name or number, with an optional :GROUP").plain_text();
   command.option("-w,--workdir", "DIR", given.workdir, "The folder to start in");

@@ -1,0 +1,121 @@
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <csignal>
+#include <cstring>
+
+#include "client/detached.h"
+#include "tools/forkctl/commands.h"
+#include "tools/forkctl/exec.h"
+#include "tools/forkctl/exit_status.h"
+#include "tools/forkctl/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+struct DetachedArguments {
+  std::string id;
+  std::string signal = "TERM";
+  uint32_t pid = 0;
+  bool interactive = false;
+};
+
+int parse_signal(const CommandLine& line, const std::string& text) {
+  int number = 0;
+  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (problem == std::errc() && end == text.data() + text.size() && number >= 0 && number < NSIG) return number;
+  const std::string wanted = lower_case(text);
+  for (number = 1; number < NSIG; ++number) {
+    const char* name = ::sigabbrev_np(number);
+    if (name != nullptr && (wanted == lower_case(name) || wanted == "sig" + lower_case(name))) return number;
+  }
+  line.fail_usage(cat("there is no signal '", text, "'"));
+}
+
+// Blocks the signals for good, since forkctl ends with the attachment.
+Fd take_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGWINCH}) ::sigaddset(&signals, number);
+  struct sigaction hang_up{};
+  ::sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler != SIG_IGN) ::sigaddset(&signals, SIGHUP);
+  ::sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals"));
+}
+
+bool has_terminal(client::Connection& connection, const DetachedArguments& given) {
+  return std::ranges::any_of(client::list_commands(connection, given.id), [&](const proto::DetachedCommand& command) {
+    return command.pid() == given.pid && command.terminal();
+  });
+}
+
+// Returns the status to exit with.
+int attach(client::Connection& connection, const DetachedArguments& given) {
+  const bool shares_terminal = ::isatty(STDIN_FILENO) != 0 && has_terminal(connection, given);
+  const Fd signals = take_signals();
+  int leaving_signal = 0;
+  client::ExecStreams streams{
+      .out = STDOUT_FILENO,
+      .err = STDERR_FILENO,
+      .on_started =
+          [&](uint32_t, client::ExecControl& control) {
+            if (shares_terminal) control.resize(terminal_size());
+          },
+      .event_fd = signals.get(),
+      .on_event =
+          [&](client::ExecControl& control) {
+            signalfd_siginfo info{};
+            read_fully(signals.get(), std::as_writable_bytes(std::span(&info, 1)), "a signal");
+            if (info.ssi_signo != SIGWINCH) {
+              leaving_signal = static_cast<int>(info.ssi_signo);
+              fail(ErrorCode::cancelled, "detached");
+            }
+            if (shares_terminal) control.resize(terminal_size());
+          },
+  };
+  if (given.interactive) streams.in = STDIN_FILENO;
+
+  proto::Exit exit;
+  try {
+    std::optional<RawMode> raw_mode;
+    if (shares_terminal && given.interactive) raw_mode.emplace();
+    exit = client::attach(connection, given.id, given.pid, streams);
+  } catch (const Error&) {
+    if (leaving_signal == 0) throw;
+    return exit_signal_base + leaving_signal;
+  }
+  return exit_status_for(exit);
+}
+
+Command add_pid(Command command, DetachedArguments& given) {
+  command.sandbox_id(given.id).option("PID", "", given.pid, "As `exec -d` or `ps` printed it").positive().required();
+  return command;
+}
+
+}  // namespace
+
+void declare_detached_commands(CommandLine& line) {
+  auto& given = line.make<DetachedArguments>();
+  Command root = line.root();
+  root.add("ps", "List a sandbox's detached commands", "ps 3f2a",
+           [&] { report(client::list_commands(line.daemon().connection(), given.id), line.format()); })
+      .sandbox_id(given.id)
+      .json();
+
+  const Command attach_command =
+      root.add("attach", "Follow a detached command to its end. Ctrl-C leaves it running", "attach 3f2a 214",
+               [&] { line.set_status(attach(line.daemon().connection(), given)); });
+  add_pid(attach_command, given).flag("-i,--interactive", given.interactive, "Pass standard input on");
+
+  const Command kill_command =
+      root.add("kill", "Signal a detached command's process group", "kill -s KILL 3f2a 214", [&] {
+        const int signal = parse_signal(line, given.signal);
+        client::kill_command(line.daemon().connection(), given.id, given.pid, signal);
+      });
+  add_pid(kill_command, given).option("-s,--signal", "SIGNAL", given.signal, "A name or number (default: TERM)");
+}
+
+}  // namespace forkd::forkctl
