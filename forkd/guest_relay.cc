@@ -39,7 +39,9 @@ void GuestRelay::receive(proto::GuestMessage& message) {
   Verdict verdict = Verdict::breach;
   if (message.has_error()) {
     reply.mutable_error()->set_code(message.error().code());
-    reply.mutable_error()->set_message(message.error().message());
+    // The probe guest sends a code alone.
+    const std::string& text = message.error().message();
+    reply.mutable_error()->set_message(text.empty() ? cat("the sandbox's agent cannot serve ", subject_) : text);
     verdict = Verdict::finish;
   } else if (!message.has_credit()) {
     verdict = from_guest(message, reply);
