@@ -6,6 +6,7 @@ add_library(forkd_agent STATIC
   command_stream.cc
   console.cc
   detached_commands.cc
+  egress.cc
   event_loop.cc
   file_operations.cc
   file_stream.cc
@@ -21,8 +22,12 @@ add_library(forkd_agent STATIC
   reaper.cc
   stream.cc)
 target_link_libraries(forkd_agent PUBLIC forkd_files)
+  stream.cc
+  stub_resolver.cc
+  tcp_stream.cc)
+target_link_libraries(forkd_agent PUBLIC forkd_proto)
 
-add_executable(forkd-init cgroup_workload.cc main.cc modules.cc renewal.cc root_tree.cc)
+add_executable(forkd-init cgroup_workload.cc interception.cc main.cc modules.cc renewal.cc root_tree.cc)
 target_link_libraries(forkd-init PRIVATE forkd_agent)
 # The whole file stays in the memory of every guest.
 target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections $<$<CONFIG:Release>:-s>)

@@ -11,18 +11,20 @@
 #include "guest-init/file_stream.h"
 #include "guest-init/freezer.h"
 #include "guest-init/hosts_file.h"
+#include "guest-init/tcp_stream.h"
 
 namespace forkd::guest {
 namespace {
 
 class Agent {
  public:
-  Agent(Fd socket, Workload& workload, ClonedState& cloned_state, Clock::duration freeze_limit)
+  Agent(Fd socket, Workload& workload, ClonedState& cloned_state, Clock::duration freeze_limit, EgressSockets egress)
       : workload_(workload),
         cloned_state_(cloned_state),
         link_(std::move(socket)),
         link_watch_(loop_, Watch::For::reading, [this] { on_readable(); }),
-        freezer_(loop_, link_, workload, freeze_limit) {
+        freezer_(loop_, link_, workload, freeze_limit),
+        egress_(loop_, streams_, std::move(egress)) {
     link_watch_.start(link_.socket());
   }
 
@@ -89,6 +91,11 @@ class Agent {
         streams_.add(std::make_unique<FileStream>(FileStream::Services{loop_, streams_, reaper_, workload_}, stream,
                                                   message.files()));
         break;
+      case proto::HostMessage::kConnectPort:
+        streams_.add(std::make_unique<TcpStream>(loop_, streams_, stream, message.connect_port()));
+        break;
+      case proto::HostMessage::kConnected:
+        fail(ErrorCode::cancelled, "the connection was made before the snapshot");
       case proto::HostMessage::kCancel:
         freezer_.cancel(stream);
         break;
@@ -138,13 +145,15 @@ class Agent {
   Reaper reaper_{loop_};
   DetachedCommands detached_;
   StreamTable streams_{link_};
+  Egress egress_;
 };
 
 }  // namespace
 
-void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, std::chrono::milliseconds freeze_limit) {
+void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, std::chrono::milliseconds freeze_limit,
+                EgressSockets egress) {
   if (std::signal(SIGPIPE, SIG_IGN) == SIG_ERR) fail_errno(errno, "ignore SIGPIPE");
-  Agent(std::move(socket), workload, cloned_state, freeze_limit).run();
+  Agent(std::move(socket), workload, cloned_state, freeze_limit, std::move(egress)).run();
 }
 
 }  // namespace forkd::guest

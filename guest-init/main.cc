@@ -19,6 +19,7 @@
 #include "guest-init/agent.h"
 #include "guest-init/cgroup_workload.h"
 #include "guest-init/console.h"
+#include "guest-init/interception.h"
 #include "guest-init/modules.h"
 #include "guest-init/renewal.h"
 #include "guest-init/root_tree.h"
@@ -63,9 +64,10 @@ void run_guest() {
   mount_system_folders();
   become_module_helper();
   bring_up_loopback();
+  EgressSockets egress = intercept_egress();
   Renewal renewal;
   CgroupWorkload workload;
-  serve_host(connect_to_host(), workload, renewal, max_freeze_time);
+  serve_host(connect_to_host(), workload, renewal, max_freeze_time, std::move(egress));
   log_line("the host closed the connection");
 }
 

@@ -77,6 +77,28 @@ AgentLink::Answer AgentLink::expect_hello() {
   return answer;
 }
 
+void AgentLink::on_dial(DialHandler handler) {
+  on_dial_ = std::move(handler);
+  for (const auto& [stream, dial] : std::exchange(early_dials_, {})) {
+    if (streams_.contains(stream)) on_dial_(stream, dial);
+  }
+}
+
+void AgentLink::accept(uint64_t stream, Handler handler) {
+  streams_.at(stream) = std::make_shared<Handler>(std::move(handler));
+}
+
+void AgentLink::receive_dial(uint64_t stream, const proto::Dial& dial) {
+  constexpr size_t max_early_dials = 256, max_dial_bytes = 512;
+  if ((stream & guest_stream_bit) == 0 || streams_.contains(stream) || dial.ByteSizeLong() > max_dial_bytes) {
+    fail(ErrorCode::guest_failed, "its agent broke the protocol of a connection");
+  }
+  streams_.emplace(stream, std::make_shared<Handler>([](proto::GuestMessage&) {}));
+  if (on_dial_) return on_dial_(stream, dial);
+  if (early_dials_.size() >= max_early_dials) return cancel(stream);
+  early_dials_[stream] = dial;
+}
+
 void AgentLink::send(uint64_t stream, proto::HostMessage message) {
   if (streams_.contains(stream)) transmit(stream, message);
 }
@@ -100,6 +122,7 @@ void AgentLink::receive(std::string_view bytes) {
   if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
     fail(ErrorCode::guest_failed, "its agent sent a malformed message");
   }
+  if (message.has_dial()) return receive_dial(message.stream(), message.dial());
   const auto stream = streams_.find(message.stream());
   if (stream == streams_.end()) return;
   if (message.has_error()) defuse(*message.mutable_error());

@@ -42,6 +42,12 @@ class AgentLink {
   Answer ask(proto::HostMessage request);
   Answer expect_hello();
 
+  // Gets each Dial, on a stream that is open but has no handler: it is to call accept() or cancel(). A workload can
+  // run before its sandbox exists, so the first Dials wait for this.
+  using DialHandler = std::function<void(uint64_t stream, const proto::Dial&)>;
+  void on_dial(DialHandler handler);
+  void accept(uint64_t stream, Handler handler);
+
   // Both do nothing if the stream has ended.
   void send(uint64_t stream, proto::HostMessage message);
   void cancel(uint64_t stream);
@@ -55,12 +61,15 @@ class AgentLink {
  private:
   static Handler answer_handler(const Answer& answer);
   void receive(std::string_view bytes);
+  void receive_dial(uint64_t stream, const proto::Dial& dial);
   void transmit(uint64_t stream, proto::HostMessage& message);
 
   std::function<void(const Error&)> on_breach_;
   PacketChannel channel_;
   std::map<uint64_t, std::shared_ptr<Handler>> streams_;
   uint64_t next_stream_;
+  DialHandler on_dial_;
+  std::map<uint64_t, proto::Dial> early_dials_;
   std::optional<Error> closed_because_;
 };
 

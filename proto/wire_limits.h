@@ -24,6 +24,10 @@ constexpr size_t min_renew_entropy_bytes = 32;
 constexpr size_t max_data_bytes = 60 * kib;
 // How many bytes of Data a sender may have on one stream that no Credit has paid back.
 constexpr size_t stream_window_bytes = 256 * kib;
+// The same between the daemon and a guest for a TCP connection, since there can be hundreds.
+constexpr size_t connection_window_bytes = 64 * kib;
+// Set in the number of each stream that a guest opens.
+constexpr uint64_t guest_stream_bit = uint64_t{1} << 63;
 
 // The user and group of a VMM whose daemon is root.
 constexpr uint32_t jail_user = 65534;
