@@ -1,7 +1,8 @@
 add_subdirectory(emulated)
+add_subdirectory(network)
 
 add_library(forkd_settings STATIC config_file.cc settings.cc)
-target_link_libraries(forkd_settings PUBLIC forkd_pool PRIVATE tomlplusplus::tomlplusplus)
+target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIVATE tomlplusplus::tomlplusplus)
 
 add_executable(forkd
   api.cc
@@ -30,6 +31,7 @@ add_executable(forkd
   tenants.cc
   timeouts.cc)
 target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
+target_link_libraries(forkd PRIVATE forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc

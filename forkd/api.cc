@@ -76,6 +76,7 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
   if (++caller.calls > max_calls_per_tenant && !caller.admin) {
     fail(ErrorCode::exhausted, "tenant ", caller.name, " has ", max_calls_per_tenant, " calls under way already");
   }
+  network_.check_allowlist(caller, request);
   if (request.has_exec()) {
     const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());
     const auto vm = co_await lifecycle_.use(*call, sandbox);
@@ -90,6 +91,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     const std::string default_user = sandbox->complete({}).user();
     co_await relay_files(call, vm, request.files(), default_user);
+  } else if (network::Service::serves(request)) {
+    co_await network_.serve(call, caller, request);
   } else if (request.has_events()) {
     co_await events_.stream_to(call);
   } else {

@@ -4,6 +4,7 @@
 #include "forkd/creator.h"
 #include "forkd/events.h"
 #include "forkd/monitor.h"
+#include "forkd/network/service.h"
 #include "forkd/timeouts.h"
 
 namespace forkd::daemon {
@@ -32,6 +33,8 @@ class Api final : public Service {
   SnapshotService snapshots_{host_};
   Lifecycle lifecycle_{host_, table_, snapshots_};
   Creator creator_{host_, table_, snapshots_, lifecycle_};
+  // Ahead of the other observers, which see the allowlist that it puts in each description.
+  network::Service network_{host_, table_, lifecycle_};
   Events events_{table_, host_.tenants};
   Timeouts timeouts_{host_.executor, table_, lifecycle_};
   Monitor monitor_{host_, table_, lifecycle_};

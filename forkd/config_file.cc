@@ -19,6 +19,13 @@ std::string scalar_text(const toml::node& node) {
   fail(ErrorCode::invalid_argument, "it must be a string, a number, true or false");
 }
 
+// A list reaches its setter as words.
+std::string list_text(const toml::array& list) {
+  std::string words;
+  for (const toml::node& element : list) words += scalar_text(element) + " ";
+  return words;
+}
+
 void apply_table(const std::string& path, const toml::table& table, std::vector<std::string> key, Settings& settings) {
   key.emplace_back();
   for (const auto& [name, node] : table) {
@@ -28,7 +35,8 @@ void apply_table(const std::string& path, const toml::table& table, std::vector<
       continue;
     }
     try {
-      settings.set(key, scalar_text(node));
+      const bool is_list = node.is_array() && key == std::vector<std::string>{"network", "limit"};
+      settings.set(key, is_list ? list_text(*node.as_array()) : scalar_text(node));
     } catch (const Error& error) {
       std::string dotted;
       for (const std::string& part : key) dotted += cat(dotted.empty() ? "" : ".", printable(part));

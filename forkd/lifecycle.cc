@@ -75,6 +75,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
   if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
   if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
   if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
+  if (request.has_allow()) *options.mutable_allow() = request.allow().rules();
   check_options(options, host_.cgroups);
   options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
   if (request.has_ttl_ms()) record.mutable_sandbox()->set_expires_unix_ns(expiry_from_now(options));

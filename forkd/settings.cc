@@ -122,6 +122,19 @@ Setters jail_setters(pool::CgroupOptions& to) {
   };
 }
 
+Setters network_setters(network::Settings& to) {
+  // The rest of a guest's streams are left for its commands.
+  constexpr uint32_t most_per_sandbox = 768;
+  return {
+      {"limit", [&](Text text) { to.set_limit(text); }},
+      {"proxy", [&](Text text) { to.proxy = network::Proxy::parse(text); }},
+      {"proxy_resolves", [&](Text text) { to.proxy_resolves = flag_from(text); }},
+      {"connections", [&](Text text) { to.connections = number_from<uint32_t>(text, 1, largest_count); }},
+      {"connections_per_sandbox",
+       [&](Text text) { to.connections_per_sandbox = number_from<uint32_t>(text, 1, most_per_sandbox); }},
+  };
+}
+
 Setters quota_setters(pool::Quota& to) {
   constexpr double least_rate = 0.001;
   return {
@@ -152,10 +165,12 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   using Path = std::vector<std::string>;
   if (table.empty()) return general_setters(settings);
   if (table == Path{"limits"}) return limit_setters(settings);
+  if (table == Path{"network"}) return network_setters(settings.network);
   if (table == Path{"jail"}) return jail_setters(settings.cgroups);
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
-  fail(ErrorCode::invalid_argument, "there is no such table; there are limits, jail, default_quota and tenants.NAME");
+  fail(ErrorCode::invalid_argument,
+       "there is no such table; there are limits, jail, network, default_quota and tenants.NAME");
 }
 
 }  // namespace
@@ -170,6 +185,7 @@ void check_tenant_name(const std::string& name) {
 Settings::Settings() : state_dir(default_state_dir()), socket_path(default_socket_path()) {}
 
 void Settings::set(const std::vector<std::string>& key, const std::string& value) {
+  if (key.size() == 3 && key[0] == "network" && key[1] == "hosts") return network.pin(key[2], value);
   const Setters setters = setters_of_table(*this, {key.begin(), key.end() - 1});
   if (const auto setter = setters.find(key.back()); setter != setters.end()) return setter->second(value);
   std::string known;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "forkd/network/settings.h"
 #include "pool/admission.h"
 #include "pool/cgroups.h"
 #include "snapshot/store/page_server_options.h"
@@ -41,6 +42,7 @@ struct Settings {
   pool::HostLimits limits;
   std::chrono::milliseconds idle_after = std::chrono::seconds(30);
   pool::CgroupOptions cgroups;
+  network::Settings network;
   pool::Quota default_quota;
   std::map<std::string, TenantSettings> tenants;
 

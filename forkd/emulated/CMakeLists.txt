@@ -17,11 +17,13 @@ add_library(forkd_emulated STATIC
   daemon_launch.cc
   emulator.cc
   file_server.cc
+  gateway.cc
   host.cc
   state_folder.cc
   stream_copier.cc
   tsc_rate.cc)
-target_link_libraries(forkd_emulated PUBLIC forkd_kvm_check forkd_relay PRIVATE forkd_cpio zstd LibLZMA::LibLZMA)
+target_link_libraries(forkd_emulated PUBLIC forkd_kvm_check forkd_relay
+  PRIVATE forkd_cpio forkd_network_policy zstd LibLZMA::LibLZMA)
 add_dependencies(forkd_emulated forkd-emulated-init)
 
 add_executable(forkd-emulated-host main.cc)

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "forkd/emulated/emulator.h"
+#include "forkd/emulated/gateway.h"
 #include "forkd/emulated/job.h"
 #include "forkd/emulated/relay.h"
 #include "forkd/emulated/signal_queue.h"
@@ -72,7 +73,8 @@ class HostRun {
  public:
   HostRun(const HostOptions& options, std::pair<Fd, Fd> link)
       : listener_(options.daemon ? options.daemon->listener.fd() : -1),
-        relay_(std::move(link.first), {.on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
+        relay_(std::move(link.first), {.connect = options.daemon ? connect_to_gateway : nullptr,
+                                       .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
         emulator_(make_job(options), choose_memory_bytes(options.memory_bytes),
                   options.daemon ? &options.daemon->state : nullptr, std::move(link.second)) {
     if (options.daemon) {

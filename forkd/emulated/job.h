@@ -28,6 +28,7 @@ constexpr const char* modules_folder = "/modules";
 // Inside the emulated host.
 constexpr const char* inner_state_dir = "/run/forkd/state";
 constexpr const char* inner_socket_path = "/run/forkd/forkd.sock";
+constexpr const char* gateway_socket_path = "/run/forkd/gateway.sock";  // See gateway.h.
 
 // The numbers of the virtio serial ports.
 constexpr int relay_port = 1;

@@ -35,9 +35,13 @@ void Relay::attach_sink(uint32_t number, Fd sink) {
 
 void Relay::open(Fd socket) {
   // Numbers wrap around, so they must step over those in use.
-  while (next_connection_ < first_connection || channels_.contains(next_connection_)) ++next_connection_;
-  add(next_connection_, std::move(socket), /*reading=*/true, /*writing=*/true);
-  link_.send({MessageType::open, next_connection_++});
+  uint32_t number = 0;
+  do {
+    number = (next_connection_++ & ~inner_bit) | (options_.inner ? inner_bit : 0);
+  } while (number < first_connection || channels_.contains(number));
+  add(number, std::move(socket), /*reading=*/true, /*writing=*/true);
+  channels_[number].patient = options_.inner;
+  link_.send({MessageType::open, number});
 }
 
 void Relay::notify(Notice notice, uint64_t value) {
@@ -96,6 +100,7 @@ pollfd Relay::interest_of(const Channel& channel) const {
 }
 
 std::optional<Relay::Clock::time_point> Relay::abandon_time(const Channel& channel) const {
+  if (channel.patient) return std::nullopt;
   if (!options_.abandon_after || !channel.peer_departed || channel.undelivered.empty()) return std::nullopt;
   return channel.last_progress + *options_.abandon_after;
 }

@@ -42,13 +42,15 @@ class Relay {
     std::function<void(Notice, uint64_t value)> on_notice;
     // What a departed peer sent is dropped, and the connection closed, when none of it has been read for this long.
     std::optional<Clock::duration> abandon_after;
+    // If both sides open connections, one of them must set this. Its own are never abandoned.
+    bool inner = false;
   };
   Relay(Fd link, Options options);
 
   // One-way streams, which both sides set up under the same number, from 0 to 2.
   void attach_source(uint32_t number, Fd source);
   void attach_sink(uint32_t number, Fd sink);
-  // A two-way stream. Only one side of a link may open them.
+  // A two-way stream.
   void open(Fd socket);
   void notify(Notice notice, uint64_t value = 0);
 
@@ -70,6 +72,7 @@ class Relay {
     size_t uncredited = 0;  // Delivered, but the sender has not been told.
     bool sender_ended = false;
     bool peer_departed = false;
+    bool patient = false;
     Clock::time_point last_progress;
   };
 
@@ -83,6 +86,7 @@ class Relay {
   void refuse(uint32_t number, Channel& channel);
 
   static constexpr uint32_t first_connection = 3;
+  static constexpr uint32_t inner_bit = 1U << 31;  // Set in the numbers that the inner side chooses.
 
   Link link_;
   Options options_;

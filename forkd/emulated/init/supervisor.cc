@@ -1,9 +1,11 @@
 #include "forkd/emulated/init/supervisor.h"
 
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <ctime>
 
@@ -30,7 +32,8 @@ Supervisor::Supervisor(Job job, Fd link)
     : job_(std::move(job)),
       relay_(std::move(link), {.connect = [] { return connect_unix(inner_socket_path); },
                                .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); },
-                               .abandon_after = slow_reader_patience}) {}
+                               .abandon_after = slow_reader_patience,
+                               .inner = true}) {}
 
 void Supervisor::run() {
   // The outside sends input from the start, so its channel must exist before the first step.
@@ -43,7 +46,10 @@ void Supervisor::run() {
     step();
   } while (time_asked_ && relay_.link_open());
 
-  if (job_.is_daemon) mount_state_disk();
+  if (job_.is_daemon) {
+    mount_state_disk();
+    set_nonblocking(gateway_.emplace(gateway_socket_path).fd());
+  }
   start_job(std::move(input.read_end));
   while (!status_ && relay_.link_open()) step();
 
@@ -90,9 +96,12 @@ void Supervisor::step() {
   if (!time_asked_) deadline = next_time_check_;
   if (awaiting_listener_) deadline = now + listener_check_interval;
 
-  pollfd children{.fd = child_signals_.fd(), .events = POLLIN};
-  relay_.step({&children, 1}, deadline);
-  if (children.revents != 0) reap();
+  std::array watched{pollfd{child_signals_.fd(), POLLIN}, pollfd{gateway_ ? gateway_->fd() : -1, POLLIN}};
+  relay_.step(watched, deadline);
+  if (watched[0].revents != 0) reap();
+  if (watched[1].revents != 0) {
+    while (Fd socket{::accept4(gateway_->fd(), nullptr, nullptr, SOCK_CLOEXEC)}) relay_.open(std::move(socket));
+  }
   if (awaiting_listener_) look_for_listener();
 }
 

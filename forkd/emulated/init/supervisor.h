@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/child.h"
+#include "base/unix_socket.h"
 #include "forkd/emulated/job.h"
 #include "forkd/emulated/relay.h"
 #include "forkd/emulated/signal_queue.h"
@@ -31,6 +32,7 @@ class Supervisor {
   Relay relay_;
   SignalQueue child_signals_{SIGCHLD};
   std::optional<Child> process_;
+  std::optional<UnixListener> gateway_;
   std::optional<int> status_;
   bool awaiting_listener_ = false;
   std::optional<Relay::Clock::time_point> time_asked_;

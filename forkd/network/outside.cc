@@ -1,0 +1,153 @@
+#include "forkd/network/outside.h"
+
+#include <openssl/evp.h>
+#include <sys/socket.h>
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "base/unix_socket.h"
+#include "forkd/emulated/job.h"
+
+namespace forkd::network {
+namespace {
+
+using Descriptor = asio::posix::stream_descriptor;
+
+constexpr size_t resolver_threads = 16;
+// For a proxy or the gateway, each of which may have to resolve and connect first.
+constexpr std::chrono::seconds answer_limit{60};
+
+Task<> until_ready(int fd, Descriptor::wait_type event, Clock::time_point deadline) {
+  const Executor executor = co_await asio::this_coro::executor;
+  Descriptor watched(executor, duplicate(fd).release());
+  const auto ready = std::make_shared<Notifier>();
+  watched.async_wait(event, [ready](const boost::system::error_code&) { ready->notify_all(); });
+  const bool in_time = co_await ready->wait(deadline);
+  if (!in_time) fail(ErrorCode::timeout, "there was no answer in time");
+}
+
+// Sends a short request on a fresh socket, and returns the answer up to `terminator`. What follows stays unread.
+Task<std::string> converse(int socket, std::string request, std::string_view terminator, Clock::time_point deadline) {
+  constexpr size_t max_answer_bytes = 16 * kib;
+  write_all(socket, bytes_of(request), "a request to connect");
+  std::string answer;
+  while (answer.size() < max_answer_bytes) {
+    co_await until_ready(socket, Descriptor::wait_read, deadline);
+    const size_t before = answer.size();
+    answer.resize(before + kib);
+    const ssize_t count = ::recv(socket, &answer[before], kib, MSG_PEEK);
+    if (count == 0) fail(ErrorCode::unavailable, "the connection closed without an answer");
+    if (count < 0 && errno != EAGAIN) fail_errno(errno, "read an answer");
+    answer.resize(before + std::max<ssize_t>(count, 0));
+    const size_t end = answer.find(terminator);
+    if (end != std::string::npos) answer.resize(end + terminator.size());
+    read_fully(socket, std::as_writable_bytes(std::span(answer).subspan(before)), "an answer");
+    if (end != std::string::npos) co_return answer.substr(0, end);
+  }
+  fail(ErrorCode::unavailable, "the answer is too long");
+}
+
+struct GatewayAnswer {
+  Fd socket;
+  std::string text;
+};
+
+Task<GatewayAnswer> ask_gateway(std::string request, Clock::time_point deadline = Clock::now() + answer_limit) {
+  GatewayAnswer answer;
+  answer.socket = connect_unix(emulated::gateway_socket_path);
+  set_nonblocking(answer.socket.get());
+  request += '\n';
+  const std::string line = co_await converse(answer.socket.get(), request, "\n", deadline);
+  if (!line.starts_with('+')) fail(ErrorCode::unavailable, line);
+  answer.text = line.substr(1);
+  co_return answer;
+}
+
+std::string base64(std::string_view bytes) {
+  std::string text(bytes.size() / 3 * 4 + 5, '\0');
+  text.resize(::EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                                reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
+  return text;
+}
+
+}  // namespace
+
+Task<std::vector<Address>> Outside::resolve(const Destination& destination) {
+  std::vector<Address> addresses;
+  if (destination.address) {
+    addresses.push_back(*destination.address);
+  } else if (const auto pinned = settings_.hosts.find(destination.host); pinned != settings_.hosts.end()) {
+    addresses.push_back(pinned->second);
+  } else if (emulated_) {
+    const GatewayAnswer answer = co_await ask_gateway(cat("resolve ", destination.host));
+    std::istringstream words(answer.text);
+    for (std::string word; words >> word;) addresses.push_back(Address::parse(word).value());
+  } else {
+    if (!resolvers_) resolvers_.emplace(resolver_threads);
+    co_await resolvers_->run([&] { addresses = look_up(destination.host); });
+  }
+  if (addresses.empty()) fail(ErrorCode::not_found, "cannot resolve ", destination.host);
+  co_return addresses;
+}
+
+Task<Fd> Outside::connect(Address address, uint16_t port) {
+  if (emulated_) {
+    GatewayAnswer answer = co_await ask_gateway(cat("connect ", port, " ", address.text()));
+    co_return std::move(answer.socket);
+  }
+  Fd socket = start_connecting(address, port);
+  co_await until_ready(socket.get(), Descriptor::wait_write, Clock::now() + connect_limit);
+  finish_connecting(socket.get());
+  co_return socket;
+}
+
+Task<Fd> Outside::connect_by_proxy(std::string host, uint16_t port) {
+  const Proxy& proxy = settings_.proxy.value();
+  const std::vector<Address> addresses = co_await resolve(proxy.server);
+  Fd socket;
+  for (size_t index = 0; !socket; ++index) {
+    try {
+      socket = co_await connect(addresses[index], proxy.server.port);
+    } catch (const Error& error) {
+      if (index + 1 == addresses.size()) fail(error.code(), "the proxy is out of reach: ", error.what());
+    }
+  }
+
+  // RFC 9110, section 9.3.6.
+  const std::string target = endpoint_text(host, port);
+  std::string request = cat("CONNECT ", target, " HTTP/1.1\r\nHost: ", target, "\r\n");
+  if (!proxy.credentials.empty()) request += cat("Proxy-Authorization: Basic ", base64(proxy.credentials), "\r\n");
+  request += "\r\n";
+  const std::string head = co_await converse(socket.get(), request, "\r\n\r\n", Clock::now() + answer_limit);
+  if (!head.starts_with("HTTP/1.1 2") && !head.starts_with("HTTP/1.0 2")) {
+    constexpr size_t quoted_bytes = 100;
+    fail(ErrorCode::unavailable, "the proxy answered ",
+         printable(head.substr(0, std::min(head.find('\r'), quoted_bytes))));
+  }
+  co_return socket;
+}
+
+Task<Listener> Outside::listen() {
+  if (!emulated_) co_return listen_on_loopback();
+  GatewayAnswer answer = co_await ask_gateway("listen");
+  Listener listener;
+  listener.handle = std::move(answer.socket);
+  listener.port = parse_number(answer.text, UINT16_MAX).value();
+  co_return listener;
+}
+
+Task<Fd> Outside::accept(const Listener& listener) {
+  if (emulated_) {
+    GatewayAnswer answer = co_await ask_gateway(cat("accept ", listener.port), Clock::time_point::max());
+    co_return std::move(answer.socket);
+  }
+  for (;;) {
+    co_await until_ready(listener.handle.get(), Descriptor::wait_read, Clock::time_point::max());
+    if (Fd socket = accept_waiting(listener.handle.get())) co_return socket;
+  }
+}
+
+}  // namespace forkd::network

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "forkd/network/settings.h"
+#include "forkd/network/tcp.h"
+#include "pool/async.h"
+
+namespace forkd::network {
+
+// The network of the machine that the user sees: this one, or from the emulated host the outer one, through
+// forkd/emulated/gateway.h. It applies no policy. References must outlive the tasks that they are passed to.
+class Outside {
+ public:
+  Outside(const Settings& settings, bool emulated) : settings_(settings), emulated_(emulated) {}
+
+  // Throws unless there is an address.
+  Task<std::vector<Address>> resolve(const Destination& destination);
+  Task<Fd> connect(Address address, uint16_t port);
+  // Has the configured proxy connect to `host`, a name or an address.
+  Task<Fd> connect_by_proxy(std::string host, uint16_t port);
+
+  Task<Listener> listen();
+  Task<Fd> accept(const Listener& listener);
+
+ private:
+  const Settings& settings_;
+  bool emulated_;
+  // Made on first use. They are not the daemon's workers, so that a slow name server holds up no snapshot.
+  std::optional<Workers> resolvers_;
+};
+
+}  // namespace forkd::network
