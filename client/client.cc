@@ -42,6 +42,20 @@ void Client::authenticate(const std::string& key) {
   call(std::move(request), Reply::kDone);
 }
 
+proto::PublishedPort Client::publish_port(const std::string& sandbox, uint32_t guest_port) {
+  Request request;
+  request.mutable_publish_port()->set_sandbox(sandbox);
+  request.mutable_publish_port()->set_port(guest_port);
+  return call(std::move(request), Reply::kPublishedPort).published_port();
+}
+
+void Client::unpublish_port(const std::string& sandbox, uint32_t guest_port) {
+  Request request;
+  request.mutable_unpublish_port()->set_sandbox(sandbox);
+  request.mutable_unpublish_port()->set_port(guest_port);
+  call(std::move(request), Reply::kDone);
+}
+
 std::string Client::metrics() {
   Request request;
   request.mutable_metrics();

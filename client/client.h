@@ -67,6 +67,9 @@ class Client {
   RunResult run_command(const std::string& sandbox, const proto::Command& command,
                         std::optional<std::string_view> input = std::nullopt);
 
+  proto::PublishedPort publish_port(const std::string& sandbox, uint32_t guest_port);
+  void unpublish_port(const std::string& sandbox, uint32_t guest_port);
+
   std::vector<proto::Snapshot> list_snapshots();
   proto::Snapshot inspect_snapshot(const std::string& snapshot);
   void remove_snapshot(const std::string& snapshot);

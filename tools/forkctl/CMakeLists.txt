@@ -7,6 +7,7 @@ add_executable(forkctl
   host_commands.cc
   json.cc
   main.cc
+  port_command.cc
   report.cc
   sandbox_commands.cc
   sandbox_options.cc

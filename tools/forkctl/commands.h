@@ -8,6 +8,7 @@ namespace forkd::forkctl {
 void declare_copy_command(CommandLine& line);
 void declare_detached_commands(CommandLine& line);
 void declare_host_commands(CommandLine& line);
+void declare_port_command(CommandLine& line);
 void declare_sandbox_commands(CommandLine& line);
 void declare_snapshot_commands(CommandLine& line);
 

@@ -23,6 +23,7 @@ int main(int argc, char** argv) {
     declare_sandbox_commands(line);
     declare_detached_commands(line);
     declare_copy_command(line);
+    declare_port_command(line);
     declare_host_commands(line);
     return line.run({argv + 1, argv + argc});
   } catch (const forkd::client::OutputClosed&) {

@@ -72,6 +72,7 @@ Record describe(const proto::Sandbox& sandbox) {
       {"expires_unix_ns", UnixTime{sandbox.expires_unix_ns()}},
       {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
       {"cpu_ms", sandbox.cpu_ms()},
+      {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
   };
 }
 

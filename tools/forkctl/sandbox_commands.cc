@@ -14,6 +14,7 @@ struct SandboxArguments {
   std::vector<std::string> ids;
   uint32_t count = 0;
   bool quiet = false, interactive = false, tty = false, detach = false;
+  bool allow_none = false;
 };
 
 void print_ids(const CommandLine& line, const std::vector<proto::Sandbox>& sandboxes) {
@@ -100,12 +101,15 @@ void declare_existence_commands(CommandLine& line, SandboxArguments& given) {
       .json();
   Command update = root.add("update", "Change a sandbox's lifetime, limits or labels", "update 3f2a --ttl 30m", [&] {
     proto::UpdateRequest request = given.flags->changes();
+    if (given.allow_none && request.has_allow()) line.fail_usage("--allow-none excludes --allow");
+    if (given.allow_none) request.mutable_allow();
     if (request.ByteSizeLong() == 0) line.fail_usage("say what to change");
     request.set_sandbox(given.id);
     const proto::Sandbox updated = line.daemon().update(request);
     if (line.format() == Format::json) report(updated, Format::json);
   });
   given.flags->declare_changeable(update.sandbox_id(given.id).json());
+  update.flag("--allow-none", given.allow_none, "Empty the allowlist, which --allow replaces");
   root.add("logs", "Print the end of a sandbox's console", "logs 3f2a",
            [&] { print(without_controls(line.daemon().logs(given.id))); })
       .sandbox_id(given.id);

@@ -18,6 +18,7 @@ void SandboxFlags::declare_environment(Command command) {
 
 void SandboxFlags::declare_changeable(Command command) {
   declare_labels(command, "A label for the sandbox");
+  command.option("--allow", "HOST[:PORT]", allow_, "Let it connect to a name, *.name, address or CIDR").plain_text();
   command.option("--ttl", "TIME", ttl_, "End the sandbox this long from now, as in 1h; 0 means never").not_empty();
   command.option("--on-timeout", "remove|pause", on_timeout_, "What happens then (default: remove)").not_empty();
   command.option("--cpu-limit", "CPUS", cpu_limit_, "A cap on its CPU time, as in 0.5; 0 means none").not_empty();
@@ -56,6 +57,7 @@ std::vector<std::string> SandboxFlags::environment() const {
 proto::UpdateRequest SandboxFlags::changes() const {
   proto::UpdateRequest request;
   for (const auto& [key, value] : labels()) (*request.mutable_labels())[key] = value;
+  for (const std::string& rule : allow_) request.mutable_allow()->add_rules(rule);
   if (!ttl_.empty()) request.set_ttl_ms(parse_duration(ttl_).count());
   if (!on_timeout_.empty()) {
     if (on_timeout_ != "remove" && on_timeout_ != "pause") line_.fail_usage("--on-timeout takes remove or pause");
@@ -76,6 +78,7 @@ proto::SandboxOptions SandboxFlags::options() const {
   const proto::UpdateRequest changeable = changes();
   proto::SandboxOptions result;
   *result.mutable_labels() = changeable.labels();
+  *result.mutable_allow() = changeable.allow().rules();
   result.set_ttl_ms(changeable.ttl_ms());
   result.set_on_timeout(changeable.on_timeout());
   result.set_cpu_millis(changeable.cpu_millis());

@@ -24,6 +24,7 @@ class SandboxFlags {
  private:
   const CommandLine& line_;
   std::vector<std::string> labels_, environment_;
+  std::vector<std::string> allow_;
   std::string ttl_, on_timeout_, wait_, cpu_limit_;
 };
 
