@@ -12,7 +12,12 @@ forkd_test(linux_test LABEL linux
     lifecycle_test.cc
     memory_test.cc
     neighbour_test.cc
+    network_test.cc
     uniqueness_test.cc
     workspace_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)
+target_link_libraries(linux_test PRIVATE forkd_network_policy)
+add_dependencies(linux_test forkctl)
+set_source_files_properties(network_test.cc
+  PROPERTIES COMPILE_DEFINITIONS NETWORK_MOCKS="${CMAKE_CURRENT_SOURCE_DIR}/network_mocks.py")
