@@ -14,11 +14,13 @@ void measure_tier(client::Client& client, proto::Sandbox::Tier tier, const std::
                   const LatencyOptions& options, Report& report) {
   Samples answered, command_ended;
   size_t other_tier = 0;
+  proto::SandboxOptions with_allowlist;
+  with_allowlist.add_allow("*.example.org:443");
   Pace pace(options.interval);
   for (size_t count = 0; count < options.requests; ++count) {
     pace.wait();
     const Stopwatch watch;
-    const proto::Sandbox sandbox = client.create("probe");
+    const proto::Sandbox sandbox = client.create("probe", with_allowlist);
     answered.push_back(watch.microseconds());
     run_or_throw(client, sandbox.id(), {"ping"});
     command_ended.push_back(watch.microseconds());

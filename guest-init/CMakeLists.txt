@@ -20,12 +20,10 @@ add_library(forkd_agent STATIC
   module_index.cc
   output_tail.cc
   reaper.cc
-  stream.cc)
-target_link_libraries(forkd_agent PUBLIC forkd_files)
   stream.cc
   stub_resolver.cc
   tcp_stream.cc)
-target_link_libraries(forkd_agent PUBLIC forkd_proto)
+target_link_libraries(forkd_agent PUBLIC forkd_files)
 
 add_executable(forkd-init cgroup_workload.cc interception.cc main.cc modules.cc renewal.cc root_tree.cc)
 target_link_libraries(forkd-init PRIVATE forkd_agent)

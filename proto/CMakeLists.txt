@@ -1,5 +1,4 @@
-set(schemas agent api command error files machine sandbox snapshot vmm)
-set(schemas agent api command error machine network sandbox snapshot vmm)
+set(schemas agent api command error files machine network sandbox snapshot vmm)
 
 foreach(schema ${schemas})
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb)
