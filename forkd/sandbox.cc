@@ -61,6 +61,9 @@ void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cg
     fail(ErrorCode::invalid_argument, "a sandbox's labels and environment must fit in ", format_size(max_option_bytes));
   }
   if (options.labels().contains("")) fail(ErrorCode::invalid_argument, "a label needs a key");
+  if (constexpr int most_rules = 256; options.allow_size() > most_rules) {
+    fail(ErrorCode::invalid_argument, "an allowlist has at most ", most_rules, " rules");
+  }
   check_environment(options.env());
   if (std::cmp_greater(options.ttl_ms(), longest_ttl.count()))
     fail(ErrorCode::invalid_argument, "a TTL is at most 10 years");

@@ -27,6 +27,8 @@ struct Tenant {
   // Keeps one tenant's burst from filling the line for shells.
   Turnstile launches;
   size_t calls = 0;
+  size_t connections = 0;  // Of its guests.
+  Turnstile lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.
 };
 
 std::string sha256(std::string_view bytes);

@@ -93,6 +93,11 @@ void AgentLink::receive_dial(uint64_t stream, const proto::Dial& dial) {
   if ((stream & guest_stream_bit) == 0 || streams_.contains(stream) || dial.ByteSizeLong() > max_dial_bytes) {
     fail(ErrorCode::guest_failed, "its agent broke the protocol of a connection");
   }
+  // Even a refusal takes the daemon's memory until the guest has read it.
+  constexpr size_t max_dials_while_behind = 16384;
+  dials_while_behind_ = channel_.has_backlog() ? dials_while_behind_ + 1 : 0;
+  if (dials_while_behind_ > max_dials_while_behind)
+    fail(ErrorCode::guest_failed, "its agent does not read what it is sent");
   streams_.emplace(stream, std::make_shared<Handler>([](proto::GuestMessage&) {}));
   if (on_dial_) return on_dial_(stream, dial);
   if (early_dials_.size() >= max_early_dials) return cancel(stream);

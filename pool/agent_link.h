@@ -68,6 +68,7 @@ class AgentLink {
   PacketChannel channel_;
   std::map<uint64_t, std::shared_ptr<Handler>> streams_;
   uint64_t next_stream_;
+  size_t dials_while_behind_ = 0;
   DialHandler on_dial_;
   std::map<uint64_t, proto::Dial> early_dials_;
   std::optional<Error> closed_because_;

@@ -29,7 +29,6 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   for (auto& region : image.regions()) *plan.add_regions() = std::move(region);
   plan.set_memory_files(image.files().size());
   plan.set_disk_bytes(description.disk_bytes());
-  *plan.mutable_map_for_reading() = description.working_set().fork_reads();
   *plan.mutable_map_for_writing() = description.working_set().fork_writes();
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }

@@ -51,6 +51,8 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
     return Sent::accepted;
   }
 
+  bool has_backlog() const { return !backlog_.empty(); }
+
   void close() {
     // The VMM holds a copy of this end, so closing alone would tell it nothing.
     if (socket_.is_open()) ::shutdown(socket_.native_handle(), SHUT_RDWR);
@@ -102,6 +104,10 @@ PacketChannel::PacketChannel(const Executor& executor, Fd socket, size_t max_des
 
 PacketChannel::Sent PacketChannel::send(std::string bytes, std::span<const int> descriptors) {
   return state_->send(std::move(bytes), descriptors);
+}
+
+bool PacketChannel::has_backlog() const {
+  return state_->has_backlog();
 }
 
 void PacketChannel::drain() {

@@ -27,6 +27,7 @@ class PacketChannel {
   // Queues what the socket cannot take now, up to a limit.
   enum class Sent : uint8_t { accepted, peer_gone, overflowed };
   Sent send(std::string bytes, std::span<const int> descriptors = {});
+  bool has_backlog() const;
   // Handles the packets that have arrived already.
   void drain();
   // No handler runs afterwards. A handler may call this, or destroy the channel.

@@ -71,14 +71,11 @@ void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan&
     }
   }
   if (request.trace()) return;
-  map_ahead(plan.map_for_writing(), MADV_POPULATE_WRITE);
-  map_ahead(plan.map_for_reading(), MADV_POPULATE_READ);
-}
-
-void MemoryBacking::map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs, int advice) const {
-  for (const auto& run : runs) {
+  // Copying here spares the guest up to two faults a page. For pages that it only reads, no gain was measured.
+  for (const auto& run : plan.map_for_writing()) {
     const auto part = pages(run);
-    check(retry_interrupted([&] { return ::madvise(part.data(), part.size(), advice); }), "map the working set");
+    check(retry_interrupted([&] { return ::madvise(part.data(), part.size(), MADV_POPULATE_WRITE); }),
+          "map the working set");
   }
 }
 

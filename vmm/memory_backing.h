@@ -27,7 +27,6 @@ class MemoryBacking {
  private:
   std::span<std::byte> pages(const proto::PageRun& run) const;
   void map_range(std::span<std::byte> part, int file);
-  void map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs, int advice) const;
 
   std::span<std::byte> range_;
   std::vector<Mapping> mappings_;

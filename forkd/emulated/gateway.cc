@@ -1,5 +1,7 @@
 #include "forkd/emulated/gateway.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -64,6 +66,10 @@ void join(int daemon, int socket) {
     bool ended = false;
   };
   set_nonblocking(daemon);
+  // While a peer does not read, the daemon's hang-up is not seen, so this thread would stay for ever.
+  constexpr unsigned patience_ms = 120'000;
+  check(::setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience_ms, sizeof patience_ms),
+        "set a socket's timeout");
   const std::array ends{daemon, socket};
   std::array<Direction, 2> from;
   std::vector<char> buffer(64 * kib);

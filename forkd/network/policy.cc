@@ -39,7 +39,8 @@ bool parse_host(std::string_view text, Rule& rule) {
 }
 
 bool covers_host(const Rule& rule, const Rule& wanted) {
-  const bool wants_private = wanted.kind == Kind::addresses && is_private(wanted.range);
+  // Only when it matters, since a guest can have this run for each rule as often as it likes.
+  const auto wants_private = [&] { return wanted.kind == Kind::addresses && is_private(wanted.range); };
   switch (rule.kind) {
     case Kind::name:
       return wanted.kind == Kind::name && wanted.name == rule.name;
@@ -48,9 +49,9 @@ bool covers_host(const Rule& rule, const Rule& wanted) {
     case Kind::addresses:
       // Whoever writes 0.0.0.0/0 means the internet, and not the host's loopback.
       return wanted.kind == Kind::addresses && rule.range.contains(wanted.range) &&
-             (!wants_private || is_private(rule.range));
+             (!wants_private() || is_private(rule.range));
     case Kind::anything_public:
-      return !wants_private;
+      return !wants_private();
   }
   return false;
 }

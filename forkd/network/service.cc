@@ -22,6 +22,17 @@ size_t connections_that_fit() {
   return limit.rlim_cur / share;
 }
 
+// Each takes two descriptors, and one of the host's ephemeral ports.
+size_t ports_that_fit() {
+  constexpr size_t most = 4096, share = 4;
+  return std::min(most, connections_that_fit() / share);
+}
+
+// No tenant gets more of something than it leaves free.
+bool fair_share_allows(const daemon::Tenant& tenant, size_t own, size_t all, size_t capacity) {
+  return all + (tenant.admin ? 0 : own) < capacity;
+}
+
 void stop_listening(const Listener& listener) {
   ::shutdown(listener.handle.get(), SHUT_RDWR);
 }
@@ -30,9 +41,14 @@ void stop_listening(const Listener& listener) {
 
 // It counts against the limits for as long as anything holds it, such as a lookup that its guest has given up on.
 struct Service::Connection : Flow {
-  Connection(Service& service, const std::shared_ptr<pool::Vm>& vm)
-      : Flow(service.executor_, vm), count(++service.connection_count_) {}
-  ~Connection() { --count; }
+  Connection(Service& service, daemon::Sandbox& sandbox)
+      : Flow(service.executor_, sandbox.vm),
+        count(++service.connection_count_),
+        tenants_count(++sandbox.tenant.connections) {}
+  ~Connection() {
+    --count;
+    --tenants_count;
+  }
 
   Verdict verdict(const Policy& policy) const {
     return address ? judge(policy, *destination, *address) : judge(policy, *destination);
@@ -42,6 +58,7 @@ struct Service::Connection : Flow {
   }
 
   size_t& count;
+  size_t& tenants_count;
   std::optional<Destination> destination;  // Unless it came in.
   std::optional<Address> address;
 };
@@ -133,10 +150,12 @@ Policy Service::policy_of(const daemon::Sandbox& sandbox) const {
 
 Service::ConnectionPtr Service::admit(Site& site) {
   std::erase_if(site.connections, [](const auto& weak) { return weak.expired(); });
-  if (site.connections.size() >= settings_.connections_per_sandbox || connection_count_ >= max_connections_) {
+  const daemon::Tenant& tenant = site.sandbox->tenant;
+  if (site.connections.size() >= settings_.connections_per_sandbox ||
+      !fair_share_allows(tenant, tenant.connections, connection_count_, max_connections_)) {
     return nullptr;
   }
-  auto connection = std::make_shared<Connection>(*this, site.sandbox->vm);
+  auto connection = std::make_shared<Connection>(*this, *site.sandbox);
   site.connections.push_back(connection);
   return connection;
 }
@@ -208,6 +227,9 @@ Task<Verdict> Service::reach(Site& site, Connection& connection) {
   std::vector<Address> addresses;
   {
     const auto pass = co_await site.lookups.enter();
+    daemon::Tenant& tenant = site.sandbox->tenant;
+    Turnstile::Pass tenants_pass;
+    if (!destination.address && !tenant.admin) tenants_pass = co_await tenant.lookups.enter();
     check_still_wanted();
     addresses = co_await outside_.resolve(destination);
   }
@@ -286,6 +308,14 @@ Task<uint16_t> Service::publish(SitePtr site, uint16_t guest_port) {
   const auto listener = std::make_shared<Listener>();
   *listener = co_await outside_.listen();
   site->sandbox->running_vm();
+  size_t all_ports = 0, own_ports = 0;
+  for (const auto& [id, other] : sites_) {
+    all_ports += other->ports.size();
+    if (&other->sandbox->tenant == &site->sandbox->tenant) own_ports += other->ports.size();
+  }
+  if (!fair_share_allows(site->sandbox->tenant, own_ports, all_ports, ports_that_fit())) {
+    fail(ErrorCode::exhausted, "the host publishes too many ports; close one with `forkctl port --close`");
+  }
   site->ports[guest_port] = listener;
   spawn(executor_, forward(site, guest_port, listener));
   co_return listener->port;

@@ -65,7 +65,7 @@ SeccompFilter::SeccompFilter() {
   // Guest memory and the heap. Nothing new becomes executable.
   rules.allow({SYS_brk, SYS_munmap, SYS_mremap});
   rules.allow_if(SYS_mmap, 2, 0, PROT_EXEC);
-  for (const uint32_t advice : {MADV_DONTNEED, MADV_POPULATE_READ, MADV_POPULATE_WRITE}) {
+  for (const uint32_t advice : {MADV_DONTNEED, MADV_POPULATE_WRITE}) {
     rules.allow_if(SYS_madvise, 2, advice);
   }
   // Locks, kicks, and the end of a thread or of the process.
