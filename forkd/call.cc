@@ -54,9 +54,18 @@ Task<std::optional<proto::Request>> Call::next() {
   co_return request;
 }
 
+Task<bool> Call::ends_by(Clock::time_point deadline) {
+  while (!ended_ && Clock::now() < deadline) co_await changed_.wait(deadline);
+  co_return ended_;
+}
+
+bool Call::congested() const {
+  return connection_->congested();
+}
+
 void Call::when_writable(std::function<void()> callback) {
   if (ended_) return;
-  if (connection_->congested()) {
+  if (congested()) {
     on_writable_ = std::move(callback);
   } else {
     callback();

@@ -43,6 +43,11 @@ class Call {
   // The next request that continues this call. Empty once it has ended.
   Task<std::optional<proto::Request>> next();
 
+  // Whether it has ended, as soon as it does or when the deadline comes.
+  Task<bool> ends_by(Clock::time_point deadline);
+
+  // The client has yet to read much of what it was sent.
+  bool congested() const;
   // Runs the callback once the client has read most of what it was sent, which may be at once. It replaces an
   // earlier one that has not run.
   void when_writable(std::function<void()> callback);

@@ -1,5 +1,7 @@
 #include "forkd/command_relay.h"
 
+#include <csignal>
+
 #include "forkd/guest_relay.h"
 #include "forkd/sandbox.h"
 
@@ -110,11 +112,33 @@ class ControlRelay final : public GuestRelay {
   uint32_t last_pid_;
 };
 
+// The agent enforces a command's timeout, but a guest that hangs or is hostile does not.
+Task<> back_up_timeout(CallPtr call, uint64_t timeout_ms) {
+  constexpr std::chrono::seconds grace(5);
+  constexpr std::chrono::milliseconds longest = std::chrono::years(10);
+  bool ended =
+      co_await call->ends_by(Clock::now() + std::chrono::milliseconds(std::min<uint64_t>(timeout_ms, longest.count())));
+  // The exit status may be waiting behind output that the client has not read.
+  for (bool held_back = true; !ended && held_back;) {
+    held_back = call->congested();
+    ended = co_await call->ends_by(Clock::now() + grace);
+    held_back = held_back || call->congested();
+  }
+  constexpr uint32_t killed_by_signal = 128;
+  proto::Reply reply;
+  reply.mutable_exit()->set_status(killed_by_signal + SIGKILL);
+  reply.mutable_exit()->set_signal(SIGKILL);
+  reply.mutable_exit()->set_timed_out(true);
+  call->finish(std::move(reply));
+}
+
 }  // namespace
 
 Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command command) {
   if (command.argv().empty()) fail(ErrorCode::invalid_argument, "the command is empty");
   check_environment(command.env());
+  const Executor executor = co_await asio::this_coro::executor;
+  if (command.timeout_ms() != 0) spawn(executor, back_up_timeout(call, command.timeout_ms()));
   proto::HostMessage request;
   *request.mutable_exec() = std::move(command);
   const auto relay = std::make_shared<CommandRelay>(call, vm, request);

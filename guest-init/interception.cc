@@ -113,6 +113,7 @@ std::vector<bpf_insn> steering_program(int map) {
       {BPF_ST | BPF_MEM | BPF_W, frame, 0, -4, 0},
       copy(second, frame),
       {BPF_ALU64 | BPF_ADD, second, 0, 0, -4},
+      // NOLINTNEXTLINE(misc-redundant-expression): two of these fields happen to be zero
       {BPF_LD | BPF_DW | BPF_IMM, first, BPF_PSEUDO_MAP_FD, 0, map},
       {},  // That instruction's upper half.
       call(BPF_FUNC_map_lookup_elem),

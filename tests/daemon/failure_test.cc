@@ -49,6 +49,13 @@ uint64_t hang(Rig& rig, const std::string& id) {
 
 }  // namespace
 
+TEST_CASE("A command's timeout holds although its guest hangs") {
+  Rig rig;
+  proto::Command command = client::make_command({"spin"});
+  command.set_timeout_ms(10);
+  CHECK(rig.admin().run_command(rig.create(), command).timed_out);
+}
+
 TEST_CASE("Mistaken requests get a clear error and leave nothing behind") {
   Rig rig;
   const Footprint before = rig.baseline();

@@ -133,15 +133,19 @@ TEST_CASE("a vanished client's connection is closed at the server, after its las
   RelayedSocket relayed;
   auto [client, server] = relayed.connect();
   send_text(client, "last");
+  const auto vanish = [&] {
+    client.reset();
+    CHECK(hangs_up(server));
+    CHECK(receive_text(server, 4) == "last");
+  };
   SECTION("when it had half closed before") {
     ::shutdown(client.get(), SHUT_WR);
+    vanish();
   }
   SECTION("when it had stopped reading") {
     fill(server);
+    vanish();
   }
-  client.reset();
-  CHECK(hangs_up(server));
-  CHECK(receive_text(server, 4) == "last");
 }
 
 TEST_CASE("a vanished client's connection is closed even if the server is not reading it") {
@@ -180,25 +184,31 @@ TEST_CASE("a relay rejects a peer that breaks the protocol") {
   relay.attach_sink(1, std::move(unread.write_end));
   Link link(std::move(far));
 
+  const auto check_refused = [&] {
+    const auto exchange = [&] {
+      while (link.unsent_bytes() > 0) {
+        link.flush();
+        relay.step();
+      }
+    };
+    CHECK_THROWS_AS(exchange(), Error);
+  };
   SECTION("by exceeding its window") {
     link.send({MessageType::data, 1, 0, std::string(Relay::window_bytes + 1, 'x')});
+    check_refused();
   }
   SECTION("by inventing credit") {
     link.send({MessageType::credit, 1, 1});
+    check_refused();
   }
   SECTION("by opening a connection outwards") {
     link.send({MessageType::open, 7});
+    check_refused();
   }
   SECTION("by sending an unknown message") {
     link.send({static_cast<MessageType>(99), 1});
+    check_refused();
   }
-  const auto exchange = [&] {
-    while (link.unsent_bytes() > 0) {
-      link.flush();
-      relay.step();
-    }
-  };
-  CHECK_THROWS_AS(exchange(), Error);
 }
 
 }  // namespace

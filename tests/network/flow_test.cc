@@ -83,28 +83,35 @@ TEST_CASE_METHOD(FakeGuest, "a guest that breaks the protocol of a connection is
   accept_dials();
   dial();
   REQUIRE_FALSE(vm->stop_reason());
+  const auto check_stopped = [&] {
+    REQUIRE(vm->stop_reason());
+    CHECK(vm->stop_reason()->code() == ErrorCode::guest_failed);
+    CHECK(flow->closed());
+  };
   SECTION("with data before it is connected") {
     send_data(1);
+    check_stopped();
   }
   SECTION("with a stream that is open") {
     dial();
+    check_stopped();
   }
   SECTION("with one of the host's stream numbers") {
     dial(1);
+    check_stopped();
   }
   SECTION("with credit for what it never got") {
     const Fd server = connect();
     proto::GuestMessage message;
     message.mutable_credit()->set_bytes(1);
     send(message);
+    check_stopped();
   }
   SECTION("with more data than a server that does not read has paid for") {
     const Fd server = connect();
     for (size_t sent = 0; sent < 16 * mib && !vm->stop_reason(); sent += max_data_bytes) send_data(max_data_bytes);
+    check_stopped();
   }
-  REQUIRE(vm->stop_reason());
-  CHECK(vm->stop_reason()->code() == ErrorCode::guest_failed);
-  CHECK(flow->closed());
 }
 
 }  // namespace
