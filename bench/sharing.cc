@@ -24,14 +24,12 @@ uint64_t anonymous_bytes_of(uint64_t pid) {
 // By the kernel's count, so that it does not rest on the daemon's own: the anonymous memory of the daemon and of each
 // VMM, and the daemon's files in memory. Without page tables.
 double memory_in_use(const OwnDaemon& daemon, client::Client& client) {
-  constexpr uint64_t stat_block_bytes = 512;
   std::map<ino_t, uint64_t> files;
   for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", daemon.pid(), "/fd"))) {
     std::error_code closed;
     struct stat status{};
     const bool in_memory = std::filesystem::read_symlink(entry, closed).native().starts_with("/memfd:");
-    if (in_memory && ::stat(entry.path().c_str(), &status) == 0)
-      files[status.st_ino] = status.st_blocks * stat_block_bytes;
+    if (in_memory && ::stat(entry.path().c_str(), &status) == 0) files[status.st_ino] = status.st_blocks * S_BLKSIZE;
   }
   uint64_t bytes = anonymous_bytes_of(daemon.pid());
   for (const auto& [inode, size] : files) bytes += size;

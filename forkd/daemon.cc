@@ -2,12 +2,12 @@
 
 #include <grp.h>
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <charconv>
 #include <filesystem>
 
+#include "base/descriptor_limit.h"
 #include "base/unix_socket.h"
 #include "forkd/api.h"
 #include "forkd/connection.h"
@@ -19,13 +19,6 @@
 
 namespace forkd::daemon {
 namespace {
-
-void raise_descriptor_limit() {
-  rlimit limit{};
-  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the limit on open files");
-  limit.rlim_cur = limit.rlim_max;
-  check(::setrlimit(RLIMIT_NOFILE, &limit), "raise the limit on open files");
-}
 
 void make_folder(const std::filesystem::path& path) {
   std::error_code error;

@@ -1,9 +1,8 @@
 #include "forkd/host.h"
 
-#include <sys/resource.h>
-
 #include <thread>
 
+#include "base/descriptor_limit.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::daemon {
@@ -17,9 +16,7 @@ size_t worker_count() {
 // How many VMs the daemon has descriptors for, with a quarter left for clients, snapshots and shells.
 uint32_t vms_within_descriptor_limit() {
   constexpr rlim_t per_vm = 5, for_itself = 64;
-  rlimit limit{};
-  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the limit on open files");
-  const rlim_t usable = std::min<rlim_t>(limit.rlim_cur, UINT32_MAX) * 3 / 4;
+  const rlim_t usable = std::min<rlim_t>(descriptor_limit().rlim_cur, UINT32_MAX) * 3 / 4;
   return std::max(usable - std::min(usable, for_itself), per_vm) / per_vm;
 }
 

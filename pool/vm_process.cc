@@ -39,13 +39,12 @@ uint64_t stat_field(const std::string& stat, int number) {
 
 Usage measure_usage(pid_t pid, int disk_writes) {
   constexpr int user_ticks = 14, system_ticks = 15;
-  constexpr uint64_t stat_block_bytes = 512;
   const std::string status = read_if_alive(pid, "status"), stat = read_if_alive(pid, "stat");
   const uint64_t ticks = stat_field(stat, user_ticks) + stat_field(stat, system_ticks);
   struct stat file{};
   ::fstat(disk_writes, &file);
   return {.private_bytes = (proc_field(status, "RssAnon") + proc_field(status, "VmSwap")) * kib,
-          .disk_bytes = file.st_blocks * stat_block_bytes,
+          .disk_bytes = static_cast<uint64_t>(file.st_blocks) * S_BLKSIZE,
           .cpu = std::chrono::milliseconds(ticks * std::milli::den / ::sysconf(_SC_CLK_TCK))};
 }
 

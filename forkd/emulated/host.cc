@@ -1,6 +1,5 @@
 #include "forkd/emulated/host.h"
 
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 #include <array>
 #include <filesystem>
 
+#include "base/descriptor_limit.h"
 #include "base/error.h"
 #include "base/units.h"
 #include "forkd/emulated/emulator.h"
@@ -58,14 +58,6 @@ Job make_job(const HostOptions& options) {
     }
   }
   return job;
-}
-
-// Each client and each file that the emulated host has open takes a descriptor here.
-void raise_descriptor_limit() {
-  rlimit limit{};
-  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the descriptor limit");
-  limit.rlim_cur = limit.rlim_max;
-  check(::setrlimit(RLIMIT_NOFILE, &limit), "raise the descriptor limit");
 }
 
 // This side of an emulated host's life, from boot to the job's exit status.
@@ -162,6 +154,7 @@ class HostRun {
 
 int run_on_emulated_host(const HostOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);
+  // Each client and each file that the emulated host has open takes a descriptor here.
   raise_descriptor_limit();
   return HostRun(options, make_stream_pair()).run();
 }

@@ -1,9 +1,9 @@
 #include "forkd/network/service.h"
 
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
+#include "base/descriptor_limit.h"
 #include "forkd/network/flow.h"
 #include "forkd/network/port_relay.h"
 
@@ -17,9 +17,7 @@ constexpr size_t log_lines_per_minute = 60;
 // Guests must not be able to take the descriptors that VMs and clients need.
 size_t connections_that_fit() {
   constexpr size_t share = 8;
-  rlimit limit{};
-  check(::getrlimit(RLIMIT_NOFILE, &limit), "read the limit on open files");
-  return limit.rlim_cur / share;
+  return descriptor_limit().rlim_cur / share;
 }
 
 // Each takes two descriptors, and one of the host's ephemeral ports.

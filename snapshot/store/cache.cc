@@ -39,9 +39,8 @@ Cache::~Cache() {
 }
 
 void Cache::measure() {
-  constexpr uint64_t stat_block_bytes = 512;
   struct stat status{};
-  if (::fstat(writer_.get(), &status) == 0) bytes_ = status.st_blocks * stat_block_bytes;
+  if (::fstat(writer_.get(), &status) == 0) bytes_ = status.st_blocks * S_BLKSIZE;
 }
 
 void Cache::prepare(const Snapshot& snapshot) {
