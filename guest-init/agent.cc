@@ -106,6 +106,8 @@ class Agent {
       case proto::HostMessage::kResize:
         // For a stream that has ended.
         break;
+      case proto::HostMessage::kPrepare:
+      case proto::HostMessage::kFlushVolumes:
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }

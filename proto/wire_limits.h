@@ -36,6 +36,9 @@ constexpr uint32_t max_vcpus = 16;
 constexpr uint64_t min_memory_bytes = 128 * mib;
 constexpr uint64_t max_memory_bytes = 32 * gib;
 constexpr uint64_t max_disk_bytes = 1024 * gib;
+// The board has this many spare disks.
+constexpr uint32_t max_volumes_per_sandbox = 4;
+constexpr size_t max_volume_data_bytes = 1 * mib;
 
 // Where every VMM maps its guest's memory, as one range without the guest's hole at 3 GiB. It lies far from
 // the heap, the stack and the kernel's choices for mmap.
