@@ -22,6 +22,13 @@ struct TenantSettings {
   pool::Quota quota;
 };
 
+// docs/audit.md describes each.
+struct AuditSettings {
+  bool enabled = true;
+  uint64_t keep_bytes = 256 * mib;  // For each tenant.
+  uint64_t guest_bytes_per_minute = 1 * mib;
+};
+
 // docs/operating.md describes each.
 struct Settings {
   Settings();
@@ -43,6 +50,7 @@ struct Settings {
   std::chrono::milliseconds idle_after = std::chrono::seconds(30);
   pool::CgroupOptions cgroups;
   network::Settings network;
+  AuditSettings audit;
   pool::Quota default_quota;
   std::map<std::string, TenantSettings> tenants;
 

@@ -128,6 +128,7 @@ void AgentLink::receive(std::string_view bytes) {
     fail(ErrorCode::guest_failed, "its agent sent a malformed message");
   }
   if (message.has_dial()) return receive_dial(message.stream(), message.dial());
+  if (message.has_command_ended() && on_command_end_) return on_command_end_(message.command_ended());
   const auto stream = streams_.find(message.stream());
   if (stream == streams_.end()) return;
   if (message.has_error()) defuse(*message.mutable_error());

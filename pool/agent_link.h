@@ -48,6 +48,10 @@ class AgentLink {
   void on_dial(DialHandler handler);
   void accept(uint64_t stream, Handler handler);
 
+  // Hears of the commands that end while no call waits for them. A guest can claim any number.
+  using EndHandler = std::function<void(const proto::CommandEnded&)>;
+  void on_command_end(EndHandler handler) { on_command_end_ = std::move(handler); }
+
   // Both do nothing if the stream has ended.
   void send(uint64_t stream, proto::HostMessage message);
   void cancel(uint64_t stream);
@@ -70,6 +74,7 @@ class AgentLink {
   uint64_t next_stream_;
   size_t dials_while_behind_ = 0;
   DialHandler on_dial_;
+  EndHandler on_command_end_;
   std::map<uint64_t, proto::Dial> early_dials_;
   std::optional<Error> closed_because_;
 };
