@@ -1,4 +1,4 @@
-set(schemas agent api audit build command error files machine network sandbox snapshot vmm volume)
+set(schemas agent api audit build bundle command error files machine network sandbox snapshot transfer vmm volume)
 
 foreach(schema ${schemas})
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb)
