@@ -108,6 +108,7 @@ class Agent {
         break;
       case proto::HostMessage::kPrepare:
       case proto::HostMessage::kFlushVolumes:
+      case proto::HostMessage::kSteer:
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }

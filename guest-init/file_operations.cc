@@ -112,6 +112,7 @@ class FileOperations {
       case Request::kWriteTree:
         write_tree(path, request.write_tree().name());
         break;
+      case Request::kPollWatch:
       case Request::OPERATION_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent does not know this file operation");
     }
