@@ -25,12 +25,16 @@ subprocess.run(
     mkdir -p ../package/DEBIAN && cp hello ../package
     printf 'Package: greeting\\nVersion: 1\\nArchitecture: all\\nMaintainer: test\\nDescription: test\\n' >Packages
     cp Packages ../package/DEBIAN/control && dpkg-deb --build ../package greeting.deb
-    printf 'Filename: ./greeting.deb\\nSize: %s\\nSHA256: %.64s\\n' $(wc -c <greeting.deb) "$(sha256sum greeting.deb)" \\
-      >>Packages
+    printf 'Filename: ./greeting.deb\\nSize: %s\\nSHA256: %.64s\\n' $(wc -c <greeting.deb) \\
+      "$(sha256sum greeting.deb)" >>Packages
     git init -q -b main repo && cp hello repo && cd repo && git add hello
     git -c user.name=test -c user.email=test@mock.test commit -qm hello && git update-server-info
     """,
-    shell=True, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    shell=True,
+    check=True,
+    stdout=subprocess.DEVNULL,
+    stderr=subprocess.DEVNULL,
+)
 
 
 def note(text):
