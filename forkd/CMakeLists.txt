@@ -29,10 +29,18 @@ add_executable(forkd
   sandbox_table.cc
   snapshot_service.cc
   tenants.cc
-  timeouts.cc)
+  timeouts.cc
+  volumes/attachment.cc
+  volumes/calls.cc
+  volumes/catalog.cc
+  volumes/lease.cc
+  volumes/volume_file.cc
+  workspace.cc)
 target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
 target_link_libraries(forkd PRIVATE forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+# GCC 12 takes the frames that Asio allocates for coroutines for a mismatch, depending on what it inlines.
+set_source_files_properties(api.cc lifecycle.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)

@@ -3,6 +3,7 @@
 #include "forkd/command_relay.h"
 #include "forkd/file_relay.h"
 #include "forkd/recovery.h"
+#include "forkd/volumes/calls.h"
 
 namespace forkd::daemon {
 namespace {
@@ -93,6 +94,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     co_await relay_files(call, vm, request.files(), default_user);
   } else if (network::Service::serves(request)) {
     co_await network_.serve(call, caller, request);
+  } else if (volumes::is_volume_call(request)) {
+    co_await volumes::serve_volume_call(host_, table_, *call, caller, request);
   } else if (request.has_events()) {
     co_await events_.stream_to(call);
   } else {

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "forkd/boot_upload.h"
 #include "forkd/disk_quota.h"
+#include "forkd/workspace.h"
 
 namespace forkd::daemon {
 namespace {
@@ -32,10 +33,28 @@ std::string digest_of(proto::CreateRequest request) {
 
 }  // namespace
 
+// Ahead of admission, so that a request holds no memory while it waits for a lease.
+Task<> Creator::lease_volumes(Order& order) {
+  if (order.options.volumes().empty() || !order.shares.empty()) co_return;
+  for (proto::VolumeMount& mount : *order.options.mutable_volumes()) mount.clear_private_copy();
+  const auto deadline = order.arrival + checked_wait(order.options.wait_ms());
+  std::vector<volumes::Attachment> leased = co_await volumes::Attachment::lease(host_.volumes, order.call, order.tenant,
+                                                                                order.options, order.count, deadline);
+  for (volumes::Attachment& each : leased) order.shares.push_back({random_id(), std::move(each)});
+}
+
+Task<> Creator::prepare(Order& order, size_t index, const pool::Launched& launched) {
+  const volumes::Attachment none;
+  // A parked VM has its ID already.
+  if (!order.shares.empty()) order.shares[index].sandbox_id = launched.id;
+  const volumes::Attachment& volumes = order.shares.empty() ? none : order.shares[index].volumes;
+  co_await prepare_workspace(*launched.vm, order.options, volumes);
+}
+
 Task<> Creator::admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes) {
   const uint32_t count = order.count;
   const pool::Holding wanted{count, count, count * vcpus, count * memory_bytes};
-  const std::chrono::milliseconds wait(order.options.wait_ms());
+  const auto wait = std::max(order.arrival + checked_wait(order.options.wait_ms()) - Clock::now(), Clock::duration());
   order.room = co_await host_.gate.enter(order.call, order.tenant, wanted, cache_bytes, wait);
 }
 
@@ -71,6 +90,7 @@ Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
   pool::SnapshotPtr snapshot = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
   const uint32_t vcpus = snapshot->description().shape().vcpus();
   const uint64_t memory_bytes = snapshot->description().shape().memory_bytes();
+  co_await lease_volumes(order);
   co_await admit(order, vcpus, memory_bytes, host_.pages.uncached_bytes(*snapshot));
   if (order.options.wait_ms() > 0) {
     // The name may have moved while the request waited. Its room is for the size that it had then.
@@ -89,6 +109,10 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
   const SandboxPtr parent = table_.find(caller, request.sandbox());
   co_await lifecycle_.use(call, parent);
   Order order{call, parent->tenant, parent->options, checked_count(request.count()), parent->description.snapshot()};
+  if (!request.options().volumes().empty()) {
+    fail(ErrorCode::invalid_argument, "a branch has its parent's volumes, and can have no others");
+  }
+  order.purpose = pool::Purpose::branch;
   order.options.clear_remove_on_disconnect();
   *order.options.mutable_labels() = parent->description.labels();
   order.options.MergeFrom(request.options());
@@ -96,14 +120,34 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
   // What the parent has changed becomes a cache that its branches share.
   co_await admit(order, parent->description.vcpus(), parent->description.memory_bytes(),
                  parent->description.private_memory_bytes());
-  pool::SnapshotPtr snapshot = co_await lifecycle_.capture(call, parent->tenant, parent);
+  pool::SnapshotPtr snapshot = co_await capture_parent(order, parent);
   co_return co_await fork_all(order, std::move(snapshot));
+}
+
+Task<pool::SnapshotPtr> Creator::capture_parent(Order& order, SandboxPtr parent) {
+  co_await lifecycle_.use(order.call, parent);
+  for (proto::VolumeMount& mount : *order.options.mutable_volumes()) mount.set_private_copy(!mount.read_only());
+  while (!parent->volumes.empty() && order.shares.size() < order.count) {
+    const std::string id = random_id();
+    order.shares.push_back({id, parent->volumes.derive(host_.volumes, order.tenant.name, id)});
+  }
+  if (!parent->volumes.has_writable()) co_return co_await lifecycle_.capture(order.call, order.tenant, parent);
+
+  co_await require_room_for_volumes(host_, table_, order.tenant, order.count * parent->volumes.writable_bytes());
+  const volumes::Attachment& first = order.shares.front().volumes;
+  pool::SnapshotPtr snapshot = co_await lifecycle_.capture(order.call, order.tenant, parent, &first);
+  for (size_t index = 1; index < order.count; ++index) {
+    check_still_wanted(order);
+    co_await order.shares[index].volumes.copy_from(first, host_.volumes.folder(), host_.workers);
+  }
+  co_return snapshot;
 }
 
 Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequest& request) {
   check_options(request.options(), host_.cgroups);
   const proto::SnapshotDescription description = describe_boot(request, host_.shells.host().cpu());
   Order order{call, tenant, request.options()};
+  co_await lease_volumes(order);
   co_await admit(order, request.vcpus(), request.memory_bytes(), 0);
   const uint64_t disk_room = co_await require_disk_room(host_, table_, tenant);
   pool::BootFiles files = co_await receive_boot_files(call, description, disk_room, host_);
@@ -117,30 +161,33 @@ Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequ
   };
   const OnExit drop([this, &order] { drop_drafts(order); });
   pool::Launched launched = co_await host_.launcher.boot(std::move(files), stop_if_cancelled);
+  if (has_workspace(order.options)) co_await prepare(order, 0, launched);
   order.launched.push_back(std::move(launched));
   co_return enrol(order, disk).front();
 }
 
 Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr snapshot) {
   const OnExit drop([this, &order] { drop_drafts(order); });
-  const std::function<Task<>(size_t)> fork = [&](size_t) { return fork_one(order, snapshot); };
+  const std::function<Task<>(size_t)> fork = [&](size_t index) { return fork_one(order, index, snapshot); };
   co_await run_at_once(order.count, launches_at_once(), fork);
   co_return enrol(order, snapshot);
 }
 
-Task<> Creator::fork_one(Order& order, pool::SnapshotPtr snapshot) {
+Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot) {
   const auto pass = co_await order.tenant.launches.enter();
   check_still_wanted(order);
   pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot);
   if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
   // A lone sandbox is drafted while its guest starts, which the client need not wait for. Of several, the next
   // daemon should find all or none.
-  const bool drafts_early = !claim.launched && order.count == 1;
+  const bool drafts_early = !claim.launched && order.count == 1 && !has_workspace(order.options);
   pool::Launcher::Meanwhile meanwhile;
   if (drafts_early) meanwhile = [&](const pool::Launched& starting) { draft(order, starting, snapshot); };
   if (!claim.launched) {
-    claim.launched = co_await host_.launcher.fork(snapshot, random_id(), pool::Purpose::serve, meanwhile);
+    std::string id = order.shares.empty() ? random_id() : order.shares[index].sandbox_id;
+    claim.launched = co_await host_.launcher.fork(snapshot, std::move(id), order.purpose, meanwhile);
   }
+  if (has_workspace(order.options)) co_await prepare(order, index, *claim.launched);
   host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.arrival);
   if (!drafts_early) order.launched.push_back(std::move(*claim.launched));
 }
@@ -162,6 +209,12 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   description.set_disk_bytes(base->description().disk_bytes());
   description.set_created_unix_ns(unix_time_ns());
   description.set_expires_unix_ns(expiry_from_now(order.options));
+  describe_workspace(order.options, description);
+  if (const auto share = std::ranges::find(order.shares, launched.id, &Share::sandbox_id);
+      share != order.shares.end()) {
+    sandbox.volumes = std::move(share->volumes);
+    sandbox.volumes.settle(launched.id);
+  }
   sandbox.options = order.options;
   description.mutable_labels()->swap(*sandbox.options.mutable_labels());
   sandbox.origin = order.origin;
@@ -183,6 +236,7 @@ std::vector<SandboxPtr> Creator::enrol(Order& order, const pool::SnapshotPtr& ba
 void Creator::drop_drafts(Order& order) {
   for (const SandboxPtr& sandbox : std::exchange(order.drafts, {})) {
     table_.detach(*sandbox, Error(ErrorCode::cancelled, "its request failed"));
+    sandbox->volumes.release();
   }
 }
 

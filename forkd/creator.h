@@ -23,6 +23,12 @@ class Creator {
   void close() { closed_ = true; }
 
  private:
+  // The volumes of a sandbox that is being made.
+  struct Share {
+    std::string sandbox_id;
+    volumes::Attachment volumes;
+  };
+
   // One request, and the sandboxes that are being made for it.
   struct Order {
     Call& call;
@@ -31,16 +37,21 @@ class Creator {
     uint32_t count = 1;
     std::string snapshot_name;
     proto::Origin origin;
+    pool::Purpose purpose = pool::Purpose::serve;
     Ticket room;
+    std::vector<Share> shares;  // One for each sandbox, if they have volumes.
     Clock::time_point arrival = Clock::now();
     std::vector<pool::Launched> launched;  // Not yet drafted.
     std::vector<SandboxPtr> drafts;        // In the journal, but not yet in the table.
   };
 
+  Task<> lease_volumes(Order& order);
+  Task<pool::SnapshotPtr> capture_parent(Order& order, SandboxPtr parent);
+  static Task<> prepare(Order& order, size_t index, const pool::Launched& launched);
   Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
   Task<std::vector<SandboxPtr>> create_anew(Order& order);
   Task<std::vector<SandboxPtr>> fork_all(Order& order, pool::SnapshotPtr snapshot);
-  Task<> fork_one(Order& order, pool::SnapshotPtr snapshot);
+  Task<> fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot);
   void check_still_wanted(const Order& order) const;
   void draft(Order& order, const pool::Launched& launched, const pool::SnapshotPtr& base);
   std::vector<SandboxPtr> enrol(Order& order, const pool::SnapshotPtr& base);

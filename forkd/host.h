@@ -4,11 +4,12 @@
 
 #include "forkd/gate.h"
 #include "forkd/journal.h"
+#include "forkd/volumes/catalog.h"
 #include "pool/warm_pools.h"
 
 namespace forkd::daemon {
 
-// All that sandboxes are made from: snapshots, their pages, shells, warm pools, and the room for them.
+// All that sandboxes are made from: snapshots, their pages, shells, warm pools, volumes, and the room for them.
 struct Host {
   Host(const Executor& event_loop, Settings daemon_settings);
 
@@ -24,6 +25,7 @@ struct Host {
   Workers workers;
   Metrics metrics;
   Tenants tenants;
+  volumes::Catalog volumes{settings.state_dir, workers};
   Gate gate;
   pool::Cgroups cgroups;
   pool::Foreground foreground;

@@ -1,7 +1,9 @@
 #include "forkd/lifecycle.h"
 
+#include <spdlog/spdlog.h>
+
 #include "forkd/disk_quota.h"
-#include "pool/capture.h"
+#include "forkd/workspace.h"
 #include "pool/working_set.h"
 #include "snapshot/store/snapshot_writer.h"
 
@@ -10,6 +12,10 @@ namespace {
 
 bool wakes_on_use(proto::Sandbox::Cause cause) {
   return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DAEMON;
+}
+
+bool is_emergency(proto::Sandbox::Cause cause) {
+  return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DISK;
 }
 
 }  // namespace
@@ -23,22 +29,45 @@ Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
   co_return sandbox->running_vm();
 }
 
-Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, SandboxPtr sandbox) {
+Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
+                                           const volumes::Attachment* copies) {
   co_await require_disk_room(host_, table_, payer);
   co_await use(call, sandbox);
   const auto pass = co_await sandbox->turn.enter();
   call.throw_if_ended();
   const auto vm = sandbox->running_vm();
-  const pool::Captured captured =
-      co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers);
+  pool::Captured captured;
+  if (copies != nullptr) {
+    captured = co_await capture_with_volumes(sandbox, *copies);
+  } else {
+    captured = co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers);
+  }
   sandbox->description.set_last_stall_us(captured.stall_us);
   co_await require_disk_room(host_, table_, payer, captured.snapshot);
   co_return captured.snapshot;
 }
 
+// The guest's memory holds the state of its file systems, so it cannot run until the copies match that.
+Task<pool::Captured> Lifecycle::capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies) {
+  const auto vm = sandbox->running_vm();
+  const auto start = Clock::now();
+  pool::Captured captured =
+      co_await pool::capture(vm, sandbox->base, pool::AfterCapture::stay_paused, host_.store, host_.workers);
+  const OnExit carry_on([&vm] { pool::abandon_capture(*vm); });
+  co_await copies.copy_from(sandbox->volumes, host_.volumes.folder(), host_.workers);
+  // Once it has ended, another may have written to them.
+  vm->throw_if_stopped();
+  captured.stall_us = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start).count();
+  co_return captured;
+}
+
 Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const proto::CommitRequest& request) {
   const std::string name = SnapshotService::own_name(caller, request.name());
   const SandboxPtr sandbox = table_.find(caller, request.sandbox());
+  if (!sandbox->volumes.empty()) {
+    fail(ErrorCode::conflict, "sandbox ", sandbox->id(),
+         " has volumes mounted, which a snapshot cannot hold; `branch` copies a sandbox with its volumes");
+  }
   co_await use(call, sandbox);
   const proto::Command warm_up = sandbox->complete(request.warm_up());
   pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox);
@@ -135,6 +164,11 @@ Task<> Lifecycle::put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
   const auto vm = sandbox->running_vm();
   const pool::SnapshotPtr base = sandbox->base;
   std::string console = co_await vm->console();
+  if (sandbox->volumes.has_writable()) {
+    // It may be removed without ever running again.
+    const std::string problem = co_await flush_volumes(vm, Flush::before_pause);
+    if (!problem.empty()) spdlog::warn("if sandbox {} is not resumed, {}", sandbox->id(), problem);
+  }
   const pool::Captured captured =
       co_await pool::capture(vm, base, pool::AfterCapture::stay_paused, host_.store, host_.workers);
   sandbox->running_vm();
@@ -143,6 +177,7 @@ Task<> Lifecycle::put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
   vm->on_stop(nullptr);
   try {
     if (charged) co_await require_disk_room(host_, table_, sandbox->tenant, captured.snapshot);
+    co_await sandbox->volumes.sync(host_.volumes.folder(), host_.workers);
     proto::SandboxRecord record = sandbox->record();
     record.mutable_sandbox()->set_cause(cause);
     co_await pin(*sandbox, captured.snapshot, std::move(record));
@@ -177,7 +212,9 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
 
   const std::string id = sandbox->id();
   pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
+  const std::vector<Fd> volume_files = co_await sandbox->volumes.open();
   pool::Launched launched = co_await host_.launcher.fork(snapshot, id, pool::Purpose::resume);
+  const auto vm = launched.vm;
   try {
     still_paused();
     if (sandbox->options.cpu_millis() != 0) limit_cpu(*launched.vm, sandbox->options, sandbox->description.vcpus());
@@ -188,7 +225,6 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
     // The journal has the sandbox before the pin goes, so that a crash at any point leaves one of them.
     table_.attach(*sandbox, std::move(launched.vm), std::move(snapshot));
     // The VMM dies with the daemon until it has read the request not to. Any answer shows that it has.
-    const auto vm = sandbox->vm;
     co_await vm->console();
     vm->throw_if_stopped();
     co_await host_.workers.run([&] { host_.store.unpin(id); });
@@ -199,16 +235,26 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
   }
   sandbox->residence = std::move(room);
   table_.start(sandbox, proto::Event::RESUMED);
+  // Not before the pin has gone: its memory would no longer match a volume that this VM had written to.
+  sandbox->volumes.attach(*vm, volume_files);
 }
 
 Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
   sandbox->removed = true;
+  sandbox->volumes.mark_leaving();
   if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) {
     // At once, so that whoever has the turn and waits for the guest gives it up.
     const std::string id = sandbox->id();
     table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
     const auto pass = co_await sandbox->turn.enter();
     co_await host_.workers.run([&] { host_.store.unpin(id); });
+  } else if (sandbox->vm && sandbox->volumes.has_writable() && !is_emergency(cause)) {
+    sandbox->vm->on_stop(nullptr);
+    const std::string problem = co_await flush_volumes(sandbox->vm, Flush::before_end);
+    if (!problem.empty() && sandbox->vm) {
+      spdlog::warn("sandbox {} ends, and {}", sandbox->id(), problem);
+      reason += cat(", and ", problem);
+    }
   }
   table_.end(sandbox, cause, reason);
 }

@@ -2,6 +2,7 @@
 
 #include "forkd/sandbox_table.h"
 #include "forkd/snapshot_service.h"
+#include "pool/capture.h"
 
 namespace forkd::daemon {
 
@@ -15,7 +16,9 @@ class Lifecycle {
   Task<std::shared_ptr<pool::Vm>> use(Call& call, SandboxPtr sandbox);
 
   // A snapshot without a name, charged to `payer`. The sandbox carries on.
-  Task<pool::SnapshotPtr> capture(Call& call, const Tenant& payer, SandboxPtr sandbox);
+  // If `copies` is given, it gets the sandbox's writable volumes as they are at the same instant.
+  Task<pool::SnapshotPtr> capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
+                                  const volumes::Attachment* copies = nullptr);
   Task<proto::Snapshot> commit(Call& call, const Tenant& caller, const proto::CommitRequest& request);
   Task<> update(SandboxPtr sandbox, const proto::UpdateRequest& request);
 
@@ -28,6 +31,7 @@ class Lifecycle {
   Task<> pause_or_remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
 
  private:
+  Task<pool::Captured> capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies);
   Task<> put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause);
   Task<> pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record);
   Task<pool::SnapshotPtr> open_paused(const Sandbox& sandbox);

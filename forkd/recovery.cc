@@ -16,6 +16,7 @@ SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
   sandbox->options = record.options();
   sandbox->origin = record.origin();
   sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
+  sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
   return sandbox;
 }
 
@@ -44,6 +45,7 @@ void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table) {
     sandbox->base = host.store.resolve(entry.base_snapshot_id());
     sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
                                   host.pages, host.cgroups.adopt(entry.vm().cgroup()));
+    sandbox->volumes.attach_after_adoption(*sandbox->vm);
     // The old daemon's calls are gone, and it may have left the guest frozen.
     pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);
     sandbox->residence = host.gate.take(sandbox->tenant, sandbox->residence_holding());
@@ -80,6 +82,7 @@ void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
     const proto::SandboxRecord record = record_in(pin);
     table.mark_paused(sandbox_from(record, host), pin.snapshot_id, record.sandbox().cause());
   }
+  host.volumes.drop_copies_unless([&](const std::string& id) { return table.living().contains(id); });
   if (!table.living().empty()) spdlog::info("adopted {} running sandboxes, and found {} paused", adopted, pins.size());
 
   for (const auto& [id, sandbox] : table.living()) {

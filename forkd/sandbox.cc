@@ -1,5 +1,7 @@
 #include "forkd/sandbox.h"
 
+#include "forkd/workspace.h"
+
 namespace forkd::daemon {
 
 const std::shared_ptr<pool::Vm>& Sandbox::running_vm() const {
@@ -53,9 +55,15 @@ void check_environment(const google::protobuf::RepeatedPtrField<std::string>& va
   }
 }
 
+std::chrono::milliseconds checked_wait(uint64_t wait_ms) {
+  constexpr std::chrono::milliseconds longest = std::chrono::hours(24);
+  if (std::cmp_greater(wait_ms, longest.count())) fail(ErrorCode::invalid_argument, "a wait is at most 24 hours");
+  return std::chrono::milliseconds(wait_ms);
+}
+
 void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups) {
   constexpr size_t max_option_bytes = 32 * kib;
-  constexpr std::chrono::milliseconds longest_ttl = std::chrono::years(10), longest_wait = std::chrono::hours(24);
+  constexpr std::chrono::milliseconds longest_ttl = std::chrono::years(10);
   constexpr uint32_t least_cpu_millis = 10;
   if (options.ByteSizeLong() > max_option_bytes) {
     fail(ErrorCode::invalid_argument, "a sandbox's labels and environment must fit in ", format_size(max_option_bytes));
@@ -67,8 +75,8 @@ void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cg
   check_environment(options.env());
   if (std::cmp_greater(options.ttl_ms(), longest_ttl.count()))
     fail(ErrorCode::invalid_argument, "a TTL is at most 10 years");
-  if (std::cmp_greater(options.wait_ms(), longest_wait.count()))
-    fail(ErrorCode::invalid_argument, "a wait is at most 24 hours");
+  checked_wait(options.wait_ms());
+  check_workspace(options);
   if (!proto::OnTimeout_IsValid(options.on_timeout()))
     fail(ErrorCode::unsupported, "this daemon knows no such `on_timeout`");
   if (options.cpu_millis() == 0) return;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "forkd/gate.h"
+#include "forkd/volumes/attachment.h"
 #include "pool/launcher.h"
 
 namespace forkd::daemon {
@@ -28,6 +29,7 @@ struct Sandbox {
   proto::Origin origin;
   uint64_t owner = 0;  // The connection whose end removes it, if any.
   Ticket existence;
+  volumes::Attachment volumes;
 
   // While it runs.
   Ticket residence;
@@ -53,6 +55,7 @@ constexpr pool::Holding one_sandbox{.sandboxes = 1};
 // Throws if the options are malformed, too large, or more than this host can honour.
 void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups);
 void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables);
+std::chrono::milliseconds checked_wait(uint64_t wait_ms);
 // In Unix nanoseconds, or zero without a timeout.
 uint64_t expiry_from_now(const proto::SandboxOptions& options);
 void limit_cpu(const pool::Vm& vm, const proto::SandboxOptions& options, uint32_t vcpus);

@@ -157,6 +157,7 @@ void SandboxTable::end(const SandboxPtr& sandbox, proto::Sandbox::Cause cause, c
   sandbox->description.clear_expires_unix_ns();
   detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
   std::exchange(sandbox->existence, {});
+  sandbox->volumes.release();
 
   ended_[id] = sandbox;
   ended_order_.push_back(id);

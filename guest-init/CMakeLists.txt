@@ -25,7 +25,17 @@ add_library(forkd_agent STATIC
   tcp_stream.cc)
 target_link_libraries(forkd_agent PUBLIC forkd_files)
 
-add_executable(forkd-init cgroup_workload.cc interception.cc main.cc modules.cc renewal.cc root_tree.cc)
+add_executable(forkd-init
+  cgroup_workload.cc
+  disk_quota.cc
+  interception.cc
+  main.cc
+  memory_overlay.cc
+  modules.cc
+  path_boundaries.cc
+  renewal.cc
+  root_tree.cc
+  volume_mounts.cc)
 target_link_libraries(forkd-init PRIVATE forkd_agent)
 # The whole file stays in the memory of every guest.
 target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections $<$<CONFIG:Release>:-s>)

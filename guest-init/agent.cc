@@ -72,6 +72,15 @@ class Agent {
         freezer_.thaw();
         link_.send_done(stream);
         break;
+      case proto::HostMessage::kPrepare:
+        workload_.prepare(message.prepare());
+        link_.send_done(stream);
+        break;
+      case proto::HostMessage::kFlushVolumes:
+        workload_.set_frozen(true);
+        workload_.flush_volumes(message.flush_volumes().last());
+        link_.send_done(stream);
+        break;
       case proto::HostMessage::kExec:
         streams_.add(std::make_unique<CommandStream>(
             CommandStream::Services{loop_, streams_, reaper_, workload_, null_device_.get(), detached_}, stream,
@@ -106,9 +115,9 @@ class Agent {
       case proto::HostMessage::kResize:
         // For a stream that has ended.
         break;
-      case proto::HostMessage::kPrepare:
-      case proto::HostMessage::kFlushVolumes:
       case proto::HostMessage::kSteer:
+      case proto::HostMessage::kTrackChanges:
+      case proto::HostMessage::kTakeChanges:
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }
@@ -134,6 +143,7 @@ class Agent {
     cloned_state_.reseed(request.entropy());
     cloned_state_.set_clock(request.unix_time_ns());
     if (!request.keep_identity()) cloned_state_.replace_identity(request.hostname());
+    if (!request.keep_identity() && !request.keep_boundaries()) workload_.lift_boundaries();
     if (!request.stay_frozen()) freezer_.thaw();
   }
 

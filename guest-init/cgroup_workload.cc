@@ -18,6 +18,7 @@
 #include "base/units.h"
 #include "guest-init/fields.h"
 #include "guest-init/root_tree.h"
+#include "proto/agent.pb.h"
 
 namespace forkd::guest {
 namespace {
@@ -117,10 +118,23 @@ pid_t CgroupWorkload::fork() {
 
 void CgroupWorkload::confine() {
   check(::setns(namespace_.get(), CLONE_NEWCGROUP), "enter the workload's cgroup namespace");
+  paths_.enter();
+}
+
+void CgroupWorkload::prepare(const proto::Prepare& request) {
+  volumes_.mount_missing(request);
+  paths_.set(request);
+  quota_.set(request.disk_quota_bytes());
+}
+
+void CgroupWorkload::lift_boundaries() {
+  paths_.lift();
+  quota_.set(0);
 }
 
 void CgroupWorkload::set_frozen(bool frozen) {
   if (frozen == frozen_) return;
+  if (!frozen) volumes_.carry_on();
   write_at(freeze_.get(), bytes_of(frozen ? "1" : "0"), 0, "cgroup.freeze");
   frozen_ = frozen;
 }

@@ -1,7 +1,10 @@
 #pragma once
 
 #include "base/fd.h"
+#include "guest-init/disk_quota.h"
 #include "guest-init/machine.h"
+#include "guest-init/path_boundaries.h"
+#include "guest-init/volume_mounts.h"
 
 namespace forkd::guest {
 
@@ -20,6 +23,9 @@ class CgroupWorkload final : public Workload {
 
   pid_t fork() override;
   void confine() override;
+  void prepare(const proto::Prepare& request) override;
+  void lift_boundaries() override;
+  void flush_volumes(bool last) override { volumes_.flush(last); }
   void set_frozen(bool frozen) override;
   bool all_frozen() override;
 
@@ -32,6 +38,9 @@ class CgroupWorkload final : public Workload {
   Fd namespace_;
   Fd leaf_;
   bool frozen_ = false;
+  VolumeMounts volumes_;
+  PathBoundaries paths_;
+  DiskQuota quota_;
 };
 
 }  // namespace forkd::guest

@@ -5,6 +5,10 @@
 #include <cstdint>
 #include <string_view>
 
+namespace forkd::proto {
+class Prepare;
+}  // namespace forkd::proto
+
 // What the agent asks of the machine around it. These calls are the only ones that take PID 1's privileges.
 namespace forkd::guest {
 
@@ -17,6 +21,12 @@ class Workload {
   virtual pid_t fork() = 0;
   // In that child, while it is still root: takes on the workload's view of the machine.
   virtual void confine() = 0;
+
+  // Mounts volumes, and sets the boundaries that confine() applies from then on.
+  virtual void prepare(const proto::Prepare& request) = 0;
+  virtual void lift_boundaries() = 0;
+  // If it is the last time, the volumes then take no more writes.
+  virtual void flush_volumes(bool last) = 0;
 
   // Freezing takes a while to complete. Thawing does not.
   virtual void set_frozen(bool frozen) = 0;

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <memory>
 #include <thread>
 
@@ -103,6 +104,16 @@ void mount_run() {
 void mount_filesystem(const char* type, const std::string& target, unsigned long flags, const char* options) {
   ensure_folder(target);
   check(::mount(type, target.c_str(), type, flags, options), "mount ", type, " on ", target);
+}
+
+void make_missing_folders(const std::string& path) {
+  for (size_t end = 0; end != std::string::npos;) {
+    end = path.find('/', end + 1);
+    const std::string folder = path.substr(0, end);
+    if (::access(folder.c_str(), F_OK) < 0 && ::mkdir(folder.c_str(), 0755) < 0) {
+      fail(ErrorCode::invalid_argument, "cannot create the folder ", printable(folder), ": ", std::strerror(errno));
+    }
+  }
 }
 
 std::vector<std::string> list_folder(const std::string& path) {

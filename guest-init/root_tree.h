@@ -19,6 +19,9 @@ void mount_system_folders();
 
 void mount_filesystem(const char* type, const std::string& target, unsigned long flags, const char* options);
 
+// Creates the folder and those above it, unless something has that path.
+void make_missing_folders(const std::string& path);
+
 // In the order of their names. Empty if the folder is missing.
 std::vector<std::string> list_folder(const std::string& path);
 

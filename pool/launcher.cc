@@ -157,6 +157,7 @@ AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
   renewal.set_hostname(id);
   renewal.set_stay_frozen(purpose == Purpose::park);
   renewal.set_keep_identity(purpose == Purpose::resume);
+  renewal.set_keep_boundaries(purpose == Purpose::branch);
   return vm.agent().ask(std::move(request));
 }
 

@@ -21,7 +21,8 @@ struct Launched {
 
 enum class Purpose : uint8_t {
   serve,   // A client is waiting for it.
-  resume,  // The same, but the guest keeps its identity.
+  branch,  // The same, and the guest keeps its boundaries.
+  resume,  // The same, and the guest keeps its identity too.
   trace,   // To see which pages it touches.
   park,    // For the warm pool: it stays frozen, and leaves the shells in stock to clients.
 };

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/units.h"
+#include "proto/wire_limits.h"
 
 // The guest's physical addresses, ports and interrupt lines. A snapshot's guest remembers them, so they never move.
 namespace forkd::vmm::layout {
@@ -37,6 +38,14 @@ constexpr uint32_t serial_gsi = 4;
 // Lines from 16 up reach only the IOAPIC, which spares each interrupt a pass through the PIC.
 constexpr uint32_t virtio_first_gsi = 16;
 
-enum VirtioSlot : uint8_t { vsock_slot, block_slot, rng_slot, balloon_slot, virtio_slots };
+// virtio-mmio has no hot-plug, so spare disks of size zero wait for volumes. They take the IOAPIC's last lines.
+enum VirtioSlot : uint8_t {
+  vsock_slot,
+  block_slot,
+  rng_slot,
+  balloon_slot,
+  first_spare_slot,
+  virtio_slots = first_spare_slot + max_volumes_per_sandbox
+};
 
 }  // namespace forkd::vmm::layout

@@ -90,6 +90,8 @@ class Shell {
         return boot(request.boot(), packet.descriptors);
       case proto::VmmRequest::kRestore:
         return restore(request.restore(), packet.descriptors);
+      case proto::VmmRequest::kAttachVolumes:
+        return attach_volumes(request.attach_volumes(), packet.descriptors);
       case proto::VmmRequest::kResume:
         if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
         return;
@@ -151,6 +153,14 @@ class Shell {
     auto base = std::make_shared<snapshot::DiskReader>(std::move(index_and_layers.front()), std::move(layers));
     auto read_base = [base](uint64_t first_block, std::span<std::byte> blocks) { base->read(first_block, blocks); };
     machine_.board().attach_disk(OverlayDisk(std::move(disk_writes_), std::move(read_base)), bytes);
+  }
+
+  void attach_volumes(const proto::AttachVolumes& request, std::span<Fd> files) {
+    size_t index = 0;
+    for (const proto::VolumeDisk& disk : request.disks()) {
+      machine_.board().attach_volume(index, VolumeDisk(std::move(files[index]), disk), disk.bytes());
+      ++index;
+    }
   }
 
   proto::VmmEvent save(const proto::Save& request, int file) {

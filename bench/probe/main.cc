@@ -15,7 +15,9 @@ enum HostBody : uint8_t {
   thaw_body,
   exec_body,
   first_continuation = 10,
-  last_continuation = 14
+  last_continuation = 14,
+  prepare_body = 50,
+  flush_volumes_body
 };
 enum GuestBody : uint8_t { error_body = 3, done_body, hello_body, started_body, exit_body, data_body = 10 };
 constexpr uint32_t renew_entropy = 1, renew_hostname = 3, renew_keep_identity = 5;
@@ -82,7 +84,9 @@ void serve(Bytes message) {
     }
   }
   if (body.number == renew_body) renew(body.bytes);
-  if (body.number == renew_body || body.number == freeze_body || body.number == thaw_body) {
+  // The probe has no processes to freeze, and no file systems to mount, bound or flush.
+  if (body.number == renew_body || body.number == freeze_body || body.number == thaw_body ||
+      body.number == prepare_body || body.number == flush_volumes_body) {
     answer(stream, done_body, Writer(), true);
   } else if (body.number == exec_body) {
     execute(stream, body.bytes);

@@ -4,6 +4,7 @@ target_link_options(linux-test-tool PRIVATE -static -s LINKER:--gc-sections)
 
 forkd_test(linux_test LABEL linux
   SOURCES
+    boundary_test.cc
     clone_test.cc
     command_test.cc
     device_test.cc
@@ -14,6 +15,7 @@ forkd_test(linux_test LABEL linux
     neighbour_test.cc
     network_test.cc
     uniqueness_test.cc
+    volume_test.cc
     workspace_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)

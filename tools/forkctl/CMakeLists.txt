@@ -7,14 +7,17 @@ add_executable(forkctl
   host_commands.cc
   json.cc
   main.cc
+  output_file.cc
   port_command.cc
   report.cc
   sandbox_commands.cc
   sandbox_options.cc
   snapshot_commands.cc
   terminal.cc
-  top.cc)
-target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check CLI11::CLI11 Boost::json)
+  top.cc
+  volume_archive.cc
+  volume_commands.cc)
+target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check CLI11::CLI11 Boost::json zstd)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(command_line.cc host_commands.cc json.cc report.cc sandbox_commands.cc snapshot_commands.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

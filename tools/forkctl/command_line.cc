@@ -155,10 +155,11 @@ client::Client& CommandLine::daemon() {
   return *daemon_;
 }
 
-void CommandLine::for_each(const std::vector<std::string>& words, void (client::Client::*call)(const std::string&)) {
+void CommandLine::for_each(const std::vector<std::string>& words,
+                           const std::function<void(client::Client&, const std::string&)>& call) {
   for (const std::string& word : words) {
     try {
-      (daemon().*call)(word);
+      call(daemon(), word);
     } catch (const Error& error) {
       if (error.code() == ErrorCode::unavailable) throw;
       print_error(error.what());

@@ -92,7 +92,8 @@ class CommandLine {
   void set_status(int status) { status_ = status; }
   [[noreturn]] void fail_usage(std::string_view problem) const;
   // One word that fails does not spare the rest.
-  void for_each(const std::vector<std::string>& words, void (client::Client::*call)(const std::string&));
+  void for_each(const std::vector<std::string>& words,
+                const std::function<void(client::Client&, const std::string&)>& call);
   // Prints the ID, or with --json all of it.
   template <typename Message>
   void print_id(const Message& message) const {

@@ -11,5 +11,6 @@ void declare_host_commands(CommandLine& line);
 void declare_port_command(CommandLine& line);
 void declare_sandbox_commands(CommandLine& line);
 void declare_snapshot_commands(CommandLine& line);
+void declare_volume_commands(CommandLine& line);
 
 }  // namespace forkd::forkctl

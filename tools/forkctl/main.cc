@@ -24,6 +24,7 @@ int main(int argc, char** argv) {
     declare_detached_commands(line);
     declare_copy_command(line);
     declare_port_command(line);
+    declare_volume_commands(line);
     declare_host_commands(line);
     return line.run({argv + 1, argv + argc});
   } catch (const forkd::client::OutputClosed&) {

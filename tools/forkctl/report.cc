@@ -52,6 +52,11 @@ Record describe(const proto::Status& status) {
 }
 
 Record describe(const proto::Sandbox& sandbox) {
+  Row volumes;
+  for (const proto::VolumeMount& mount : sandbox.volumes()) {
+    volumes.push_back(
+        cat(mount.name(), ":", mount.path(), mount.read_only() ? ":ro" : "", mount.private_copy() ? ":copy" : ""));
+  }
   return {
       {"id", sandbox.id()},
       {"state", enum_text(proto::Sandbox::State_Name(sandbox.state()))},
@@ -73,6 +78,10 @@ Record describe(const proto::Sandbox& sandbox) {
       {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
       {"cpu_ms", sandbox.cpu_ms()},
       {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
+      {"volumes", volumes},
+      {"writable", Row(sandbox.writable().begin(), sandbox.writable().end())},
+      {"hide", Row(sandbox.hide().begin(), sandbox.hide().end())},
+      {"disk_quota_bytes", Bytes{sandbox.disk_quota_bytes()}},
   };
 }
 
@@ -104,6 +113,18 @@ Record describe(const proto::Pool& pool) {
       {"snapshot", pool.snapshot()}, {"snapshot_id", pool.snapshot_id()}, {"min", pool.min()},
       {"max", pool.max()},           {"parked", pool.parked()},           {"last_error", pool.last_error()},
       {"target", pool.target()},
+  };
+}
+
+Record describe(const proto::Volume& volume) {
+  return {
+      {"name", volume.name()},
+      {"size_bytes", Bytes{volume.size_bytes()}},
+      {"stored_bytes", Bytes{volume.stored_bytes()}},
+      {"created_unix_ns", UnixTime{volume.created_unix_ns()}},
+      {"writer", volume.writer()},
+      {"readers", Row(volume.readers().begin(), volume.readers().end())},
+      {"problem", volume.problem()},
   };
 }
 
@@ -269,6 +290,15 @@ void report(const proto::Key& key, Format format) {
 
 void report(const std::vector<proto::Key>& keys, Format format) {
   print_list(keys, {"id", "tenant", "created_unix_ns"}, format);
+}
+
+void report(const proto::Volume& volume, Format format) {
+  print_record(describe(volume), format);
+}
+
+void report(const std::vector<proto::Volume>& volumes, Format format) {
+  print_list(volumes, {"name", "size_bytes", "stored_bytes", "created_unix_ns", "writer", "readers", "problem"},
+             format);
 }
 
 void report(const proto::Event& event, Format format) {

@@ -15,6 +15,7 @@ void report(const proto::Snapshot& snapshot, Format format);
 void report(const proto::Collected& collected, Format format);
 void report(const proto::Pool& pool, Format format);
 void report(const proto::Key& key, Format format);
+void report(const proto::Volume& volume, Format format);
 // On one line.
 void report(const proto::Event& event, Format format);
 void report(const std::vector<proto::Sandbox>& sandboxes, Format format);
@@ -22,6 +23,7 @@ void report(const std::vector<proto::Snapshot>& snapshots, Format format);
 void report(const std::vector<proto::Pool>& pools, Format format);
 void report(const std::vector<proto::Key>& keys, Format format);
 void report(const std::vector<proto::DetachedCommand>& commands, Format format);
+void report(const std::vector<proto::Volume>& volumes, Format format);
 void report_usage(const std::vector<proto::Sandbox>& sandboxes, Format format);
 
 }  // namespace forkd::forkctl

@@ -27,7 +27,31 @@ void SandboxFlags::declare_changeable(Command command) {
 void SandboxFlags::declare_all(Command command) {
   declare_changeable(command);
   declare_environment(command);
-  command.option("--wait", "TIME", wait_, "How long to wait for room on a full host (default: not at all)").not_empty();
+  command.option("--wait", "TIME", wait_, "How long to wait for room and for volumes (default: not at all)")
+      .not_empty();
+  command.option("--volume", "NAME:PATH[:ro]", volumes_, "Mount a volume; with :ro, share it and only read");
+  command.option("--writable", "PATH", writable_, "Make all but these paths read-only to its commands");
+  command.option("--hide", "PATH", hide_, "Keep its commands from reading a file or folder");
+  command.option("--disk-quota", "SIZE", disk_quota_, "How much it may add to its disk, as in 2G").not_empty();
+}
+
+proto::VolumeMount SandboxFlags::volume_mount(const std::string& text) const {
+  const size_t colon = text.find(':');
+  const std::string name = text.substr(0, colon);
+  std::string path = colon == std::string::npos ? "" : text.substr(colon + 1);
+  proto::VolumeMount mount;
+  mount.set_read_only(path.ends_with(":ro"));
+  if (mount.read_only() || path.ends_with(":rw")) path.resize(path.rfind(':'));
+  // A mistyped :ro must not become part of the path of a writable volume.
+  if (name.empty() || name != printable(name) || path.empty() || path.find(':') != std::string::npos) {
+    line_.fail_usage(cat("--volume takes NAME:PATH or NAME:PATH:ro, not '", printable(text), "'"));
+  }
+  if (name.find('/') != std::string::npos) {
+    line_.fail_usage("--volume takes a volume's name, not a folder of the host; `forkctl cp` copies files in");
+  }
+  mount.set_name(name);
+  mount.set_path(path);
+  return mount;
 }
 
 Labels SandboxFlags::labels() const {
@@ -83,6 +107,10 @@ proto::SandboxOptions SandboxFlags::options() const {
   result.set_on_timeout(changeable.on_timeout());
   result.set_cpu_millis(changeable.cpu_millis());
   for (const std::string& variable : environment()) result.add_env(variable);
+  for (const std::string& text : volumes_) *result.add_volumes() = volume_mount(text);
+  result.mutable_writable()->Add(writable_.begin(), writable_.end());
+  result.mutable_hide()->Add(hide_.begin(), hide_.end());
+  if (!disk_quota_.empty()) result.set_disk_quota_bytes(parse_size(disk_quota_));
   if (!wait_.empty()) result.set_wait_ms(parse_duration(wait_).count());
   return result;
 }

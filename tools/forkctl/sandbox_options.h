@@ -22,10 +22,12 @@ class SandboxFlags {
   proto::UpdateRequest changes() const;
 
  private:
+  proto::VolumeMount volume_mount(const std::string& text) const;
+
   const CommandLine& line_;
   std::vector<std::string> labels_, environment_;
-  std::vector<std::string> allow_;
-  std::string ttl_, on_timeout_, wait_, cpu_limit_;
+  std::vector<std::string> allow_, volumes_, writable_, hide_;
+  std::string ttl_, on_timeout_, wait_, cpu_limit_, disk_quota_;
 };
 
 }  // namespace forkd::forkctl

@@ -15,16 +15,16 @@ constexpr uint64_t request_sector_bytes = 512;
 constexpr uint32_t max_segments = 64;
 constexpr uint32_t max_segment_bytes = 256 * kib;
 
-// No flush is offered: the disk ends with the sandbox, and a commit makes its own copy durable.
 constexpr uint64_t block_features = 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
 
-uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, OverlayDisk& disk) {
+uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Disk& disk) {
   const bool reading = header.type == VIRTIO_BLK_T_IN;
   Buffers& data = reading ? request.chain.writable : request.chain.readable;
   uint64_t length = data.remaining() - (reading ? 1 : 0);
   if (length > uint64_t{max_segments} * max_segment_bytes) {
     guest_fault("it asked its disk for ", length, " bytes at once");
   }
+  if (!reading && !disk.writable()) return VIRTIO_BLK_S_IOERR;
   if (header.sector > request.disk_bytes / request_sector_bytes) return VIRTIO_BLK_S_IOERR;
   uint64_t offset = header.sector * request_sector_bytes;
   if (length % request_sector_bytes != 0 || length > request.disk_bytes - offset) return VIRTIO_BLK_S_IOERR;
@@ -50,8 +50,18 @@ uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Overl
 
 }  // namespace
 
-Block::Block(Wiring wiring, std::function<void()> wake)
-    : VirtioMmio(std::move(wiring), VIRTIO_ID_BLOCK, block_features, 1), wake_(std::move(wake)) {}
+Block::Block(Wiring wiring, Flushes flushes, std::function<void()> wake)
+    : VirtioMmio(std::move(wiring), VIRTIO_ID_BLOCK,
+                 block_features | (flushes == Flushes::yes ? 1 << VIRTIO_BLK_F_FLUSH : 0), 1),
+      wake_(std::move(wake)) {}
+
+void Block::insert(uint64_t bytes) {
+  if (std::exchange(disk_bytes_, bytes) != bytes) {
+    ++generation_;
+    announce_configuration();
+  }
+  wake_();
+}
 
 std::string Block::configuration() const {
   return struct_bytes(virtio_blk_config{.capacity = disk_bytes_ / request_sector_bytes,
@@ -67,7 +77,7 @@ std::optional<Block::Request> Block::take() {
   return Request{std::move(*chain), disk_bytes_, queue_generation()};
 }
 
-uint32_t Block::serve(Request& request, OverlayDisk& disk) {
+uint32_t Block::serve(Request& request, Disk& disk) {
   Buffers& reply = request.chain.writable;
   const uint64_t reply_bytes = reply.remaining();
   if (reply_bytes == 0) guest_fault("a disk request has no room for its status");
@@ -76,6 +86,10 @@ uint32_t Block::serve(Request& request, OverlayDisk& disk) {
   uint8_t status = VIRTIO_BLK_S_UNSUPP;
   try {
     if (header.type == VIRTIO_BLK_T_IN || header.type == VIRTIO_BLK_T_OUT) status = transfer(request, header, disk);
+    if (header.type == VIRTIO_BLK_T_FLUSH) {
+      disk.flush();
+      status = VIRTIO_BLK_S_OK;
+    }
   } catch (const Error& error) {
     // A full host disk may pass, so the guest gets to carry on. Anything else stops it, with the cause.
     if (error.code() != ErrorCode::exhausted) throw;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "vmm/devices/overlay_disk.h"
+#include "vmm/devices/disk.h"
 #include "vmm/devices/virtio_mmio.h"
 
 namespace forkd::vmm {
@@ -16,22 +16,30 @@ class Block final : public VirtioMmio {
     uint64_t queue_generation;
   };
 
-  // `wake` is to bring some thread to call take().
-  Block(Wiring wiring, std::function<void()> wake);
+  // The root disk takes no flushes: it ends with the sandbox, and a commit makes its own copy durable.
+  enum class Flushes : uint8_t { no, yes };
 
+  // `wake` is to bring some thread to call take().
+  Block(Wiring wiring, Flushes flushes, std::function<void()> wake);
+
+  uint64_t size() const { return disk_bytes_; }
   void set_size(uint64_t bytes) { disk_bytes_ = bytes; }
+  // For a driver that is running: tells it of the new size, and serves what it has asked for meanwhile.
+  void insert(uint64_t bytes);
 
   std::optional<Request> take();
   // Returns the bytes written to the guest.
-  static uint32_t serve(Request& request, OverlayDisk& disk);
+  static uint32_t serve(Request& request, Disk& disk);
   void finish(const Request& request, uint32_t written);
 
  private:
   void notify(uint32_t /*queue*/) override { wake_(); }
   std::string configuration() const override;
+  uint32_t configuration_generation() const override { return generation_; }
 
   std::function<void()> wake_;
   uint64_t disk_bytes_ = 0;
+  uint32_t generation_ = 0;
 };
 
 }  // namespace forkd::vmm

@@ -10,7 +10,7 @@ namespace {
 // What a read gives where there is no device.
 constexpr std::byte floating_bus{0xff};
 
-VirtioMmio::Wiring slot_wiring(const Board::Wiring& board, layout::VirtioSlot slot) {
+VirtioMmio::Wiring slot_wiring(const Board::Wiring& board, uint32_t slot) {
   return {board.memory, [interrupt = board.interrupt, slot] { interrupt(layout::virtio_first_gsi + slot); }};
 }
 
@@ -25,13 +25,24 @@ bool asks_for_soft_off(std::byte sleep_control) {
 Board::Board(const Wiring& wiring)
     : serial_([interrupt = wiring.interrupt] { interrupt(layout::serial_gsi); }),
       vsock_(slot_wiring(wiring, layout::vsock_slot), wiring.agent_socket),
-      block_(slot_wiring(wiring, layout::block_slot), wiring.wake_disk_thread),
+      block_(slot_wiring(wiring, layout::block_slot), Block::Flushes::no, wiring.wake_disk_thread),
       rng_(slot_wiring(wiring, layout::rng_slot)),
-      balloon_(slot_wiring(wiring, layout::balloon_slot)) {}
+      balloon_(slot_wiring(wiring, layout::balloon_slot)) {
+  for (uint32_t slot = layout::first_spare_slot; slot < layout::virtio_slots; ++slot) {
+    spares_.emplace_back(slot_wiring(wiring, slot), wiring.wake_disk_thread);
+  }
+}
 
 void Board::attach_disk(OverlayDisk disk, uint64_t bytes) {
   disk_.lock()->emplace(std::move(disk));
   block_.lock()->set_size(bytes);
+}
+
+void Board::attach_volume(size_t index, VolumeDisk volume, uint64_t bytes) {
+  const auto spare = spares_.at(index).lock();
+  if (spare->volume) return;
+  spare->volume.emplace(std::move(volume));
+  spare->block.insert(bytes);
 }
 
 void Board::port(Access access, uint16_t number, std::span<std::byte> data) {
@@ -77,20 +88,43 @@ void Board::with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& u
     case layout::balloon_slot:
       return use(*balloon_.lock());
     default:
-      return;
+      if (slot < layout::virtio_slots) use(spares_[slot - layout::first_spare_slot].lock()->block);
   }
 }
 
 void Board::serve_disk() {
   const auto guard = disk_.lock();
   std::optional<OverlayDisk>& disk = *guard;
-  while (disk) {
-    auto request = block_.lock()->take();
-    if (!request) return;
-    if (disk_released_.exchange(false)) disk->release();
-    const uint32_t written = Block::serve(*request, *disk);
-    block_.lock()->finish(*request, written);
+  for (bool busy = true; busy;) {
+    busy = disk && serve_root(*disk);
+    for (Locked<Spare>& spare : spares_) busy |= serve_spare(spare);
   }
+}
+
+bool Board::serve_root(OverlayDisk& disk) {
+  auto request = block_.lock()->take();
+  if (!request) return false;
+  if (disk_released_.exchange(false)) disk.release();
+  const uint32_t written = Block::serve(*request, disk);
+  block_.lock()->finish(*request, written);
+  return true;
+}
+
+bool Board::serve_spare(Locked<Spare>& spare) {
+  std::optional<Block::Request> request;
+  Disk* disk = &no_volume_;
+  {
+    const auto held = spare.lock();
+    std::optional<VolumeDisk>& volume = held->volume;
+    // A restored guest's requests stay in its queue until the daemon knows that it is to live, and attaches the volume.
+    if (!volume && held->block.size() != 0) return false;
+    if (volume) disk = &*volume;
+    request = held->block.take();
+  }
+  if (!request) return false;
+  const uint32_t written = Block::serve(*request, *disk);
+  spare.lock()->block.finish(*request, written);
+  return true;
 }
 
 void Board::save(proto::MachineState& state) {
@@ -98,6 +132,8 @@ void Board::save(proto::MachineState& state) {
   for (uint64_t slot = 0; slot < layout::virtio_slots; ++slot) {
     with_virtio(slot, [&](VirtioMmio& device) { *state.add_virtio() = device.save(); });
   }
+  int slot = layout::first_spare_slot;
+  for (Locked<Spare>& spare : spares_) state.mutable_virtio(slot++)->set_volume_bytes(spare.lock()->block.size());
 }
 
 void Board::restore(const proto::MachineState& state) {
@@ -107,6 +143,9 @@ void Board::restore(const proto::MachineState& state) {
   serial_.lock()->restore(state.serial());
   uint64_t slot = 0;
   for (const auto& saved : state.virtio()) with_virtio(slot++, [&](VirtioMmio& device) { device.restore(saved); });
+  for (int spare = layout::first_spare_slot; spare < state.virtio_size(); ++spare) {
+    spares_[spare - layout::first_spare_slot].lock()->block.set_size(state.virtio(spare).volume_bytes());
+  }
 }
 
 void Board::hold_disk(proto::SavedVm& saved) {

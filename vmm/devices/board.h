@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
@@ -9,8 +10,10 @@
 #include "vmm/bus.h"
 #include "vmm/devices/balloon.h"
 #include "vmm/devices/block.h"
+#include "vmm/devices/overlay_disk.h"
 #include "vmm/devices/rng.h"
 #include "vmm/devices/serial.h"
+#include "vmm/devices/volume_disk.h"
 #include "vmm/devices/vsock.h"
 
 namespace forkd::vmm {
@@ -28,13 +31,15 @@ class Board final : public Bus {
   explicit Board(const Wiring& wiring);
 
   void attach_disk(OverlayDisk disk, uint64_t bytes);
+  // Does nothing if that spare disk has its volume already.
+  void attach_volume(size_t index, VolumeDisk volume, uint64_t bytes);
 
   void port(Access access, uint16_t number, std::span<std::byte> data) override;
   void mmio(Access access, uint64_t address, std::span<std::byte> data) override;
   [[noreturn]] void reset() override;
 
   void pump_agent_socket() { vsock_.lock()->pump(); }
-  // Returns once the queue is empty, and no other thread has a request in hand.
+  // Returns once the disks' queues are empty, and no other thread has a request in hand.
   void serve_disk();
   std::string console() { return serial_.lock()->log(); }
 
@@ -47,6 +52,17 @@ class Board final : public Bus {
   void release_disk() { disk_released_ = true; }
 
  private:
+  struct Spare {
+    Spare(VirtioMmio::Wiring wiring, std::function<void()> wake)
+        : block(std::move(wiring), Block::Flushes::yes, std::move(wake)) {}
+
+    Block block;
+    std::optional<VolumeDisk> volume;  // Set once.
+  };
+
+  // Each serves one request, and says whether there was one.
+  bool serve_root(OverlayDisk& disk);
+  bool serve_spare(Locked<Spare>& spare);
   void with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use);
 
   Locked<Serial> serial_;
@@ -54,7 +70,9 @@ class Board final : public Bus {
   Locked<Block> block_;
   Locked<Rng> rng_;
   Locked<Balloon> balloon_;
-  // Taken before block_.
+  std::deque<Locked<Spare>> spares_;
+  VolumeDisk no_volume_;
+  // Held while any disk is served, and taken before block_ and spares_.
   Locked<std::optional<OverlayDisk>> disk_;
   // Whoever next uses disk_ passes this on to it.
   std::atomic<bool> disk_released_ = false;

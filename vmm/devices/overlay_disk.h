@@ -9,6 +9,7 @@
 
 #include "base/fd.h"
 #include "proto/vmm.pb.h"
+#include "vmm/devices/disk.h"
 
 namespace forkd::vmm {
 
@@ -17,16 +18,14 @@ namespace forkd::vmm {
 // The file is a row of slots, given out in the order of writing. That makes a point-in-time copy free: while one is
 // held, a write goes to a new slot and leaves the old one for the daemon to read. Old slots are used again after
 // the release, so the file never exceeds twice the blocks written, however many copies are taken one after another.
-class OverlayDisk {
+class OverlayDisk final : public Disk {
  public:
   using BaseReader = std::function<void(uint64_t first_block, std::span<std::byte> blocks)>;
 
   OverlayDisk(Fd file, BaseReader base) : file_(std::move(file)), base_(std::move(base)) {}
 
-  // Whole blocks, inside the disk.
-  void read(uint32_t first_block, std::span<std::byte> blocks);
-  // If this throws, each block holds its old or its new contents.
-  void write(uint32_t first_block, std::span<const std::byte> blocks);
+  void read(uint32_t first_block, std::span<std::byte> blocks) override;
+  void write(uint32_t first_block, std::span<const std::byte> blocks) override;
 
   // Lists the written blocks, whose slots then stay as they are until release().
   void hold(proto::SavedVm& saved);

@@ -70,6 +70,8 @@ uint32_t VirtioMmio::read_register(uint64_t offset) const {
       return registers_.interrupt_status();
     case VIRTIO_MMIO_STATUS:
       return registers_.status();
+    case VIRTIO_MMIO_CONFIG_GENERATION:
+      return configuration_generation();
     case VIRTIO_MMIO_SHM_LEN_LOW:
     case VIRTIO_MMIO_SHM_LEN_HIGH:
       return UINT32_MAX;  // There is no shared memory region.
@@ -158,6 +160,12 @@ void VirtioMmio::announce_used() {
   for (auto& queue : queues_) wanted |= queue && queue->take_interrupt();
   if (!wanted) return;
   registers_.set_interrupt_status(registers_.interrupt_status() | VIRTIO_MMIO_INT_VRING);
+  wiring_.interrupt();
+}
+
+void VirtioMmio::announce_configuration() {
+  if ((registers_.status() & VIRTIO_CONFIG_S_DRIVER_OK) == 0) return;
+  registers_.set_interrupt_status(registers_.interrupt_status() | VIRTIO_MMIO_INT_CONFIG);
   wiring_.interrupt();
 }
 

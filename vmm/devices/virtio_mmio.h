@@ -35,6 +35,7 @@ class VirtioMmio {
   virtual void notify(uint32_t queue) = 0;
   // The bytes of the device's configuration space, which the driver cannot change.
   virtual std::string configuration() const { return {}; }
+  virtual uint32_t configuration_generation() const { return 0; }
   virtual void reset_device() {}
 
   // Null until the driver has made both the queue and the device ready.
@@ -43,6 +44,7 @@ class VirtioMmio {
   uint64_t queue_generation() const { return queue_generation_; }
   // Interrupts the guest if a queue has news for it.
   void announce_used();
+  void announce_configuration();
 
   // Hands each waiting request to `serve`, which returns the bytes that it wrote. A driver that keeps offering more
   // from another vCPU does not hold this thread: each further request comes with a notification of its own.

@@ -59,8 +59,8 @@ class Rules {
 
 SeccompFilter::SeccompFilter() {
   Rules rules;
-  // The two sockets, the disk's files, and the files that come with a request.
-  rules.allow({SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_pwrite64, SYS_close, SYS_fstat});
+  // The two sockets, the disks' files, and the files that come with a request.
+  rules.allow({SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_close, SYS_fstat});
   rules.allow_if(SYS_newfstatat, 3, AT_EMPTY_PATH);
   // Guest memory and the heap. Nothing new becomes executable.
   rules.allow({SYS_brk, SYS_munmap, SYS_mremap});

@@ -1,0 +1,169 @@
+#include "forkd/volumes/catalog.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "base/file.h"
+#include "forkd/volumes/volume_file.h"
+#include "snapshot/store/snapshot_name.h"
+
+namespace forkd::volumes {
+namespace {
+
+constexpr std::string_view volume_suffix = ".volume";
+
+std::string copy_name(const std::string& sandbox_id, size_t slot) {
+  return cat(".", sandbox_id, ".", slot);
+}
+
+std::pair<std::string, std::string> split_name(const std::string& name, const std::string& default_tenant) {
+  const size_t at = name.find('@');
+  if (at == std::string::npos) return {default_tenant, name};
+  return {name.substr(0, at), name.substr(at + 1)};
+}
+
+}  // namespace
+
+Catalog::Catalog(const std::string& state_dir, Workers& workers) : folder_(state_dir + "/volumes"), workers_(workers) {
+  if (::mkdir(folder_.c_str(), S_IRWXU) == 0) sync_folder(state_dir);
+  for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
+    const Key key = split_name(entry.path().stem(), "");
+    if (entry.path().extension() != volume_suffix || !snapshot::is_name_part(key.first)) continue;
+    Volume& volume = *add(key);
+    volume.lasting = true;
+    try {
+      volume.header = read_volume_header(volume.path);
+    } catch (const Error& error) {
+      volume.problem = printable(error.what());
+      spdlog::warn("{}", volume.problem);
+    }
+  }
+}
+
+Catalog::Key Catalog::key_for(const daemon::Tenant& caller, const std::string& name) {
+  constexpr size_t quoted_bytes = 200;
+  Key key = split_name(name, caller.name);
+  if (!snapshot::is_name_part(key.first) || !snapshot::is_name_part(key.second)) {
+    fail(ErrorCode::invalid_argument, "\"", printable(name.substr(0, quoted_bytes)),
+         "\" cannot name a volume: use up to 64 letters, digits, '.', '_' and '-', starting with a letter or digit");
+  }
+  if (key.first != caller.name) caller.require_admin("use another tenant's volumes");
+  return key;
+}
+
+VolumePtr Catalog::add(const Key& key) {
+  auto volume = std::make_shared<Volume>();
+  std::tie(volume->tenant, volume->name) = key;
+  volume->path = cat(folder_, "/", key.first, "@", key.second, volume_suffix);
+  volumes_.emplace(key, volume);
+  return volume;
+}
+
+void Catalog::drop(const Volume& volume) {
+  // The last descriptor frees the blocks, which takes long.
+  auto file = std::make_shared<Fd>(::open(volume.path.c_str(), O_RDONLY | O_CLOEXEC));
+  ::unlink(volume.path.c_str());
+  workers_.discard(std::move(file));
+  volumes_.erase(Key(volume.tenant, volume.name));
+}
+
+std::vector<VolumePtr> Catalog::owned_by(const std::string& tenant) const {
+  std::vector<VolumePtr> owned;
+  for (auto place = volumes_.lower_bound({tenant, ""}); place != volumes_.end() && place->first.first == tenant;
+       ++place) {
+    owned.push_back(place->second);
+  }
+  return owned;
+}
+
+proto::Volume Catalog::describe(const daemon::Tenant& caller, const Volume& volume) {
+  proto::Volume description;
+  description.set_name(volume.tenant == caller.name ? volume.name : cat(volume.tenant, "@", volume.name));
+  description.set_size_bytes(volume.header.size_bytes());
+  description.set_stored_bytes(volume.stored_bytes());
+  description.set_created_unix_ns(volume.header.created_unix_ns());
+  description.set_problem(volume.problem);
+  for (const Claim& claim : volume.claims) {
+    if (!claim.granted) continue;
+    claim.access == Access::write ? description.set_writer(claim.holder) : description.add_readers(claim.holder);
+  }
+  return description;
+}
+
+proto::VolumeList Catalog::list(const daemon::Tenant& caller) const {
+  proto::VolumeList visible;
+  for (const auto& [key, volume] : volumes_) {
+    if (volume->lasting && !volume->is_copy() && (caller.admin || key.first == caller.name)) {
+      *visible.add_volumes() = describe(caller, *volume);
+    }
+  }
+  return visible;
+}
+
+VolumePtr Catalog::find(const daemon::Tenant& caller, const std::string& name) const {
+  const auto found = volumes_.find(key_for(caller, name));
+  if (found == volumes_.end() || !found->second->lasting) fail_no_such_volume(name);
+  return found->second;
+}
+
+Lease Catalog::line_up(VolumePtr volume, Claim claim) {
+  return {std::move(volume), std::move(claim), [this](const Volume& ended) { drop(ended); }};
+}
+
+Lease Catalog::draft(const daemon::Tenant& caller, const std::string& name, uint64_t size_bytes) {
+  const Key key = key_for(caller, name);
+  if (volumes_.contains(key)) fail(ErrorCode::conflict, "volume ", name, " exists already");
+  const auto named = std::ranges::count_if(owned_by(key.first), [](const VolumePtr& each) { return !each->is_copy(); });
+  if (std::cmp_greater_equal(named, max_per_tenant)) {
+    fail(ErrorCode::exhausted, "a tenant has at most ", max_per_tenant, " volumes");
+  }
+  VolumePtr volume = add(key);
+  volume->header.set_size_bytes(size_bytes);
+  volume->header.set_created_unix_ns(unix_time_ns());
+  return line_up(std::move(volume), {.access = Access::write, .holder = "its creation", .granted = true});
+}
+
+Lease Catalog::draft_copy(const Volume& original, const std::string& tenant, const std::string& sandbox_id,
+                          size_t slot) {
+  VolumePtr volume = add({tenant, copy_name(sandbox_id, slot)});
+  volume->header = original.header;
+  return line_up(std::move(volume), {.access = Access::write, .granted = true});
+}
+
+Lease Catalog::reclaim(const std::string& tenant, const std::string& sandbox_id, size_t slot,
+                       const proto::VolumeMount& mount) {
+  const Key key = mount.private_copy() ? Key(tenant, copy_name(sandbox_id, slot)) : split_name(mount.name(), tenant);
+  if (!volumes_.contains(key)) add(key)->problem = "its file has gone from the state folder";
+  return line_up(volumes_.at(key), {.access = mount.read_only() ? Access::read : Access::write,
+                                    .holder = cat("sandbox ", sandbox_id),
+                                    .granted = true});
+}
+
+void Catalog::drop_copies_unless(const std::function<bool(const std::string&)>& lives) {
+  for (const auto& [key, volume] : std::map(volumes_)) {
+    if (volume->is_copy() && !lives(volume->name.substr(1, volume->name.rfind('.') - 1))) drop(*volume);
+  }
+}
+
+uint64_t Catalog::charged_bytes(const std::string& tenant) const {
+  uint64_t bytes = 0;
+  for (const VolumePtr& volume : owned_by(tenant)) {
+    bytes += volume->is_copy() ? volume->stored_bytes() : volume->header.size_bytes();
+  }
+  return bytes;
+}
+
+uint64_t Catalog::unwritten_bytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [key, volume] : volumes_) {
+    const uint64_t size = volume->header.size_bytes();
+    if (!volume->is_copy()) bytes += size - std::min(size, volume->stored_bytes());
+  }
+  return bytes;
+}
+
+}  // namespace forkd::volumes

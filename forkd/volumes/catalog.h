@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "forkd/tenants.h"
+#include "forkd/volumes/lease.h"
+
+namespace forkd::volumes {
+
+// Which volumes there are. Each belongs to one tenant; an administrator names another's as TENANT@NAME.
+//
+// Leases are not stored. They follow from the records of the sandboxes, so none can outlive its holder.
+class Catalog {
+ public:
+  static constexpr size_t max_per_tenant = 1000;
+
+  Catalog(const std::string& state_dir, Workers& workers);
+
+  const std::string& folder() const { return folder_; }
+  proto::VolumeList list(const daemon::Tenant& caller) const;
+  static proto::Volume describe(const daemon::Tenant& caller, const Volume& volume);
+
+  VolumePtr find(const daemon::Tenant& caller, const std::string& name) const;
+  Lease line_up(VolumePtr volume, Claim claim);
+  // A volume that has no file yet, and its writer's lease.
+  Lease draft(const daemon::Tenant& caller, const std::string& name, uint64_t size_bytes);
+  Lease draft_copy(const Volume& original, const std::string& tenant, const std::string& sandbox_id, size_t slot);
+
+  // For a sandbox of an earlier daemon. If the file has gone, the volume says so as its problem.
+  Lease reclaim(const std::string& tenant, const std::string& sandbox_id, size_t slot, const proto::VolumeMount& mount);
+  void drop_copies_unless(const std::function<bool(const std::string& sandbox_id)>& lives);
+
+  // Against its quota: its volumes at their full size, and its branches' copies at what they store.
+  uint64_t charged_bytes(const std::string& tenant) const;
+  // What the host must still be able to store, for all volumes to fill up.
+  uint64_t unwritten_bytes() const;
+
+ private:
+  using Key = std::pair<std::string, std::string>;  // Tenant and name.
+
+  static Key key_for(const daemon::Tenant& caller, const std::string& name);
+  VolumePtr add(const Key& key);
+  std::vector<VolumePtr> owned_by(const std::string& tenant) const;
+  void drop(const Volume& volume);
+
+  std::string folder_;
+  Workers& workers_;
+  std::map<Key, VolumePtr> volumes_;
+};
+
+}  // namespace forkd::volumes

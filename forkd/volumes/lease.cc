@@ -1,0 +1,88 @@
+#include "forkd/volumes/lease.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "forkd/call.h"
+
+namespace forkd::volumes {
+
+uint64_t Volume::stored_bytes() const {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 ? status.st_blocks * S_BLKSIZE : 0;
+}
+
+void fail_no_such_volume(std::string_view name) {
+  fail(ErrorCode::not_found, "there is no volume ", name, "; see `forkctl volume ls`");
+}
+
+Lease::Lease(VolumePtr volume, Claim claim, std::function<void(const Volume&)> on_last)
+    : volume_(std::move(volume)), on_last_(std::move(on_last)) {
+  std::list<Claim>& claims = volume_->claims;
+  const auto place = claim.granted ? claims.begin() : claims.end();
+  claim_ = claims.insert(place, std::move(claim));
+}
+
+Lease::~Lease() {
+  if (!volume_) return;
+  volume_->claims.erase(claim_);
+  volume_->changed.notify_all();
+  if (volume_->claims.empty() && !volume_->lasting) on_last_(*volume_);
+}
+
+// The first that is not leaving, if there is one.
+const Claim* Lease::obstacle() const {
+  const Claim* found = nullptr;
+  for (auto earlier = volume_->claims.begin(); earlier != claim_; ++earlier) {
+    if (earlier->access == Access::read && claim_->access == Access::read) continue;
+    found = &*earlier;
+    if (!found->leaving) break;
+  }
+  return found;
+}
+
+Task<> Lease::await_turn(daemon::Call& call, Clock::time_point deadline) const {
+  call.on_cancel([volume = volume_] { volume->changed.notify_all(); });
+  const OnExit forget([&call] { call.on_cancel(nullptr); });
+  for (;;) {
+    call.throw_if_ended();
+    if (!volume_->lasting) fail_no_such_volume(volume_->name);
+    const Claim* other = obstacle();
+    if (other == nullptr) break;
+    if (!other->leaving && Clock::now() >= deadline) {
+      const char* use = other->access == Access::write ? "writing" : "reading";
+      fail(ErrorCode::conflict, "volume ", volume_->name, other->granted ? " is held for " : " is awaited for ", use,
+           " by ", other->holder, "; --wait waits for your turn");
+    }
+    co_await volume_->changed.wait(other->leaving ? Clock::time_point::max() : deadline);
+  }
+  claim_->granted = true;
+}
+
+bool Lease::try_lock(int file) const {
+  if (::flock(file, (claim_->access == Access::write ? LOCK_EX : LOCK_SH) | LOCK_NB) == 0) return true;
+  if (errno != EWOULDBLOCK) fail_errno(errno, cat("lock volume ", volume_->name));
+  return false;
+}
+
+Fd Lease::open_without_waiting() const {
+  if (!volume_->problem.empty()) fail(ErrorCode::damaged, "volume ", volume_->name, " is unusable: ", volume_->problem);
+  Fd file = open_file(volume_->path, claim_->access == Access::write ? O_RDWR : O_RDONLY);
+  try_lock(file.get());
+  return file;
+}
+
+Task<Fd> Lease::open() const {
+  const auto deadline = Clock::now() + std::chrono::seconds(60);
+  Fd file = open_without_waiting();
+  while (!try_lock(file.get())) {
+    if (Clock::now() > deadline) fail(ErrorCode::conflict, "some process on the host keeps ", volume_->path, " locked");
+    co_await sleep_for(std::chrono::milliseconds(2));
+  }
+  co_return file;
+}
+
+}  // namespace forkd::volumes

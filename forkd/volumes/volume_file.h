@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "base/fd.h"
+#include "base/units.h"
+#include "proto/volume.pb.h"
+
+// A volume on the host's disk: a sparse file with one page of header, and then the blocks. All of these block.
+namespace forkd::volumes {
+
+constexpr uint64_t blocks_offset = page_bytes;
+
+// All zeros, and without a name.
+Fd make_volume_file(const std::string& folder, const proto::VolumeHeader& header);
+void format_volume_file(int file, uint64_t size_bytes);
+// Shares the blocks if the file system can.
+Fd copy_volume_file(const std::string& path, const std::string& folder);
+void name_volume_file(int file, const std::string& path);
+
+proto::VolumeHeader read_volume_header(const std::string& path);
+// The first stored bytes from `offset` on. Empty if there are none.
+proto::VolumeData read_volume_data(int file, uint64_t offset, uint64_t size_bytes);
+
+}  // namespace forkd::volumes

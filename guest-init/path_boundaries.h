@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "base/fd.h"
+#include "guest-init/machine.h"
+
+namespace forkd::guest {
+
+// What commands may write and read: a mount namespace that shows it, and the loss of each capability with which root
+// could change those mounts or go around them.
+class PathBoundaries {
+ public:
+  // Replaces them, for the commands that start from now on.
+  void set(const proto::Prepare& request);
+  void lift();
+
+  // In a new process, while it is root.
+  void enter() const;
+
+ private:
+  Fd namespace_;  // If there are any.
+  std::string earlier_user_namespace_limit_;
+};
+
+}  // namespace forkd::guest
