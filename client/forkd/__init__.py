@@ -1,0 +1,65 @@
+"""The client of forkd, which forks microVM sandboxes from golden snapshots.
+
+    with forkd.Client() as client, client.sandbox("base") as sandbox:
+        print(sandbox.run(["python3", "-c", "print(6*7)"]).text)
+
+`forkd.aio` has the same classes for asyncio.
+"""
+
+from . import aio, proto
+from .errors import (
+    CancelledError,
+    CommandError,
+    CommandTimedOutError,
+    ConflictError,
+    DamagedError,
+    ExhaustedError,
+    ForkdError,
+    GuestFailedError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    TimedOutError,
+    UnavailableError,
+    UnsupportedError,
+)
+from .sync import Client, Files, GuestSocket, Keys, Pools, Process, Sandbox, Snapshots, Stream, Volumes
+from .values import CommandOptions, FileChange, FileInfo, Mount, Output, Result, SandboxOptions
+
+__all__ = [
+    "CancelledError",
+    "Client",
+    "CommandError",
+    "CommandOptions",
+    "CommandTimedOutError",
+    "ConflictError",
+    "DamagedError",
+    "ExhaustedError",
+    "FileChange",
+    "FileInfo",
+    "Files",
+    "ForkdError",
+    "GuestFailedError",
+    "GuestSocket",
+    "InternalError",
+    "InvalidArgumentError",
+    "Keys",
+    "Mount",
+    "NotFoundError",
+    "Output",
+    "PermissionDeniedError",
+    "Pools",
+    "Process",
+    "Result",
+    "Sandbox",
+    "SandboxOptions",
+    "Snapshots",
+    "Stream",
+    "TimedOutError",
+    "UnavailableError",
+    "UnsupportedError",
+    "Volumes",
+    "aio",
+    "proto",
+]

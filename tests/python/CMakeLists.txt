@@ -1,0 +1,8 @@
+# The Python package, against daemons that its tests start from this build's programs.
+function(forkd_python_test name label timeout)
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT ${timeout} ENVIRONMENT FORKD_BUILD=${PROJECT_BINARY_DIR})
+endfunction()
+
+forkd_python_test(python_test probe 900 client -m "not linux and not long")
+forkd_python_test(python_linux_test linux 900 client -m "linux and not long")
