@@ -74,6 +74,8 @@ TEST_CASE("root writes only to the writable paths, and cannot read hidden ones",
 TEST_CASE("hidden paths hold by themselves, and one that is missing is refused", "[boundary]") {
   proto::SandboxOptions options = hiding();
   const Guest guest(api().create(base_golden(), options));
+  // Otherwise a way around could fail for want of its program.
+  guest.shell("which mount umount unshare nsenter mknod");
   CHECK(guest.shell(try_each, cat("mkdir /work\n", ways_around)) == "mkdir /work");
   options.add_hide("/etc/shaddow");
   CHECK_THROWS_WITH(api().create(base_golden(), options), Catch::Contains("cannot hide /etc/shaddow"));
@@ -83,7 +85,7 @@ TEST_CASE("a guest meets its disk quota as ENOSPC, and gets back what it deletes
   proto::SandboxOptions options;
   options.set_disk_quota_bytes(4 * mib);
   const Guest guest(api().create(base_golden(), options));
-  const std::string fill = "head -c 8M /dev/zero 2>&1 >/big | grep -c 'No space'; du -m /big | cut -f1; rm /big";
+  const std::string fill = "head -c 8M /dev/zero 2>&1 >/big | grep -c 'No space' || :; du -m /big | cut -f1; rm /big";
   CHECK(guest.shell("mount -o remount,resuid=0 /; " + fill) == "1\n4");
   CHECK(guest.shell(fill) == "1\n4");
   CHECK(guest.branch().shell(fill) == "1\n4");
