@@ -86,7 +86,10 @@ class Volumes(_Collection):
         return volume
 
     async def import_image(self, source: Path, name: str) -> proto.Volume:
+        """Makes a volume from a plain ext4 image."""
         with open(source, "rb") as image:
+            if image.read(16)[8:] == b"FORKDVAR":
+                raise ValueError(f"{source} is forkctl's archive; unpack it with `zstd -d`, or import it with forkctl")
             request = proto.CreateVolumeRequest(name=name, size_bytes=os.fstat(image.fileno()).st_size)
             async with await self._session.open(proto.Request(import_volume=request), own_connection=True) as call:
                 await call.expect()

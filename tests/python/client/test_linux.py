@@ -177,6 +177,19 @@ def test_a_tree_goes_in_and_comes_out(sandbox, folder, tmp_path):
     assert (tmp_path / "one").read_bytes() == LARGE[:300_000]
 
 
+def test_a_volume_outlives_a_sandbox_with_boundaries(daemon):
+    with forkd.Client(daemon.socket) as client:
+        client.volumes.create("work", "16M")
+        mount = forkd.Mount("work", "/work")
+        with client.sandbox("base", volumes=[mount], writable=["/work"], hide=["/etc/apt"]) as writer:
+            result = writer.run("echo kept >/work/note; ls /etc/apt; touch /opt/x")
+            assert result.stdout == b"" and b"Read-only" in result.stderr
+        with client.sandbox("base", volumes=[mount._replace(read_only=True)]) as reader:
+            assert reader.files.read("/work/note") == b"kept\n"
+            with pytest.raises(forkd.PermissionDeniedError):
+                reader.files.write("/work/note", "")
+
+
 def test_the_examples_in_the_manual_run(daemon):
     examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.DOTALL)
     environment = {**os.environ, "FORKD_SOCKET": str(daemon.socket)}

@@ -1,5 +1,7 @@
 """Against the real daemon, with the probe guest."""
 
+import filecmp
+import os
 from datetime import timedelta
 
 import pytest
@@ -103,6 +105,33 @@ def test_snapshots_are_tagged_verified_and_removed(client):
     client.snapshots.collect_garbage()
     with pytest.raises(forkd.NotFoundError, match="alias"):
         client.create("alias:1")
+
+
+def test_a_volume_goes_out_and_in_as_a_sparse_image(daemon, client, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert client.volumes.create("data", "32M").size_bytes == 32 << 20
+    client.volumes.export_image("data", first)
+    assert first.stat().st_blocks * 512 < first.stat().st_size == 32 << 20
+    with open(first, "r+b") as image:
+        image.seek(-(3 << 20) - 5, os.SEEK_END)
+        image.write(os.urandom((3 << 20) + 5))
+    client.volumes.import_image(first, "copy")
+    client.volumes.export_image("copy", second)
+    assert filecmp.cmp(first, second, shallow=False)
+
+    with pytest.raises(forkd.ConflictError):
+        client.volumes.import_image(first, "copy")
+    with pytest.raises(forkd.NotFoundError):
+        client.volumes.export_image("missing", first)
+    assert sorted(tmp_path.iterdir()) == [first, second] and first.stat().st_size == 32 << 20
+    daemon.forkctl("volume", "export", "data", str(tmp_path / "archive"))
+    with pytest.raises(ValueError, match="zstd -d"):
+        client.volumes.import_image(tmp_path / "archive", "third")
+
+    assert sorted(volume.name for volume in client.volumes.list()) == ["copy", "data"]
+    client.volumes.remove("copy")
+    client.volumes.remove("data")
+    assert client.volumes.list() == []
 
 
 def test_a_pool_serves_claims(client):
