@@ -10,6 +10,7 @@ include(cmake/dependencies.cmake)
 foreach(part base proto files snapshot vmm guest-init pool client forkd tools bench)
   add_subdirectory(${part})
 endforeach()
+include(cmake/install.cmake)
 
 if(FORKD_TESTS)
   enable_testing()

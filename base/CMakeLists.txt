@@ -11,6 +11,6 @@ add_library(forkd_base STATIC
   text.cc
   units.cc
   unix_socket.cc)
-target_include_directories(forkd_base PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(forkd_base PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_definitions(forkd_base PUBLIC FORKD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(forkd_base PUBLIC Threads::Threads)

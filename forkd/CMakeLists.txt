@@ -28,6 +28,7 @@ add_executable(forkd
   sandbox.cc
   sandbox_table.cc
   snapshot_service.cc
+  systemd.cc
   tenants.cc
   timeouts.cc
   volumes/attachment.cc

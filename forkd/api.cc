@@ -47,7 +47,7 @@ void Api::disconnected(uint64_t connection_number) {
   }
 }
 
-Task<> Api::wind_down() {
+Task<> Api::wind_down(OnStop on_stop) {
   constexpr size_t at_once = 8;
   stopping_ = true;
   creator_.close();
@@ -55,16 +55,16 @@ Task<> Api::wind_down() {
   // A resume that is under way can add one.
   for (int round = 0; round < 2; ++round) {
     const std::vector<SandboxPtr> running = table_.running();
-    const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index]); };
+    const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index], on_stop); };
     co_await run_at_once(running.size(), at_once, step);
   }
 }
 
-Task<> Api::wind_down(SandboxPtr sandbox) {
+Task<> Api::wind_down(SandboxPtr sandbox, OnStop on_stop) {
   const std::string reason = "the daemon stopped";
-  if (host_.settings.on_stop == OnStop::remove || sandbox->owner != 0) {
+  if (on_stop == OnStop::remove || sandbox->owner != 0) {
     co_await lifecycle_.remove(sandbox, proto::Sandbox::DAEMON, reason);
-  } else if (host_.settings.on_stop == OnStop::pause) {
+  } else if (on_stop == OnStop::pause) {
     co_await lifecycle_.pause_or_remove(sandbox, proto::Sandbox::DAEMON, reason);
   }
 }

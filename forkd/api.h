@@ -18,15 +18,15 @@ class Api final : public Service {
   Task<> serve(CallPtr call, proto::Request request) override;
   void disconnected(uint64_t connection_number) override;
 
-  // Refuses all further calls, and does with the sandboxes what the settings say.
-  Task<> wind_down();
+  // Refuses all further calls, and does with the sandboxes what `on_stop` says.
+  Task<> wind_down(OnStop on_stop);
 
  private:
   Task<proto::Reply> serve_sandbox(Call& call, Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);
   proto::Status status_for(const Tenant& caller) const;
-  Task<> wind_down(SandboxPtr sandbox);
+  Task<> wind_down(SandboxPtr sandbox, OnStop on_stop);
 
   Host& host_;
   SandboxTable table_{host_.journal};

@@ -11,6 +11,7 @@
 #include "base/unix_socket.h"
 #include "forkd/api.h"
 #include "forkd/connection.h"
+#include "forkd/systemd.h"
 
 // clang-format off
 #include <boost/asio/io_context.hpp>
@@ -37,9 +38,9 @@ void open_to_group(const std::string& socket_path, const std::string& name) {
   check(::chmod(socket_path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP), "open ", socket_path, " to group ", name);
 }
 
-Task<> wind_down(Api& api, asio::io_context& loop) {
+Task<> wind_down(Api& api, asio::io_context& loop, OnStop on_stop) {
   const OnExit stop([&loop] { loop.stop(); });
-  co_await api.wind_down();
+  co_await api.wind_down(on_stop);
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ void serve_until_stopped(const Settings& settings) {
   make_folder(settings.state_dir);
 
   asio::io_context loop(1);
-  asio::signal_set stop_signals(loop, SIGTERM, SIGINT);
+  asio::signal_set stop_signals(loop, SIGTERM, SIGINT, SIGUSR2);
   std::optional<UnixListener> listener(settings.socket_path);
   if (!settings.socket_group.empty()) open_to_group(settings.socket_path, settings.socket_group);
   Fd accepting = duplicate(listener->fd());
@@ -60,10 +61,10 @@ void serve_until_stopped(const Settings& settings) {
   // Nothing may throw from here on: unwinding would kill the sandboxes that this adopts.
   Api api(host);
   spawn(host.executor, accept_connections(std::move(accepting), api));
-  stop_signals.async_wait([&](const boost::system::error_code&, int) {
+  stop_signals.async_wait([&](const boost::system::error_code&, int signal) {
     spdlog::info("stopping");
     listener.reset();
-    spawn(host.executor, wind_down(api, loop));
+    spawn(host.executor, wind_down(api, loop, signal == SIGUSR2 ? OnStop::keep : settings.on_stop));
     // After a second signal, the next daemon adopts the sandboxes that are left.
     stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
   });
@@ -73,6 +74,7 @@ void serve_until_stopped(const Settings& settings) {
   }
   spdlog::info("forkd {} is ready{}", FORKD_VERSION,
                settings.inside_emulated_host ? ", on the emulated host" : cat(" on ", settings.socket_path));
+  tell_systemd_ready();
   int status = EXIT_SUCCESS;
   try {
     loop.run();

@@ -22,6 +22,7 @@ struct SettingFlag {
   const char* type;
   const char* description;
   bool about_outer_host = false;  // It is not passed into the emulated host.
+  const char* table = nullptr;    // That has the key, unless it is at the top.
 };
 
 const std::vector<SettingFlag> setting_flags{
@@ -35,6 +36,7 @@ const std::vector<SettingFlag> setting_flags{
     {"--shells", "N", "Empty VMs to keep ready for each size of guest (default: 4)"},
     {"--cache-budget", "SIZE", "Beyond this much cached snapshot memory, unused caches go (default: 4G)"},
     {"--prefetch", "working-set|eager|on-demand", "What is read before a guest asks for it"},
+    {"--cgroup", "DIR|auto|none", "The cgroup v2 folder in which the VMs' groups are made", true, "jail"},
     {"--log-level", "debug|info|warning|error", "The least that is logged, to standard error"},
 };
 
@@ -47,7 +49,7 @@ Invocation parse_flags(CLI::App& app, int argc, char** argv) {
   Invocation invocation;
   std::string config;
   bool no_io_uring = false;
-  app.footer("Example: forkd --state-dir ~/forkd-state --socket ~/forkd.sock");
+  app.footer("Example:\n  forkd --state-dir ~/forkd-state --socket ~/forkd.sock");
   app.set_version_flag("--version", "forkd " FORKD_VERSION);
   app.option_defaults()->take_last();
   app.add_option("--config", config, "A TOML file of settings, which flags override")->type_name("FILE");
@@ -68,7 +70,8 @@ Invocation parse_flags(CLI::App& app, int argc, char** argv) {
     std::string key = flag.name.substr(2);
     std::ranges::replace(key, '-', '_');
     try {
-      invocation.settings.set({key}, value);
+      invocation.settings.set(flag.table == nullptr ? std::vector{key} : std::vector<std::string>{flag.table, key},
+                              value);
     } catch (const Error& error) {
       throw CLI::ValidationError(flag.name, error.what());
     }

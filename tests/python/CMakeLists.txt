@@ -6,3 +6,5 @@ endfunction()
 
 forkd_python_test(python_test probe 900 client -m "not linux and not long")
 forkd_python_test(python_linux_test linux 900 client -m "linux and not long")
+forkd_python_test(package_test unit 900 packages -m "not long")
+forkd_python_test(package_test_long long 7200 . -m long)

@@ -1,5 +1,6 @@
 add_executable(forkctl
   command_line.cc
+  completion.cc
   copy_command.cc
   detached_commands.cc
   doctor.cc
@@ -20,4 +21,5 @@ add_executable(forkctl
 target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check CLI11::CLI11 Boost::json zstd)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(command_line.cc host_commands.cc json.cc report.cc sandbox_commands.cc snapshot_commands.cc
+  completion.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -1,5 +1,7 @@
 #include "tools/forkctl/command_line.h"
 
+#include <unistd.h>
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -7,6 +9,7 @@
 #include <cstdlib>
 
 #include "base/install_paths.h"
+#include "tools/forkctl/completion.h"
 #include "tools/forkctl/exit_status.h"
 #include "tools/forkctl/terminal.h"
 
@@ -101,6 +104,10 @@ void CommandLine::add_socket_option(CLI::App& app) {
 }
 
 int CommandLine::run(std::vector<std::string> arguments) {
+  if (!arguments.empty() && arguments.front() == "__complete") {
+    print_completions(*this, *app_, {arguments.begin() + 1, arguments.end()}, socket_);
+    return 0;
+  }
   // The parser never sees the guest's command, so it cannot take any of its words for an option or a list.
   const auto dashes = std::ranges::find(arguments, "--");
   if (dashes != arguments.end()) argv_.assign(dashes + 1, arguments.end());
@@ -143,7 +150,13 @@ void CommandLine::fail_usage(std::string_view problem) const {
 }
 
 std::string CommandLine::socket_path() const {
-  return socket_.empty() ? default_socket_path() : socket_;
+  if (!socket_.empty()) return socket_;
+  // A user who runs no daemon of their own means the system's, if that is open to them.
+  constexpr const char* system_socket = "/run/forkd/forkd.sock";
+  std::string own = default_socket_path();
+  const char* named = std::getenv("FORKD_SOCKET");
+  const bool has_own = (named != nullptr && *named != '\0') || ::access(own.c_str(), F_OK) == 0;
+  return has_own || ::access(system_socket, W_OK) != 0 ? own : system_socket;
 }
 
 client::Client& CommandLine::daemon() {

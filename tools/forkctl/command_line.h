@@ -16,7 +16,7 @@ class App;
 class Option;
 }  // namespace CLI
 
-// How commands are declared and chosen. Only command_line.cc includes the parser, which is slow to compile.
+// How commands are declared and chosen. Only two files include the parser, which is slow to compile.
 namespace forkd::forkctl {
 
 class CommandLine;

@@ -1,0 +1,88 @@
+"""What `cmake --install` and pip leave behind."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tarfile
+import zipfile
+from importlib import metadata
+
+import tomllib
+from own_daemon import BUILD, REPOSITORY, OwnDaemon
+
+import forkd
+
+
+def output_of(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def test_the_installed_programs_fork_a_guest_and_agree_on_their_version(prefix, installed_daemon):
+    assert installed_daemon.forkctl("run", "probe", "--", "ping") == "pong\n"
+    for program in "forkd", "forkctl":
+        assert output_of(prefix / "bin" / program, "--version") == f"{program} {metadata.version('forkd')}\n"
+    assert re.search(r"^ok +guest kernel", installed_daemon.forkctl("doctor"), re.MULTILINE)
+
+
+def test_installing_again_keeps_the_configuration(tmp_path):
+    config = tmp_path / "etc/forkd/forkd.toml"
+    config.parent.mkdir(parents=True)
+    config.write_text("shells = 9\n")
+    output_of("cmake", "--install", BUILD, "--prefix", "/usr", env={**os.environ, "DESTDIR": str(tmp_path)})
+    assert config.read_text() == "shells = 9\n"
+    unit = (tmp_path / "usr/lib/systemd/system/forkd.service").read_text()
+    assert "ExecStart=/usr/bin/forkd --host kvm --config /etc/forkd/forkd.toml " in unit
+
+
+def test_systemd_accepts_the_units(prefix):
+    units = sorted((prefix / "lib/systemd/system").iterdir())
+    assert len(units) == 2
+    assert output_of("systemd-analyze", "verify", "--man=no", *units, stderr=subprocess.STDOUT) == ""
+    output_of("systemd-analyze", "security", "--offline=yes", "--threshold=52", units[1])
+
+
+def test_the_default_configuration_shows_every_key_with_a_value_that_is_accepted(prefix, tmp_path):
+    text = re.sub(r"^#(?=\S)", "", (prefix / "etc/forkd/forkd.toml").read_text(), flags=re.MULTILINE)
+    shown = tomllib.loads(text)
+    wrong = tmp_path / "wrong.toml"
+
+    def known(toml):
+        wrong.write_text(toml)
+        refusal = subprocess.run([prefix / "bin/forkd", "--config", wrong], stderr=subprocess.PIPE, text=True).stderr
+        return set(re.split(", | and ", refusal.strip().rpartition("there are ")[2].removesuffix(".NAME")))
+
+    tables = known("[wrong]\nwrong = 1")
+    assert set(shown) == known("wrong = 1") | tables
+    for table in tables - {"tenants"}:
+        assert set(shown[table]) - {"hosts"} == known(f"[{table}]\nwrong = 1")
+
+    # The daemon reads all of its file before it looks at a flag's value.
+    wrong.write_text(text)
+    refusal = subprocess.run([prefix / "bin/forkd", "--config", wrong, "--shells", "x"], capture_output=True, text=True)
+    assert refusal.stderr.startswith("--shells")
+
+
+def test_sigusr2_leaves_sandboxes_running_whatever_on_stop_says(prefix):
+    with OwnDaemon("kvm", programs=prefix / "bin") as daemon, forkd.Client(daemon.socket) as client:
+        daemon.forkctl("build", "probe", "--probe", "--memory", "128M")
+        sandbox = client.create("probe")
+        vmm = sandbox.info.vmm_pid
+        daemon.stop(signal.SIGUSR2)
+        daemon.start()
+        assert (sandbox.inspect().vmm_pid, sandbox.run(["ping"]).text) == (vmm, "pong\n")
+
+
+def test_a_source_distribution_builds_the_whole_package_without_the_repository(tmp_path):
+    hatchling = sys.executable, "-m", "hatchling", "build", "--directory", tmp_path
+    output_of(*hatchling, "--target", "sdist", cwd=REPOSITORY / "client")
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    output_of(*hatchling, "--target", "wheel", cwd=next((tmp_path / "unpacked").iterdir()))
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        built = {name for name in wheel.namelist() if name.startswith("forkd/")}
+    assert built == {
+        str(file) for file in metadata.files("forkd") if file.parts[0] == "forkd" and file.suffix != ".pyc"
+    }
+    assert {"forkd/py.typed", "forkd/proto.pyi", "forkd/sync/_client.py"} <= built
