@@ -16,10 +16,12 @@ Egress::Egress(EventLoop& loop, StreamTable& streams, EgressSockets sockets)
       sockets_(std::move(sockets)),
       connections_watch_(loop, Watch::For::reading, [this] { accept_connection(); }),
       queries_watch_(loop, Watch::For::reading, [this] { answer_query(); }),
+      addresses_watch_(loop, Watch::For::reading, sockets_.on_address_notice),
       accept_again_(loop, [this] { connections_watch_.start(sockets_.connections.get()); }) {
   if (!sockets_.connections) return;
   connections_watch_.start(sockets_.connections.get());
   queries_watch_.start(sockets_.queries.get());
+  addresses_watch_.start(sockets_.address_notices.get());
 }
 
 void Egress::accept_connection() {

@@ -5,11 +5,14 @@
 
 namespace forkd::guest {
 
-// Neither socket blocks. Both are empty in a guest that has no way out.
+// No socket blocks. All are empty in a guest that has no way out.
 struct EgressSockets {
   Fd connections;  // Listens for each TCP connection to the outside, whatever its address.
   Fd queries;      // Gets DNS queries.
   Fd steering;     // Held, to keep the connections coming.
+  // Readable when the guest's own addresses have changed, which the steering has to know.
+  Fd address_notices;
+  Callback on_address_notice;
 };
 
 // Answers the guest's DNS queries, and offers each of its connections to the host, which decides.
@@ -27,6 +30,7 @@ class Egress {
   StubResolver resolver_;
   Watch connections_watch_;
   Watch queries_watch_;
+  Watch addresses_watch_;
   Timer accept_again_;
   // It carries on in a clone, whose streams thus never get a message that was meant for its parent's.
   uint64_t next_stream_ = guest_stream_bit;

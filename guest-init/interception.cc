@@ -1,6 +1,7 @@
 #include "guest-init/interception.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <linux/bpf.h>
 #include <linux/rtnetlink.h>
 #include <netinet/in.h>
@@ -10,6 +11,8 @@
 
 #include <array>
 #include <cstring>
+#include <memory>
+#include <set>
 #include <vector>
 
 #include "base/error.h"
@@ -85,71 +88,126 @@ int bpf(bpf_cmd command, const char* what, const Fill& fill) {
   return static_cast<int>(check(::syscall(SYS_bpf, command, &attributes, sizeof attributes), what));
 }
 
+Fd make_map(bpf_map_type type, uint32_t entries) {
+  return Fd(bpf(BPF_MAP_CREATE, "create a BPF map", [&](bpf_attr& to) {
+    to.map_type = type;
+    to.key_size = sizeof(uint32_t);
+    to.value_size = sizeof(uint64_t);
+    to.max_entries = entries;
+  }));
+}
+
+// Without a value, it removes the key.
+void change_map(int map, uint32_t key, std::optional<uint64_t> value) {
+  bpf(value ? BPF_MAP_UPDATE_ELEM : BPF_MAP_DELETE_ELEM, "change a BPF map", [&](bpf_attr& to) {
+    to.map_fd = map;
+    to.key = reinterpret_cast<uintptr_t>(&key);
+    if (value) to.value = reinterpret_cast<uintptr_t>(&*value);
+  });
+}
+
+// The addresses of the guest's interfaces, in a map for the program below. A container's bridge adds one.
+class InterfaceAddresses {
+ public:
+  InterfaceAddresses() {
+    const sockaddr_nl changes{.nl_family = AF_NETLINK, .nl_groups = RTMGRP_IPV4_IFADDR};
+    check(::bind(notices_.get(), reinterpret_cast<const sockaddr*>(&changes), sizeof changes), "follow addresses");
+    refresh();
+  }
+
+  int map() const { return map_.get(); }
+  // Readable when refresh() is due.
+  int notices() const { return notices_.get(); }
+
+  void refresh() {
+    // A notice says only that it is time to look.
+    for (char ignored = 0; ::recv(notices_.get(), &ignored, 1, 0) >= 0 || errno == ENOBUFS;) {
+    }
+    ifaddrs* first = nullptr;
+    check(::getifaddrs(&first), "list the addresses");
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+    std::set<uint32_t> present;
+    for (const ifaddrs* each = first; each != nullptr && present.size() < max_addresses; each = each->ifa_next) {
+      if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != AF_INET) continue;
+      present.insert(reinterpret_cast<const sockaddr_in*>(each->ifa_addr)->sin_addr.s_addr);
+    }
+    for (const uint32_t address : std::exchange(known_, present)) {
+      if (!present.contains(address)) change_map(map(), address, std::nullopt);
+    }
+    for (const uint32_t address : present) change_map(map(), address, 1);
+  }
+
+ private:
+  static constexpr uint32_t max_addresses = 256;
+
+  Fd map_ = make_map(BPF_MAP_TYPE_HASH, max_addresses);
+  Fd notices_{check(::socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE), "open netlink")};
+  std::set<uint32_t> known_;
+};
+
 // A BPF_PROG_TYPE_SK_LOOKUP program, which runs ahead of the kernel's search for a listener:
 //
-//   if (protocol == TCP && to != own_address && (from == own_address || to is a stand-in)) assign(map[0]);
-std::vector<bpf_insn> steering_program(int map) {
+//   if (protocol != TCP || to == own_address) return;
+//   from_container = to is not in 127.0.0.0/8, and neither `to` nor `from` is in addresses;
+//   if (from == own_address || to is a stand-in || from_container) assign(listeners[0]);
+std::vector<bpf_insn> steering_program(int listeners, int addresses) {
   enum Register : uint8_t { result, first, second, third, context = 6, listener, frame = 10 };
-  constexpr int16_t to_end = INT16_MAX;
+  constexpr int16_t to_end = INT16_MAX, to_assign = INT16_MAX - 1;
   const auto wire = [](uint32_t address) { return static_cast<int32_t>(htonl(address)); };
   const auto load = [](uint8_t to, int16_t offset) { return bpf_insn{BPF_LDX | BPF_MEM | BPF_W, to, context, offset}; };
   const auto copy = [](uint8_t to, uint8_t from) { return bpf_insn{BPF_ALU64 | BPF_MOV | BPF_X, to, from}; };
   const auto set = [](uint8_t to, int32_t value) { return bpf_insn{BPF_ALU64 | BPF_MOV | BPF_K, to, 0, 0, value}; };
   const auto call = [](bpf_func_id helper) { return bpf_insn{BPF_JMP | BPF_CALL, 0, 0, 0, helper}; };
+  const bpf_insn load_to = load(second, offsetof(bpf_sk_lookup, local_ip4));
+  const bpf_insn load_from = load(second, offsetof(bpf_sk_lookup, remote_ip4));
   std::vector<bpf_insn> program{
       copy(context, first),
       load(second, offsetof(bpf_sk_lookup, protocol)),
       {BPF_JMP32 | BPF_JNE, second, 0, to_end, IPPROTO_TCP},
       load(second, offsetof(bpf_sk_lookup, family)),
       {BPF_JMP32 | BPF_JNE, second, 0, to_end, AF_INET},
-      load(second, offsetof(bpf_sk_lookup, local_ip4)),
+      load_to,
       {BPF_JMP32 | BPF_JEQ, second, 0, to_end, wire(own_address)},
-      load(third, offsetof(bpf_sk_lookup, remote_ip4)),
-      {BPF_JMP32 | BPF_JEQ, third, 0, 2, wire(own_address)},
       {BPF_ALU | BPF_AND, second, 0, 0, wire(stand_in_mask)},
-      {BPF_JMP32 | BPF_JNE, second, 0, to_end, wire(stand_in_network)},
-
-      // The key, on the stack.
-      {BPF_ST | BPF_MEM | BPF_W, frame, 0, -4, 0},
-      copy(second, frame),
-      {BPF_ALU64 | BPF_ADD, second, 0, 0, -4},
-      // NOLINTNEXTLINE(misc-redundant-expression): two of these fields happen to be zero
-      {BPF_LD | BPF_DW | BPF_IMM, first, BPF_PSEUDO_MAP_FD, 0, map},
-      {},  // That instruction's upper half.
-      call(BPF_FUNC_map_lookup_elem),
-      {BPF_JMP | BPF_JEQ, result, 0, to_end, 0},
-      copy(listener, result),
-
-      copy(first, context),
-      copy(second, listener),
-      set(third, 0),
-      call(BPF_FUNC_sk_assign),
-      copy(first, listener),
-      call(BPF_FUNC_sk_release),
+      {BPF_JMP32 | BPF_JEQ, second, 0, to_assign, wire(stand_in_network)},
+      load_from,
+      {BPF_JMP32 | BPF_JEQ, second, 0, to_assign, wire(own_address)},
+      load_to,
+      {BPF_ALU | BPF_AND, second, 0, 0, wire(IN_CLASSA_NET)},
+      {BPF_JMP32 | BPF_JEQ, second, 0, to_end, wire(INADDR_LOOPBACK & IN_CLASSA_NET)},
   };
+  // The key goes from `second` onto the stack.
+  const auto look_up = [&](int map, const bpf_insn& load_key, const bpf_insn& jump) {
+    program.insert(program.end(), {load_key,
+                                   {BPF_STX | BPF_MEM | BPF_W, frame, second, -4},
+                                   copy(second, frame),
+                                   {BPF_ALU64 | BPF_ADD, second, 0, 0, -4},
+                                   // NOLINTNEXTLINE(misc-redundant-expression): two of these happen to be zero
+                                   {BPF_LD | BPF_DW | BPF_IMM, first, BPF_PSEUDO_MAP_FD, 0, map},
+                                   {},  // That instruction's upper half.
+                                   call(BPF_FUNC_map_lookup_elem),
+                                   jump});
+  };
+  look_up(addresses, load_to, {BPF_JMP | BPF_JNE, result, 0, to_end, 0});
+  look_up(addresses, load_from, {BPF_JMP | BPF_JNE, result, 0, to_end, 0});
+
+  const size_t assign = program.size();
+  look_up(listeners, set(second, 0), {BPF_JMP | BPF_JEQ, result, 0, to_end, 0});
+  program.insert(program.end(), {copy(listener, result), copy(first, context), copy(second, listener), set(third, 0),
+                                 call(BPF_FUNC_sk_assign), copy(first, listener), call(BPF_FUNC_sk_release)});
   for (size_t index = 0; index < program.size(); ++index) {
-    if (program[index].off == to_end) program[index].off = static_cast<int16_t>(program.size() - index - 1);
+    int16_t& offset = program[index].off;
+    if (offset >= to_assign) offset = static_cast<int16_t>((offset == to_end ? program.size() : assign) - index - 1);
   }
   program.insert(program.end(), {set(result, SK_PASS), {BPF_JMP | BPF_EXIT}});
   return program;
 }
 
 // Returns the link that keeps the program attached.
-Fd steer_connections_to(int listener) {
-  const uint32_t key = 0;
-  const uint64_t value = listener;
-  const Fd map(bpf(BPF_MAP_CREATE, "create a BPF socket map", [&](bpf_attr& to) {
-    to.map_type = BPF_MAP_TYPE_SOCKMAP;
-    to.key_size = sizeof key;
-    to.value_size = sizeof value;
-    to.max_entries = 1;
-  }));
-  bpf(BPF_MAP_UPDATE_ELEM, "fill a BPF socket map", [&](bpf_attr& to) {
-    to.map_fd = map.get();
-    to.key = reinterpret_cast<uintptr_t>(&key);
-    to.value = reinterpret_cast<uintptr_t>(&value);
-  });
-  const std::vector<bpf_insn> instructions = steering_program(map.get());
+Fd steer_connections_to(int listener, const InterfaceAddresses& addresses) {
+  const Fd listeners = make_map(BPF_MAP_TYPE_SOCKMAP, 1);
+  change_map(listeners.get(), 0, listener);
+  const std::vector<bpf_insn> instructions = steering_program(listeners.get(), addresses.map());
   const Fd program(bpf(BPF_PROG_LOAD, "load a BPF sk_lookup program", [&](bpf_attr& to) {
     to.prog_type = BPF_PROG_TYPE_SK_LOOKUP;
     to.expected_attach_type = BPF_SK_LOOKUP;
@@ -180,7 +238,10 @@ EgressSockets intercept_egress() {
     EgressSockets sockets{.connections = bind_own_address(SOCK_STREAM, listener_port),
                           .queries = bind_own_address(SOCK_DGRAM, dns_port)};
     check(::listen(sockets.connections.get(), SOMAXCONN), "listen for connections");
-    sockets.steering = steer_connections_to(sockets.connections.get());
+    const auto addresses = std::make_shared<InterfaceAddresses>();
+    sockets.steering = steer_connections_to(sockets.connections.get(), *addresses);
+    sockets.address_notices = duplicate(addresses->notices());
+    sockets.on_address_notice = [addresses] { addresses->refresh(); };
     name_the_resolver();
     return sockets;
   } catch (const Error& error) {
