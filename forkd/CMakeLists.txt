@@ -1,3 +1,4 @@
+add_subdirectory(audit)
 add_subdirectory(emulated)
 add_subdirectory(network)
 
@@ -38,7 +39,7 @@ add_executable(forkd
   volumes/volume_file.cc
   workspace.cc)
 target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
-target_link_libraries(forkd PRIVATE forkd_network)
+target_link_libraries(forkd PRIVATE forkd_audit forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc

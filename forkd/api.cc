@@ -5,6 +5,9 @@
 #include "forkd/recovery.h"
 #include "forkd/volumes/calls.h"
 
+// GCC 12 gives this warning for coroutines into which it has inlined only one half of Asio's allocator.
+#pragma GCC diagnostic ignored "-Wmismatched-new-delete"
+
 namespace forkd::daemon {
 namespace {
 
@@ -58,6 +61,7 @@ Task<> Api::wind_down(OnStop on_stop) {
     const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index], on_stop); };
     co_await run_at_once(running.size(), at_once, step);
   }
+  co_await audit_.close();
 }
 
 Task<> Api::wind_down(SandboxPtr sandbox, OnStop on_stop) {
@@ -78,10 +82,12 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     fail(ErrorCode::exhausted, "tenant ", caller.name, " has ", max_calls_per_tenant, " calls under way already");
   }
   network_.check_allowlist(caller, request);
+  co_await audit_.admit(*call, caller, request);
   if (request.has_exec()) {
     const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     proto::Command command = sandbox->complete(request.exec().command());
+    audit_.follow_command(*call, caller, *sandbox, command);
     co_await relay_command(call, vm, std::move(command));
   } else if (const std::string* id = sandbox_of_detached_call(request)) {
     const SandboxPtr sandbox = table_.find(caller, *id);
@@ -96,6 +102,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     co_await network_.serve(call, caller, request);
   } else if (volumes::is_volume_call(request)) {
     co_await volumes::serve_volume_call(host_, table_, *call, caller, request);
+  } else if (request.has_audit()) {
+    co_await audit_.serve(call, caller, request.audit());
   } else if (request.has_events()) {
     co_await events_.stream_to(call);
   } else {

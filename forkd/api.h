@@ -1,5 +1,6 @@
 #pragma once
 
+#include "forkd/audit/service.h"
 #include "forkd/connection.h"
 #include "forkd/creator.h"
 #include "forkd/events.h"
@@ -35,6 +36,7 @@ class Api final : public Service {
   Creator creator_{host_, table_, snapshots_, lifecycle_};
   // Ahead of the other observers, which see the allowlist that it puts in each description.
   network::Service network_{host_, table_, lifecycle_};
+  audit::Service audit_{host_, table_, lifecycle_, network_};
   Events events_{table_, host_.tenants};
   Timeouts timeouts_{host_.executor, table_, lifecycle_};
   Monitor monitor_{host_, table_, lifecycle_};

@@ -31,6 +31,7 @@ void Call::send(proto::Reply reply) {
   if (ended_) return;
   reply.set_id(id_);
   connection_->write(reply);
+  if (watcher_) watcher_->on_reply(reply);
 }
 
 void Call::finish(proto::Reply reply) {
@@ -51,6 +52,7 @@ Task<std::optional<proto::Request>> Call::next() {
   proto::Request request = std::move(inbox_.front());
   inbox_.pop_front();
   connection_->release_input(queue_cost(request));
+  if (watcher_) watcher_->on_request(request);
   co_return request;
 }
 

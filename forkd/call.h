@@ -23,7 +23,16 @@ struct Peer {
 // One request of a client, from its arrival to its last reply.
 class Call {
  public:
+  // Sees the requests that continue a call, and each reply.
+  class Watcher {
+   public:
+    virtual ~Watcher() = default;
+    virtual void on_request(const proto::Request& /*request*/) {}
+    virtual void on_reply(const proto::Reply& reply) = 0;
+  };
+
   Call(std::shared_ptr<Connection> connection, uint64_t id);
+  void watch(std::unique_ptr<Watcher> watcher) { watcher_ = std::move(watcher); }
 
   uint64_t connection_number() const;
   // As of the call's arrival.
@@ -69,6 +78,7 @@ class Call {
   Notifier changed_;
   std::function<void()> on_writable_;
   std::function<void()> on_cancel_;
+  std::unique_ptr<Watcher> watcher_;
 };
 
 using CallPtr = std::shared_ptr<Call>;

@@ -113,6 +113,7 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
     fail(ErrorCode::invalid_argument, "a branch has its parent's volumes, and can have no others");
   }
   order.purpose = pool::Purpose::branch;
+  order.branched_from = parent->id();
   order.options.clear_remove_on_disconnect();
   *order.options.mutable_labels() = parent->description.labels();
   order.options.MergeFrom(request.options());
@@ -202,6 +203,7 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   proto::Sandbox& description = sandbox.description;
   description.set_id(launched.id);
   description.set_tier(launched.tier);
+  description.set_branched_from(order.branched_from);
   description.set_snapshot(order.snapshot_name);
   if (base->has_memory()) description.set_snapshot_id(base->id());
   description.set_vcpus(base->description().shape().vcpus());

@@ -36,6 +36,7 @@ class Creator {
     proto::SandboxOptions options;
     uint32_t count = 1;
     std::string snapshot_name;
+    std::string branched_from;
     proto::Origin origin;
     pool::Purpose purpose = pool::Purpose::serve;
     Ticket room;

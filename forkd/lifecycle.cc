@@ -163,6 +163,7 @@ Task<> Lifecycle::put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause) {
   if (charged) co_await require_disk_room(host_, table_, sandbox->tenant);
   const auto vm = sandbox->running_vm();
   const pool::SnapshotPtr base = sandbox->base;
+  if (before_stop_) co_await before_stop_(sandbox, false);
   std::string console = co_await vm->console();
   if (sandbox->volumes.has_writable()) {
     // It may be removed without ever running again.
@@ -242,6 +243,7 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
 Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
   sandbox->removed = true;
   sandbox->volumes.mark_leaving();
+  if (before_stop_ && sandbox->vm && !sandbox->pausing) co_await before_stop_(sandbox, is_emergency(cause));
   if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) {
     // At once, so that whoever has the turn and waits for the guest gives it up.
     const std::string id = sandbox->id();

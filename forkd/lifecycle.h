@@ -12,6 +12,10 @@ class Lifecycle {
   Lifecycle(Host& host, SandboxTable& table, SnapshotService& snapshots)
       : host_(host), table_(table), snapshots_(snapshots) {}
 
+  // The hook runs before a running sandbox is paused or removed. If that is `urgent`, it must not wait.
+  using StopHook = std::function<Task<>(SandboxPtr, bool urgent)>;
+  void before_stop(StopHook hook) { before_stop_ = std::move(hook); }
+
   // For each call that needs the guest. Resumes a sandbox that the daemon paused of its own accord.
   Task<std::shared_ptr<pool::Vm>> use(Call& call, SandboxPtr sandbox);
 
@@ -39,6 +43,7 @@ class Lifecycle {
   Host& host_;
   SandboxTable& table_;
   SnapshotService& snapshots_;
+  StopHook before_stop_;
 };
 
 }  // namespace forkd::daemon

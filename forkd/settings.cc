@@ -135,6 +135,14 @@ Setters network_setters(network::Settings& to) {
   };
 }
 
+Setters audit_setters(AuditSettings& to) {
+  return {
+      {"enabled", [&](Text text) { to.enabled = flag_from(text); }},
+      {"keep", [&](Text text) { to.keep_bytes = size_from(text, mib); }},
+      {"guest_bytes_per_minute", [&](Text text) { to.guest_bytes_per_minute = size_from(text, kib); }},
+  };
+}
+
 Setters quota_setters(pool::Quota& to) {
   constexpr double least_rate = 0.001;
   return {
@@ -166,11 +174,12 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   if (table.empty()) return general_setters(settings);
   if (table == Path{"limits"}) return limit_setters(settings);
   if (table == Path{"network"}) return network_setters(settings.network);
+  if (table == Path{"audit"}) return audit_setters(settings.audit);
   if (table == Path{"jail"}) return jail_setters(settings.cgroups);
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
   fail(ErrorCode::invalid_argument,
-       "there is no such table; there are limits, jail, network, default_quota and tenants.NAME");
+       "there is no such table; there are limits, jail, network, audit, default_quota and tenants.NAME");
 }
 
 }  // namespace

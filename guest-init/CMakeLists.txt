@@ -2,6 +2,7 @@
 add_library(forkd_agent STATIC
   account.cc
   agent.cc
+  change_tracker.cc
   command_stdio.cc
   command_stream.cc
   console.cc

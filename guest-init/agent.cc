@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "guest-init/change_tracker.h"
 #include "guest-init/command_stream.h"
 #include "guest-init/console.h"
 #include "guest-init/file_stream.h"
@@ -100,6 +101,13 @@ class Agent {
         streams_.add(std::make_unique<FileStream>(FileStream::Services{loop_, streams_, reaper_, workload_}, stream,
                                                   message.files()));
         break;
+      case proto::HostMessage::kTrackChanges:
+        changes_.start();
+        link_.send_done(stream);
+        break;
+      case proto::HostMessage::kTakeChanges:
+        send_changes(stream);
+        break;
       case proto::HostMessage::kConnectPort:
         streams_.add(std::make_unique<TcpStream>(loop_, streams_, stream, message.connect_port()));
         break;
@@ -116,8 +124,6 @@ class Agent {
         // For a stream that has ended.
         break;
       case proto::HostMessage::kSteer:
-      case proto::HostMessage::kTrackChanges:
-      case proto::HostMessage::kTakeChanges:
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }
@@ -130,6 +136,13 @@ class Agent {
     link_.send(stream, message);
   }
 
+  void send_changes(uint64_t stream) {
+    proto::GuestMessage message;
+    message.set_last(true);
+    *message.mutable_changed_paths() = changes_.take();
+    link_.send(stream, message);
+  }
+
   // All that makes a clone its own machine. If a step fails, the workload stays frozen.
   void renew(const proto::Renew& request) {
     if (request.entropy().size() < min_renew_entropy_bytes) {
@@ -139,6 +152,7 @@ class Agent {
 
     streams_.forget_all();
     freezer_.forget();
+    if (!request.keep_identity()) changes_.stop();
     // First, because the identity is drawn from it.
     cloned_state_.reseed(request.entropy());
     cloned_state_.set_clock(request.unix_time_ns());
@@ -156,6 +170,7 @@ class Agent {
   Watch link_watch_;
   Freezer freezer_;
   Reaper reaper_{loop_};
+  ChangeTracker changes_{loop_};
   DetachedCommands detached_;
   StreamTable streams_{link_};
   Egress egress_;

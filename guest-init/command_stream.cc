@@ -265,7 +265,13 @@ void CommandStream::send_exit(const proto::Exit& exit) {
 void CommandStream::update_listing() {
   if (!is_listed()) return;
   detached_commands_.add(launch_.pid, *this);
-  if (wait_status_) detached_commands_.note_ended(launch_.pid);
+  if (!wait_status_) return;
+  detached_commands_.note_ended(launch_.pid);
+  if (std::exchange(end_announced_, true)) return;
+  proto::GuestMessage message;
+  message.mutable_command_ended()->set_pid(launch_.pid);
+  *message.mutable_command_ended()->mutable_exit() = exit_from(*wait_status_);
+  announce(message);
 }
 
 void CommandStream::advance() {

@@ -75,6 +75,7 @@ class CommandStream final : public Stream {
   bool started_ = false;
   // Its status has been delivered, or is no longer kept.
   bool settled_ = false;
+  bool end_announced_ = false;
   bool has_terminal_;
   // Held while the process lives, so that the terminal does not hang up if the process closes and reopens it.
   Fd terminal_slave_;

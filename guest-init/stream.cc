@@ -26,6 +26,10 @@ void Stream::send_credit(size_t bytes) {
   send(message);
 }
 
+void Stream::announce(proto::GuestMessage& message) {
+  table_.link_.send(0, message);
+}
+
 void Stream::send_within_window(proto::GuestMessage& message, size_t cost) {
   send(message);
   window_bytes_ -= std::min(cost, window_bytes_);

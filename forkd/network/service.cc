@@ -197,6 +197,7 @@ Task<> Service::dial(SitePtr site, ConnectionPtr connection) {
   Verdict verdict = Verdict::allowed;
   std::string failure;
   try {
+    if (pacer_) co_await pacer_(site->sandbox);
     verdict = co_await reach(*site, *connection);
   } catch (const std::exception& error) {
     failure = printable(error.what());

@@ -24,6 +24,9 @@ class Service {
   Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecycle& lifecycle);
   // Hears every decision. A guest can cause any number of them.
   void observe(Observer observer) { observers_.push_back(std::move(observer)); }
+  // The pacer runs before each connection that the allowlist lets out. It can delay it, or refuse it by throwing.
+  using Pacer = std::function<Task<>(daemon::SandboxPtr)>;
+  void pace_with(Pacer pacer) { pacer_ = std::move(pacer); }
 
   // Throws if the request has an allowlist that is malformed, or beyond the operator's limit.
   void check_allowlist(const daemon::Tenant& caller, const proto::Request& request) const;
@@ -58,6 +61,7 @@ class Service {
   daemon::Lifecycle& lifecycle_;
   Outside outside_;
   std::vector<Observer> observers_;
+  Pacer pacer_;
   std::map<std::string, SitePtr> sites_;  // Only of sandboxes that have used the network.
   size_t max_connections_;
   size_t connection_count_ = 0;

@@ -57,6 +57,16 @@ TEST_CASE_METHOD(Detached, "A detached command is listed, attached to and signal
   CHECK(kill(pid, SIGTERM).error.value().code() == proto::Error::NOT_FOUND);
 }
 
+TEST_CASE_METHOD(Detached, "The end of a detached command is announced once, and that of any other is not") {
+  host.run(script("exit 2"));
+  const uint32_t pid = detach("exit 3");
+  host.wait_until([&] { return !host.announced_ends.empty(); });
+  CHECK(host.finish(attach(pid)).exit.value().status() == 3);
+  REQUIRE(host.announced_ends.size() == 1);
+  CHECK(host.announced_ends[0].pid() == pid);
+  CHECK(host.announced_ends[0].exit().status() == 3);
+}
+
 TEST_CASE_METHOD(Detached, "A cancelled attachment leaves the command running, with its input open") {
   const uint32_t pid = detach("cat", true);
   Call& first = attach(pid, true);

@@ -120,6 +120,7 @@ proto::GuestMessage HostEnd::receive() {
 
 void HostEnd::take_message() {
   const proto::GuestMessage message = receive();
+  if (message.has_command_ended()) return announced_ends.push_back(message.command_ended());
   Call& call = calls_.at(message.stream());
   demand(!call.ended, "sent a message after the last");
   call.ended = message.last();

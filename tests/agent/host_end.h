@@ -54,6 +54,8 @@ class HostEnd {
   void wait_until(const std::function<bool()>& condition);
   void wait_for_output(const Call& call, std::string_view text);
 
+  std::vector<proto::CommandEnded> announced_ends;
+
  private:
   proto::GuestMessage receive();
   void take_message();

@@ -147,7 +147,8 @@ Footprint Rig::footprint() const {
   Footprint found{.processes = processes().size()};
   found.descriptors = std::ranges::distance(std::filesystem::directory_iterator(cat("/proc/", daemon.pid(), "/fd")));
   for (const auto& entry : std::filesystem::recursive_directory_iterator(daemon.state_dir())) {
-    found.files.insert(entry.path());
+    // The audit log is meant to grow, and appears when its writer gets to it.
+    if (!entry.path().native().starts_with(daemon.state_dir() + "/audit")) found.files.insert(entry.path());
   }
   return found;
 }

@@ -1,4 +1,5 @@
 add_executable(forkctl
+  audit_command.cc
   command_line.cc
   completion.cc
   copy_command.cc

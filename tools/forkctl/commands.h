@@ -5,6 +5,7 @@
 // Each declares some of forkctl's commands.
 namespace forkd::forkctl {
 
+void declare_audit_command(CommandLine& line);
 void declare_copy_command(CommandLine& line);
 void declare_detached_commands(CommandLine& line);
 void declare_host_commands(CommandLine& line);

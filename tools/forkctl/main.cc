@@ -26,6 +26,7 @@ int main(int argc, char** argv) {
     declare_port_command(line);
     declare_volume_commands(line);
     declare_host_commands(line);
+    declare_audit_command(line);
     return line.run({argv + 1, argv + argc});
   } catch (const forkd::client::OutputClosed&) {
     return exit_output_closed;

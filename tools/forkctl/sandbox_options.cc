@@ -27,6 +27,7 @@ void SandboxFlags::declare_changeable(Command command) {
 void SandboxFlags::declare_all(Command command) {
   declare_changeable(command);
   declare_environment(command);
+  command.flag("--audit-changes", audit_changes_, "Note the paths that it changes in the audit log");
   command.option("--wait", "TIME", wait_, "How long to wait for room and for volumes (default: not at all)")
       .not_empty();
   command.option("--volume", "NAME:PATH[:ro]", volumes_, "Mount a volume; with :ro, share it and only read");
@@ -103,6 +104,7 @@ proto::SandboxOptions SandboxFlags::options() const {
   proto::SandboxOptions result;
   *result.mutable_labels() = changeable.labels();
   *result.mutable_allow() = changeable.allow().rules();
+  result.set_audit_changes(audit_changes_);
   result.set_ttl_ms(changeable.ttl_ms());
   result.set_on_timeout(changeable.on_timeout());
   result.set_cpu_millis(changeable.cpu_millis());

@@ -28,6 +28,7 @@ class SandboxFlags {
   std::vector<std::string> labels_, environment_;
   std::vector<std::string> allow_, volumes_, writable_, hide_;
   std::string ttl_, on_timeout_, wait_, cpu_limit_, disk_quota_;
+  bool audit_changes_ = false;
 };
 
 }  // namespace forkd::forkctl

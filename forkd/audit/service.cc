@@ -1,0 +1,232 @@
+#include "forkd/audit/service.h"
+
+#include <boost/json/array.hpp>
+
+#include "forkd/audit/calls.h"
+#include "forkd/audit/changes.h"
+#include "forkd/audit/reader.h"
+
+namespace forkd::audit {
+namespace {
+
+using Event = proto::Event;
+
+boost::json::array list_of(const google::protobuf::RepeatedPtrField<std::string>& texts) {
+  boost::json::array list(texts.begin(), texts.end());
+  return list;
+}
+
+// What an update can change. The labels are in every record.
+void add_terms(Fields& fields, const daemon::Sandbox& sandbox) {
+  fields["allow"] = list_of(sandbox.options.allow());
+  if (const uint64_t expiry = sandbox.description.expires_unix_ns(); expiry != 0) fields["expires"] = time_text(expiry);
+  if (const uint32_t limit = sandbox.options.cpu_millis(); limit != 0) fields["cpu_millis"] = limit;
+}
+
+Fields describe_creation(const daemon::Sandbox& sandbox) {
+  const proto::Sandbox& about = sandbox.description;
+  Fields fields{{"snapshot", about.snapshot()},
+                {"snapshot_id", about.snapshot_id()},
+                {"tier", lower_case(proto::Sandbox::Tier_Name(about.tier()))},
+                {"vcpus", about.vcpus()},
+                {"memory_bytes", about.memory_bytes()},
+                {"disk_bytes", about.disk_bytes()}};
+  if (!about.branched_from().empty()) fields["branched_from"] = about.branched_from();
+  if (about.disk_quota_bytes() != 0) fields["disk_quota_bytes"] = about.disk_quota_bytes();
+  if (!about.writable().empty()) fields["writable"] = list_of(about.writable());
+  if (!about.hide().empty()) fields["hide"] = list_of(about.hide());
+  if (about.public_ports()) fields["public_ports"] = true;
+  add_terms(fields, sandbox);
+  return fields;
+}
+
+Fields describe_stop(Trail& trail, bool with_usage) {
+  const proto::Sandbox& about = trail.sandbox().description;
+  Fields fields{{"cause", lower_case(proto::Sandbox::Cause_Name(about.cause()))}};
+  if (!about.end_reason().empty()) fields["reason"] = about.end_reason();
+  const uint64_t now = std::max(unix_time_ns(), about.created_unix_ns());
+  fields["age_ms"] = (now - about.created_unix_ns()) / std::micro::den;
+  if (!with_usage) return fields;
+  const pool::Usage last_seen{about.private_memory_bytes(), about.written_disk_bytes(),
+                              std::chrono::milliseconds(about.cpu_ms())};
+  const pool::Usage usage = std::exchange(trail.final_usage, std::nullopt).value_or(last_seen);
+  fields["cpu_ms"] = usage.cpu.count();
+  fields["private_memory_bytes"] = usage.private_bytes;
+  fields["written_disk_bytes"] = usage.disk_bytes;
+  return fields;
+}
+
+void write_leases(Trail& trail, const char* action) {
+  for (const proto::VolumeMount& volume : trail.sandbox().description.volumes()) {
+    const char* mode = volume.private_copy() ? "copy" : volume.read_only() ? "shared" : "exclusive";
+    trail.write("lease", {{"action", action}, {"volume", volume.name()}, {"path", volume.path()}, {"mode", mode}});
+  }
+}
+
+void check_query(const daemon::Tenant& caller, const proto::AuditRequest& request) {
+  if (!request.tenant().empty() && request.tenant() != caller.name) {
+    caller.require_admin("read another tenant's audit records");
+  }
+  for (const std::string& kind : request.kinds()) {
+    if (std::ranges::find(kinds, kind) != kinds.end()) continue;
+    std::string known;
+    for (const std::string_view each : kinds) known += cat(known.empty() ? "" : ", ", each);
+    fail(ErrorCode::invalid_argument, "no record is of the kind '", printable(kind), "'; there are ", known);
+  }
+}
+
+// Returns once the client has read most of what it was sent, or the call has ended.
+Task<> let_client_catch_up(daemon::Call& call) {
+  while (!call.ended() && call.congested()) co_await call.ends_by(Clock::now() + std::chrono::milliseconds(10));
+}
+
+}  // namespace
+
+Service::Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecycle& lifecycle,
+                 network::Service& network)
+    : host_(host), table_(table) {
+  if (!host.settings.audit.enabled) return;
+  log_ = std::make_unique<Log>(host.executor, host.settings.state_dir + "/audit",
+                               Log::Limits{.keep_bytes = host.settings.audit.keep_bytes});
+  table.observe([this](Event::Kind kind, const daemon::SandboxPtr& sandbox) { record_event(kind, sandbox); });
+  network.observe([this](const network::Decision& decision) { record_decision(decision); });
+  network.pace_with(std::bind_front(&Service::pace_connection, this));
+  lifecycle.before_stop(std::bind_front(&Service::before_stop, this));
+}
+
+Service::~Service() = default;
+
+TrailPtr Service::trail_of(const daemon::Sandbox& sandbox) const {
+  const auto found = trails_.find(sandbox.id());
+  return found == trails_.end() ? nullptr : found->second;
+}
+
+void Service::record_event(Event::Kind kind, const daemon::SandboxPtr& sandbox) {
+  TrailPtr& place = trails_[sandbox->id()];
+  // A new daemon announces the sandboxes that were paused already.
+  const bool is_known = place != nullptr;
+  if (!is_known) {
+    place = std::make_shared<Trail>(host_.executor, *log_, sandbox, host_.settings.audit.guest_bytes_per_minute);
+  }
+  const TrailPtr trail = place;
+  if (kind == Event::UPDATED) {
+    Fields fields;
+    add_terms(fields, *sandbox);
+    trail->write("updated", std::move(fields));
+  } else if (kind == Event::PAUSED) {
+    trail->tracking.reset();
+    if (is_known) trail->write("paused", describe_stop(*trail, true));
+  } else if (kind == Event::ENDED) {
+    trail->close_all_commands("its sandbox ended first");
+    note_uncollected_changes(*trail);
+    trail->write_count();
+    write_leases(*trail, "released");
+    trail->write("ended", describe_stop(*trail, is_known && sandbox->paused_snapshot_id.empty()));
+    trails_.erase(sandbox->id());
+  } else {
+    if (kind == Event::CREATED) {
+      trail->write("created", describe_creation(*sandbox));
+      write_leases(*trail, "taken");
+    } else {
+      trail->write(kind == Event::RESUMED ? "resumed" : "adopted", {});
+    }
+    sandbox->vm->agent().on_command_end([weak = std::weak_ptr(trail)](const proto::CommandEnded& ended) {
+      if (const TrailPtr alive = weak.lock()) alive->note_reported_end(ended);
+    });
+    track_changes(*trail);
+  }
+}
+
+void Service::record_decision(const network::Decision& decision) {
+  const bool allowed = decision.verdict == network::Verdict::allowed;
+  const bool connected = allowed && decision.failure.empty();
+  const char* outcome = connected ? "allowed" : allowed ? "failed" : decision.revoked ? "revoked" : "denied";
+  Fields fields{{"decision", outcome}, {"destination", decision.destination}};
+  if (decision.address) fields["address"] = decision.address->text();
+  if (!connected) fields["reason"] = allowed ? std::string_view(decision.failure) : explain(decision.verdict);
+
+  const TrailPtr trail = trail_of(decision.sandbox);
+  if (!trail || decision.revoked) {
+    write_record(*log_, decision.sandbox, "egress", std::move(fields));
+  } else if (allowed || decision.address) {
+    // Even one that was not made may have left the host, as a lookup.
+    trail->write_connection(std::move(fields));
+  } else {
+    trail->write_or_count("egress", std::move(fields));
+  }
+}
+
+Task<> Service::pace_connection(daemon::SandboxPtr sandbox) {
+  constexpr Clock::duration longest_sleep = std::chrono::seconds(1);
+  for (;;) {
+    const TrailPtr trail = trail_of(*sandbox);
+    if (!trail || trail->wait_for_connection() == Clock::duration::zero()) break;
+    co_await sleep_for(std::min(trail->wait_for_connection(), longest_sleep));
+  }
+  co_await log_->keep_up(sandbox->tenant.name);
+}
+
+Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
+  const TrailPtr trail = trail_of(*sandbox);
+  if (!trail) co_return;
+  if (!urgent && sandbox->options.audit_changes()) co_await collect_changes(trail);
+  if (const auto& vm = sandbox->vm; vm && !vm->stop_reason() && !urgent) {
+    trail->final_usage = pool::measure_usage(vm->pid(), vm->disk_writes()->get());
+  }
+}
+
+Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request) {
+  if (!log_) co_return;
+  const std::string* id = sandbox_of(request);
+  if (id == nullptr) {
+    // The rest go through whatever the log's state, since some of them free the disk.
+    if (request.has_create() || request.has_boot()) co_await log_->keep_up(caller.name);
+    co_return record_host_call(call, *log_, caller.name, request);
+  }
+  const daemon::SandboxPtr sandbox = table_.find(caller, *id);
+  if (!request.has_kill()) co_await log_->keep_up(sandbox->tenant.name);
+  call.throw_if_ended();
+  if (const TrailPtr trail = trail_of(*sandbox)) record_sandbox_call(call, trail, caller.name, request);
+}
+
+void Service::follow_command(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox& sandbox,
+                             const proto::Command& command) {
+  call.throw_if_ended();
+  if (const TrailPtr trail = trail_of(sandbox)) record_command(call, trail, caller.name, command);
+}
+
+Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto::AuditRequest request) {
+  if (!log_) fail(ErrorCode::unsupported, "this daemon keeps no audit log; see `enabled` under [audit]");
+  check_query(caller, request);
+  if (!caller.admin) request.set_tenant(caller.name);
+  for (const auto& [id, trail] : trails_) {
+    if (caller.can_see(trail->sandbox().tenant)) trail->write_count();
+  }
+  co_await log_->flush();
+  const std::string problem = log_->problem(request.tenant());
+
+  std::optional<Reader> reader;
+  for (bool more = true; more && !call->ended();) {
+    proto::Reply reply;
+    proto::AuditRecords& records = *reply.mutable_audit();
+    {
+      const auto pass = co_await readers_.enter();
+      co_await host_.workers.run([&] {
+        if (!reader) reader.emplace(log_->folder(), request);
+        more = reader->read_some(records);
+      });
+    }
+    if (!more && problem.empty()) co_return call->finish(std::move(reply));
+    if (!records.lines().empty()) call->send(std::move(reply));
+    co_await let_client_catch_up(*call);
+  }
+  call->finish(Error(ErrorCode::exhausted, cat("the latest records are not shown. ", problem)));
+}
+
+Task<> Service::close() {
+  if (!log_) co_return;
+  for (const auto& [id, trail] : trails_) trail->write_count();
+  co_await log_->close();
+}
+
+}  // namespace forkd::audit
