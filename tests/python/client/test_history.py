@@ -1,0 +1,14 @@
+"""What the daemon remembers."""
+
+from datetime import datetime, timedelta
+
+
+def test_the_audit_log_is_read_by_sandbox_label_kind_and_time(client):
+    with client.sandbox("probe", labels={"agent": "reviewer"}) as sandbox:
+        sandbox.run(["ping"])
+    assert [record["kind"] for record in client.audit(sandbox=sandbox.id)] == ["created", "exec", "exit", "ended"]
+    commands = list(
+        client.audit(labels={"agent": "reviewer"}, kinds=["exec"], since=datetime.now() - timedelta(hours=1))
+    )
+    assert (commands[-1]["sandbox"], commands[-1]["argv"]) == (sandbox.id, ["ping"])
+    assert list(client.audit(since=datetime.now() + timedelta(hours=1))) == []
