@@ -74,6 +74,32 @@ def test_sigusr2_leaves_sandboxes_running_whatever_on_stop_says(prefix):
         assert (sandbox.inspect().vmm_pid, sandbox.run(["ping"]).text) == (vmm, "pong\n")
 
 
+def test_a_program_builds_against_the_cmake_package(prefix, installed_daemon, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(user CXX)
+        find_package(forkd {metadata.version("forkd")} REQUIRED)
+        add_executable(user main.cc)
+        target_link_libraries(user PRIVATE forkd::client)
+    """)
+    headers = (prefix / "include/forkd/client").glob("*.h")
+    (tmp_path / "main.cc").write_text(
+        "".join(f'#include "client/{header.name}"\n' for header in headers)
+        + """
+        #include <cstdio>
+        int main(int, char** argv) {
+          forkd::client::Client client(argv[1]);
+          const auto sandbox = client.create("probe");
+          std::fputs(client.run(sandbox.id(), {"ping"}).out.c_str(), stdout);
+          client.remove(sandbox.id());
+        }
+    """
+    )
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path / "build")
+    assert output_of(tmp_path / "build/user", installed_daemon.socket) == "pong\n"
+
+
 def test_a_source_distribution_builds_the_whole_package_without_the_repository(tmp_path):
     hatchling = sys.executable, "-m", "hatchling", "build", "--directory", tmp_path
     output_of(*hatchling, "--target", "sdist", cwd=REPOSITORY / "client")
