@@ -32,6 +32,7 @@ add_executable(forkd
   systemd.cc
   tenants.cc
   timeouts.cc
+  transfer_service.cc
   volumes/attachment.cc
   volumes/calls.cc
   volumes/catalog.cc
@@ -39,7 +40,7 @@ add_executable(forkd
   volumes/volume_file.cc
   workspace.cc)
 target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
-target_link_libraries(forkd PRIVATE forkd_audit forkd_network)
+target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc

@@ -104,6 +104,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     co_await volumes::serve_volume_call(host_, table_, *call, caller, request);
   } else if (request.has_audit()) {
     co_await audit_.serve(call, caller, request.audit());
+  } else if (request.has_export_snapshot() || request.has_import_snapshot()) {
+    co_await transfers_.serve(*call, caller, request);
   } else if (request.has_events()) {
     co_await events_.stream_to(call);
   } else {

@@ -7,6 +7,7 @@
 #include "forkd/monitor.h"
 #include "forkd/network/service.h"
 #include "forkd/timeouts.h"
+#include "forkd/transfer_service.h"
 
 namespace forkd::daemon {
 
@@ -32,6 +33,7 @@ class Api final : public Service {
   Host& host_;
   SandboxTable table_{host_.journal};
   SnapshotService snapshots_{host_};
+  TransferService transfers_{host_, table_, snapshots_};
   Lifecycle lifecycle_{host_, table_, snapshots_};
   Creator creator_{host_, table_, snapshots_, lifecycle_};
   // Ahead of the other observers, which see the allowlist that it puts in each description.

@@ -20,7 +20,8 @@ constexpr size_t max_request_bytes = 256 * kib;
 
 bool continues_a_call(const proto::Request& request) {
   return request.has_data() || request.has_signal() || request.has_resize() || request.has_cancel() ||
-         request.has_boot_part() || request.has_file_items() || request.has_volume_data();
+         request.has_boot_part() || request.has_file_items() || request.has_volume_data() ||
+         request.has_transfer_part();
 }
 
 Task<> serve_call(Service& service, CallPtr call, proto::Request request) {

@@ -68,9 +68,10 @@ std::string SnapshotService::own_name(const Tenant& caller, const std::string& n
   return cat(caller.name, "@", canonical);
 }
 
-Task<proto::Snapshot> SnapshotService::publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name) {
+Task<proto::Snapshot> SnapshotService::publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name,
+                                               std::string origin) {
   name = own_name(caller, name);
-  co_await host_.workers.run([&] { host_.store.tag(snapshot, name); });
+  co_await host_.workers.run([&] { host_.store.tag(snapshot, name, origin); });
   host_.pools.names_changed();
   spdlog::info("{} is now snapshot {}", name, snapshot->id());
   co_return as_seen_by(caller, host_.store.inspect(snapshot->id()));

@@ -20,7 +20,8 @@ class SnapshotService {
   // The name as publish() would store it. Throws if the caller cannot have it.
   static std::string own_name(const Tenant& caller, const std::string& name);
   // Durably points the name at the snapshot, and lets the pools follow.
-  Task<proto::Snapshot> publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name);
+  Task<proto::Snapshot> publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name,
+                                std::string origin = "");
   Task<> remove(const Tenant& caller, std::string name);
 
  private:

@@ -26,7 +26,7 @@ std::unique_ptr<XXH3_state_t, void (*)(XXH3_state_t*)> start_hash() {
 }  // namespace
 
 LayerWriter::LayerWriter(Fd file, std::string_view id, std::string what)
-    : file_(std::move(file)), what_(std::move(what)), hash_(start_hash()), buffer_(wrap_checked(layer_file, id)) {
+    : file_(std::move(file)), what_(std::move(what)), hash_(start_hash()), buffer_(layer_header(id)) {
   if (buffer_.size() != layer_header_bytes) fail(ErrorCode::internal, "\"", id, "\" is not a snapshot ID");
 }
 
@@ -36,9 +36,13 @@ ChunkEntry LayerWriter::append(const EncodedChunk& chunk) {
                          .size = static_cast<uint32_t>(chunk.bytes.size()),
                          .pages = static_cast<uint8_t>(chunk.pages),
                          .encoding = chunk.encoding};
-  buffer_ += text_of(chunk.bytes);
-  if (buffer_.size() >= layer_transfer_bytes) flush();
+  append_bytes(text_of(chunk.bytes));
   return entry;
+}
+
+void LayerWriter::append_bytes(std::string_view bytes) {
+  buffer_ += bytes;
+  if (buffer_.size() >= layer_transfer_bytes) flush();
 }
 
 LayerDigest LayerWriter::finish() {
@@ -53,6 +57,14 @@ void LayerWriter::flush() {
   buffer_.clear();
 }
 
+std::string layer_header(std::string_view id) {
+  return wrap_checked(layer_file, id);
+}
+
+void check_layer_header(std::string_view bytes, std::string_view what) {
+  unwrap_checked(bytes, layer_file, cat("the header of ", what));
+}
+
 void check_layer_size(uint64_t actual, uint64_t expected, std::string_view what) {
   if (actual != expected) {
     fail(ErrorCode::damaged, what, actual < expected ? " is cut short" : " has grown", ": it has ", actual,
@@ -65,7 +77,7 @@ void verify_layer(int file, const LayerDigest& expected, std::string_view what) 
   std::vector<std::byte> buffer(layer_transfer_bytes);
   const auto header = std::span(buffer).first(layer_header_bytes);
   read_at(file, header, 0, what);
-  unwrap_checked(text_of(header), layer_file, cat("the header of ", what));
+  check_layer_header(text_of(header), what);
 
   const auto hash = start_hash();
   for (uint64_t offset = 0; offset < expected.bytes; offset += buffer.size()) {

@@ -1,6 +1,9 @@
 add_library(forkd_cpio STATIC cpio.cc)
 target_link_libraries(forkd_cpio PUBLIC forkd_base)
 
+add_library(forkd_digest STATIC digest.cc)
+target_link_libraries(forkd_digest PUBLIC forkd_base PRIVATE crypto)
+
 foreach(library libarchive ext2fs com_err)
   pkg_check_modules(found_${library} REQUIRED ${library})
 endforeach()
@@ -8,7 +11,6 @@ endforeach()
 add_library(forkd_image STATIC
   archive_reader.cc
   debian.cc
-  digest.cc
   disk_chunks.cc
   ext4_format.cc
   ext4_image.cc
@@ -20,5 +22,5 @@ add_library(forkd_image STATIC
   source.cc
   tree_writer.cc)
 target_link_libraries(forkd_image
-  PUBLIC forkd_cpio forkd_proto
-  PRIVATE forkd_snapshot_format archive ext2fs com_err xxhash crypto Boost::json)
+  PUBLIC forkd_cpio forkd_digest forkd_proto
+  PRIVATE forkd_snapshot_format archive ext2fs com_err xxhash Boost::json)

@@ -124,9 +124,9 @@ std::optional<Reference> Catalog::get(Kind kind, const std::string& key) const {
   return found->second;
 }
 
-void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot) {
+void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot, std::string_view note) {
   const std::scoped_lock changing(changing_);
-  Reference reference{.records = {snapshot->record()}, .open = snapshot};
+  Reference reference{.records = {snapshot->record()}, .open = snapshot, .note = std::string(note)};
   if (const auto old = get(Kind::name, name); old && !old->unreadable) {
     for (const auto& earlier : old->records) {
       const bool worth_keeping = earlier != snapshot->record() && !earlier->unreadable;
@@ -145,6 +145,7 @@ std::shared_ptr<const Snapshot> Catalog::rollback(const std::string& name, const
   reference->records.erase(reference->records.begin());
   auto snapshot = open(reference->records.front());
   reference->open = snapshot;
+  reference->note.clear();
   put(Kind::name, name, std::move(*reference));
   return snapshot;
 }

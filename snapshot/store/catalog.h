@@ -21,7 +21,7 @@ struct Reference {
   // The current snapshot, then earlier ones. If the reference is unreadable: all that it might have meant.
   std::vector<std::shared_ptr<const Record>> records;
   std::shared_ptr<const Snapshot> open;  // The current one of a name, once it has been used.
-  std::string note;
+  std::string note;                      // A pin's record, or the SnapshotOrigin of a name's current snapshot.
   std::optional<Error> unreadable;
 
   bool points_at(const Record& record) const { return !unreadable && records.front().get() == &record; }
@@ -48,7 +48,7 @@ class Catalog {
   std::optional<Reference> get(Kind kind, const std::string& key) const;
 
   // The snapshot is durable already, and `name` canonical.
-  void tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot);
+  void tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot, std::string_view note);
   using Opener = std::function<std::shared_ptr<const Snapshot>(const std::shared_ptr<const Record>&)>;
   std::shared_ptr<const Snapshot> rollback(const std::string& name, const Opener& open);
   void remove_name(const std::string& name);

@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "proto/api.pb.h"
 #include "proto/wire_limits.h"
-#include "snapshot/store/catalog.h"
+#include "snapshot/store/record.h"
 #include "snapshot/store/space_writer.h"
 
 namespace forkd::snapshot {
@@ -23,8 +23,8 @@ SnapshotWriter::SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> par
     : store_(store),
       base_(std::move(parent)),
       id_(random_id()),
-      memory_(std::make_unique<SpaceWriter>(*store.folder_, id_, Space::memory, base_.get())),
-      disk_(std::make_unique<SpaceWriter>(*store.folder_, id_, Space::disk, base_.get())) {}
+      memory_(std::make_unique<SpaceWriter>(store.folder(), id_, Space::memory, base_.get())),
+      disk_(std::make_unique<SpaceWriter>(store.folder(), id_, Space::disk, base_.get())) {}
 
 SnapshotWriter::~SnapshotWriter() = default;
 
@@ -91,20 +91,13 @@ std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDesc
       root = base_->root();
       if (!root && !replaces_base_ && base_->record()->manifest.root_id().empty()) root = base_;
     }
-    if (root) manifest.set_root_id(root->id());
 
     for (auto& layer : writer(Space::memory).finish(memory_pages, root.get())) {
       *manifest.add_memory_layers() = std::move(layer);
     }
     for (auto& layer : writer(Space::disk).finish(disk_pages, nullptr)) *manifest.add_disk_layers() = std::move(layer);
 
-    const auto record =
-        std::make_shared<const Record>(*store_.folder_, std::move(manifest), root ? root->record() : nullptr);
-    const auto file = record->file(manifest_name(id_));
-    write_all(file->create().get(), bytes_of(wrap_checked(manifest_file, record->manifest.SerializeAsString())),
-              file->path());
-    store_.catalog_->introduce(record);
-    return store_.open(record);
+    return store_.add(std::move(manifest), root);
   });
   memory_.reset();
   disk_.reset();

@@ -43,6 +43,7 @@ proto::Snapshot summarize(const Record& record, const References& names) {
   summary.set_disk_bytes(description.disk_bytes());
   summary.set_created_unix_ns(description.created_unix_ns());
   summary.set_source(description.source());
+  summary.set_disk_only(description.machine_state().empty());
   summary.set_working_set_bytes(working_set_pages(description.working_set()) * page_bytes);
   for (const Space space : both_spaces) {
     for (const proto::Layer& layer : record.layers(space)) {
@@ -172,6 +173,11 @@ proto::Snapshot Store::inspect(std::string_view name_or_id) const {
   if (const auto found = names.find(try_canonical_name(name_or_id).value_or("")); found != names.end()) {
     const auto& [name, reference] = *found;
     if (reference.unreadable) return summarize_unreadable(name, *reference.unreadable);
+    if (proto::SnapshotOrigin origin; !reference.note.empty() && origin.ParseFromString(reference.note)) {
+      proto::Snapshot summary = inspect(reference.records.front()->manifest.id());
+      *summary.mutable_origin() = std::move(origin);
+      return summary;
+    }
   }
   return summarize(*catalog_->find(name_or_id), names);
 }
@@ -204,10 +210,35 @@ uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::str
   return bytes;
 }
 
-void Store::tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name) {
+std::vector<std::shared_ptr<const Record>> Store::records_known_to(std::string_view owner) const {
+  std::vector<std::shared_ptr<const Record>> known;
+  std::set<const Record*> seen;
+  for (const auto& [name, reference] : catalog_->all(Catalog::Kind::name)) {
+    const bool own = owner_of(name) == owner;
+    if (reference.unreadable || (!own && !owner_of(name).empty())) continue;
+    for (const auto& record : std::span(reference.records).first(own ? reference.records.size() : 1)) {
+      for (const auto& each : {record->root, record}) {
+        if (each && !each->unreadable && seen.insert(each.get()).second) known.push_back(each);
+      }
+    }
+  }
+  return known;
+}
+
+std::shared_ptr<const Snapshot> Store::add(proto::Manifest manifest, const std::shared_ptr<const Snapshot>& root) {
+  if (root) manifest.set_root_id(root->id());
+  const auto record = std::make_shared<const Record>(*folder_, std::move(manifest), root ? root->record() : nullptr);
+  const auto file = record->file(manifest_name(record->manifest.id()));
+  write_all(file->create().get(), bytes_of(wrap_checked(manifest_file, record->manifest.SerializeAsString())),
+            file->path());
+  catalog_->introduce(record);
+  return open(record);
+}
+
+void Store::tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name, std::string_view origin) {
   const std::string canonical = canonical_name(name);
   make_durable(*snapshot, *folder_);
-  catalog_->tag(canonical, snapshot);
+  catalog_->tag(canonical, snapshot, origin);
 }
 
 std::shared_ptr<const Snapshot> Store::rollback(std::string_view name) {

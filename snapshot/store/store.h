@@ -62,8 +62,16 @@ class Store {
   // Of the layers that the owner's names and these snapshots need, and no public name does.
   uint64_t private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const;
 
-  // Makes the snapshot durable, and then points the name at it atomically.
-  void tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name);
+  // What the owner's names and their histories lead to, and the public names: snapshots and their roots.
+  std::vector<std::shared_ptr<const Record>> records_known_to(std::string_view owner) const;
+
+  // For those who write snapshots. add() takes one whose indices and layers are written and claimed. It has no name.
+  DataFolder& folder() { return *folder_; }
+  std::shared_ptr<const Snapshot> add(proto::Manifest manifest, const std::shared_ptr<const Snapshot>& root);
+
+  // Makes the snapshot durable, and then points the name at it atomically. `origin` is a serialised SnapshotOrigin,
+  // which inspect() gives back until the name moves.
+  void tag(const std::shared_ptr<const Snapshot>& snapshot, std::string_view name, std::string_view origin = "");
   // Points the name at its previous snapshot, and forgets the current one.
   std::shared_ptr<const Snapshot> rollback(std::string_view name);
   // Removes a name with its history. Given an ID, removes all of its names and takes it out of every history.
@@ -83,8 +91,6 @@ class Store {
   Collected collect_garbage();
 
  private:
-  friend class SnapshotWriter;
-
   std::shared_ptr<const Snapshot> open(const std::shared_ptr<const Record>& record);
 
   std::shared_ptr<DataFolder> folder_;

@@ -11,15 +11,17 @@ add_executable(forkctl
   main.cc
   output_file.cc
   port_command.cc
+  publish_commands.cc
   report.cc
   sandbox_commands.cc
   sandbox_options.cc
   snapshot_commands.cc
   terminal.cc
   top.cc
+  transfer_progress.cc
   volume_archive.cc
   volume_commands.cc)
-target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check CLI11::CLI11 Boost::json zstd)
+target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check forkd_transfer CLI11::CLI11 Boost::json zstd)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(command_line.cc host_commands.cc json.cc report.cc sandbox_commands.cc snapshot_commands.cc
   completion.cc

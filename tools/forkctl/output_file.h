@@ -18,8 +18,8 @@ class OutputFile {
   void finish();
 
  private:
-  std::string path_;
-  std::string draft_;  // Empty for a pipe or a device, which is written as it is.
+  std::string path_;   // Empty for a pipe or a device, which is written as it is.
+  std::string draft_;  // The file's name meanwhile, if it has one.
   Fd file_;
 };
 

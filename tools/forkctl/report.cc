@@ -100,6 +100,8 @@ Record describe(const proto::Snapshot& snapshot) {
       {"stored_bytes", Bytes{snapshot.stored_bytes()}},
       {"own_bytes", Bytes{snapshot.own_bytes()}},
       {"working_set_bytes", Bytes{snapshot.working_set_bytes()}},
+      {"origin", snapshot.origin().reference()},
+      {"origin_digest", snapshot.origin().digest()},
       {"problem", snapshot.problem()},
   };
 }

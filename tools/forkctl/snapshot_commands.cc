@@ -49,7 +49,7 @@ void declare_build(CommandLine& line, SnapshotArguments& given) {
 
 void declare_snapshot_group(CommandLine& line, SnapshotArguments& given) {
   constexpr const char* name_or_id = "A name or an ID";
-  Command group = line.root().add("snapshot", "List, check, name and remove snapshots", "snapshot ls");
+  Command group = line.root().add("snapshot", "List, check, name, publish and remove snapshots", "snapshot ls");
   group.add("ls", "List snapshots", "snapshot ls", [&] { report(line.daemon().list_snapshots(), line.format()); })
       .json();
   group
@@ -77,6 +77,7 @@ void declare_snapshot_group(CommandLine& line, SnapshotArguments& given) {
       .add("gc", "Delete stored data that nothing uses", "snapshot gc",
            [&] { report(line.daemon().collect_garbage(), line.format()); })
       .json();
+  declare_publish_commands(line, group);
 }
 
 void declare_pool_group(CommandLine& line, SnapshotArguments& given) {

@@ -149,6 +149,8 @@ CpuidTable cpuid_for_vcpu(const proto::CpuModel& model, uint32_t vcpu, uint32_t 
   auto next = table.entries().begin();
   for (const auto& saved : model.cpuid()) {
     *next = {saved.function(), saved.index(), saved.flags(), saved.eax(), saved.ebx(), saved.ecx(), saved.edx()};
+    // The model may be that of a snapshot from anywhere, which must not get nested virtualisation or counters.
+    restrict_features(*next);
     add_topology(*next++, vcpu, vcpus);
   }
   std::ranges::copy(levels, next);

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/client.h"
+
+// The calls of proto/transfer.proto. Dropping either object before finish() cancels its call.
+namespace forkd::client {
+
+class TransferCall {
+ public:
+  TransferCall(Client& client, proto::Request request);
+  TransferCall(const TransferCall&) = delete;
+  TransferCall& operator=(const TransferCall&) = delete;
+  ~TransferCall();
+
+  // Throws if the daemon has ended the call meanwhile, so no other reply may be due.
+  void send(proto::TransferPart part);
+  proto::Reply receive(proto::Reply::BodyCase expected);
+  // Sends `end`, and returns the last reply.
+  proto::Reply finish(proto::Reply::BodyCase expected);
+
+ private:
+  proto::Reply accept(proto::Reply reply, proto::Reply::BodyCase expected);
+
+  Connection& connection_;
+  uint64_t id_;
+  bool ended_ = false;
+};
+
+class SnapshotExport {
+ public:
+  // Returns once the daemon has the digests of all layers, for which it may have to read them.
+  SnapshotExport(Client& client, const std::string& snapshot);
+
+  const proto::Snapshot& snapshot() const { return snapshot_; }
+  const std::string& bundle() const { return bundle_; }
+  // Some of a blob from there on, and never nothing.
+  std::string read(const std::string& digest, uint64_t offset);
+  void finish();
+
+ private:
+  TransferCall call_;
+  proto::Snapshot snapshot_;
+  std::string bundle_;
+};
+
+class SnapshotImport {
+ public:
+  // Throws if the daemon cannot run the snapshot or has no room for it.
+  SnapshotImport(Client& client, const proto::ImportSnapshotRequest& request, std::string bundle);
+
+  // Digests.
+  const std::vector<std::string>& missing() const { return missing_; }
+  // The missing blobs, in order, cut anywhere.
+  void write(std::string_view bytes);
+  // Only this points the name at the snapshot.
+  proto::Snapshot finish();
+
+ private:
+  void flush();
+
+  TransferCall call_;
+  std::vector<std::string> missing_;
+  std::string unsent_;
+};
+
+}  // namespace forkd::client

@@ -1,0 +1,26 @@
+add_library(forkd_bundle STATIC bundle.cc)
+target_link_libraries(forkd_bundle PUBLIC forkd_digest forkd_proto forkd_snapshot_format)
+
+# The daemon's side, which knows no path and no network.
+add_library(forkd_bundle_store STATIC incoming.cc outgoing.cc)
+target_link_libraries(forkd_bundle_store PUBLIC forkd_bundle forkd_snapshot_store)
+
+# forkctl's side.
+add_library(forkd_transfer STATIC
+  archive.cc
+  artifact.cc
+  blob_locations.cc
+  credentials.cc
+  http.cc
+  json_fields.cc
+  reference.cc
+  registry.cc
+  registry_session.cc
+  registry_settings.cc)
+target_include_directories(forkd_transfer SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
+target_link_libraries(forkd_transfer
+  PUBLIC forkd_bundle
+  PRIVATE archive crypto Boost::json tomlplusplus::tomlplusplus)
+# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
+set_source_files_properties(artifact.cc credentials.cc reference.cc registry_session.cc registry_settings.cc
+  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

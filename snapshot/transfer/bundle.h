@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/units.h"
+#include "proto/bundle.pb.h"
+#include "snapshot/format/index.h"
+
+// A bundle describes a snapshot between machines. Its indices and layers are blobs: the store's files with this
+// blank in place of their ID, so that equal contents have equal digests everywhere.
+namespace forkd::transfer {
+
+constexpr uint32_t bundle_version = 1;
+constexpr std::string_view blank_id = "0000000000000000";
+// It crosses the daemon's socket in one frame.
+constexpr size_t max_bundle_bytes = 3 * mib;
+// Of a blob, in one frame.
+constexpr size_t transfer_piece_bytes = 1 * mib;
+
+bool is_sha256(std::string_view text);
+// Throws ErrorCode::damaged unless the two are equal.
+void require_unchanged(std::string_view what, std::string_view found_digest, std::string_view expected_digest);
+
+// Equal messages give equal bytes.
+std::string serialize_stably(const google::protobuf::MessageLite& message);
+
+// Checks all that can be checked without the blobs.
+proto::Bundle parse_bundle(std::string_view bytes);
+
+// Leaves what it takes to boot the disk.
+void drop_memory(proto::Bundle& bundle);
+
+const proto::BundledSpace& space_of(const proto::BundledSnapshot& bundled, snapshot::Space space);
+// Zero for the memory of a snapshot that has only a disk, whose bundle has no index for it.
+uint32_t pages_of(const proto::SnapshotDescription& description, snapshot::Space space);
+
+struct ListedBlob {
+  enum class Kind : uint8_t { index, layer };
+
+  std::string digest;
+  uint64_t bytes;
+  snapshot::Space space;
+  Kind kind;
+};
+// Each once, in the order in which they travel.
+std::vector<ListedBlob> list_blobs(const proto::Bundle& bundle);
+
+}  // namespace forkd::transfer

@@ -1,0 +1,104 @@
+#include "snapshot/transfer/credentials.h"
+
+#include <openssl/evp.h>
+
+#include <vector>
+
+#include "base/child.h"
+#include "base/error.h"
+#include "snapshot/transfer/json_fields.h"
+#include "snapshot/transfer/user_files.h"
+
+namespace forkd::transfer {
+namespace {
+
+// Docker files its own registry under this key.
+constexpr std::string_view docker_hub_key = "https://index.docker.io/v1/";
+
+std::vector<std::string> auth_files() {
+  if (const auto chosen = variable("REGISTRY_AUTH_FILE")) return {*chosen};
+  const auto run_time = variable("XDG_RUNTIME_DIR");
+  return {run_time ? *run_time + "/containers/auth.json" : cat("/run/containers/", ::getuid(), "/auth.json"),
+          variable("XDG_CONFIG_HOME").value_or(in_home(".config")) + "/containers/auth.json",
+          variable("DOCKER_CONFIG").value_or(in_home(".docker")) + "/config.json"};
+}
+
+std::string to_base64(std::string_view bytes) {
+  std::string text((4 * ((bytes.size() + 2) / 3)) + 1, '\0');
+  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
+  return text;
+}
+
+// A key is HOST[/NAMESPACE], or a URL, whose path means nothing.
+std::string scope_of_key(std::string key) {
+  if (const size_t scheme = key.find("://"); scheme != std::string::npos) {
+    key.erase(0, scheme + 3);
+    key = key.substr(0, key.find('/'));
+  }
+  return key == "index.docker.io" || key == "registry-1.docker.io" ? "docker.io" : key;
+}
+
+// The member whose key covers the reference most closely, or null.
+const Json& closest_member(const Json& by_key, const Reference& reference) {
+  std::string_view best_key;
+  size_t best_length = 0;
+  if (!by_key.is_object()) return member(by_key, "");
+  for (const auto& entry : by_key.get_object()) {
+    const std::string scope = scope_of_key(entry.key());
+    if (scope.size() > best_length && cat(reference.host, "/", reference.repository, "/").starts_with(scope + "/")) {
+      best_key = entry.key();
+      best_length = scope.size();
+    }
+  }
+  return member(by_key, best_key);
+}
+
+std::optional<Credentials> ask_helper(const std::string& helper, const Reference& reference) {
+  const std::string program = "docker-credential-" + helper;
+  const Fd question = make_memory_file("question"), answer = make_memory_file("answer");
+  write_at(question.get(), bytes_of(reference.host == "docker.io" ? docker_hub_key : reference.host), 0, program);
+  const int status =
+      Child({program, "get"}, {.descriptors = {{question.get(), STDIN_FILENO}, {answer.get(), STDOUT_FILENO}}}).wait();
+  const std::string text = read_file(cat("/proc/self/fd/", answer.get()));
+  if (status != 0) {
+    if (text.starts_with("credentials not found")) return std::nullopt;
+    fail(ErrorCode::permission_denied, program, " failed with status ", status, ": ",
+         printable(text.substr(0, text.find('\n'))));
+  }
+  const Json found = parse_or_null(text);
+  const std::string user = text_member(found, "Username"), secret = text_member(found, "Secret");
+  if (secret.empty()) return std::nullopt;
+  if (user == "<token>") return Credentials{.identity_token = secret};
+  return Credentials{.basic = to_base64(cat(user, ":", secret))};
+}
+
+std::optional<Credentials> find_in(const Json& file, const Reference& reference) {
+  if (const auto* helper = closest_member(member(file, "credHelpers"), reference).if_string()) {
+    return ask_helper(helper->c_str(), reference);
+  }
+  const Json& entry = closest_member(member(file, "auths"), reference);
+  Credentials stored{text_member(entry, "auth"), text_member(entry, "identitytoken")};
+  if (const std::string password = text_member(entry, "password"); stored.basic.empty() && !password.empty()) {
+    stored.basic = to_base64(cat(text_member(entry, "username"), ":", password));
+  }
+  if (!stored.basic.empty() || !stored.identity_token.empty()) return stored;
+  const std::string store = text_member(file, "credsStore");
+  return store.empty() ? std::nullopt : ask_helper(store, reference);
+}
+
+}  // namespace
+
+std::optional<Credentials> find_credentials(const Reference& reference) {
+  for (const std::string& path : auth_files()) {
+    const std::string text = read_if_readable(path).value_or("");
+    if (text.empty()) continue;
+    const Json file = parse_or_null(text);
+    if (!file.is_object())
+      fail(ErrorCode::invalid_argument, path, " is not JSON; mend it, or remove it and log in again");
+    if (auto found = find_in(file, reference)) return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace forkd::transfer

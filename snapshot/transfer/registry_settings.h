@@ -1,0 +1,12 @@
+#pragma once
+
+#include "snapshot/transfer/http.h"
+#include "snapshot/transfer/reference.h"
+
+namespace forkd::transfer {
+
+// From registries.conf and certs.d, as skopeo reads them. `verify` is off for a registry that is marked insecure,
+// and one that is blocked is ErrorCode::permission_denied.
+TlsSettings read_registry_settings(const Reference& reference);
+
+}  // namespace forkd::transfer
