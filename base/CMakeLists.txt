@@ -14,3 +14,6 @@ add_library(forkd_base STATIC
 target_include_directories(forkd_base PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_definitions(forkd_base PUBLIC FORKD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(forkd_base PUBLIC Threads::Threads)
+
+add_library(forkd_toml_text STATIC toml_text.cc)
+target_link_libraries(forkd_toml_text PUBLIC forkd_base tomlplusplus::tomlplusplus)

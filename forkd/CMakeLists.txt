@@ -3,7 +3,7 @@ add_subdirectory(emulated)
 add_subdirectory(network)
 
 add_library(forkd_settings STATIC config_file.cc settings.cc)
-target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIVATE tomlplusplus::tomlplusplus)
+target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIVATE forkd_toml_text)
 
 add_executable(forkd
   api.cc
@@ -27,6 +27,7 @@ add_executable(forkd
   monitor.cc
   recovery.cc
   sandbox.cc
+  sandbox_defaults.cc
   sandbox_table.cc
   snapshot_service.cc
   systemd.cc

@@ -45,6 +45,7 @@ Api::Api(Host& host) : host_(host) {
 }
 
 void Api::disconnected(uint64_t connection_number) {
+  host_.drafts.release(connection_number);
   for (const SandboxPtr& sandbox : table_.owned_by(connection_number)) {
     spawn(host_.executor, lifecycle_.remove(sandbox, proto::Sandbox::DISCONNECT, "its client disconnected"));
   }
@@ -177,7 +178,7 @@ Task<proto::Reply> Api::serve_snapshot(const Tenant& caller, const proto::Reques
   reply.mutable_done();
   switch (request.body_case()) {
     case proto::Request::kListSnapshots:
-      *reply.mutable_snapshots() = snapshots_.list(caller);
+      *reply.mutable_snapshots() = snapshots_.list(caller, request.list_snapshots().all());
       break;
     case proto::Request::kInspectSnapshot:
       *reply.mutable_snapshot() = snapshots_.inspect(caller, request.inspect_snapshot().name());
@@ -193,6 +194,9 @@ Task<proto::Reply> Api::serve_snapshot(const Tenant& caller, const proto::Reques
       *reply.mutable_snapshot() = co_await snapshots_.publish(caller, snapshot, request.tag_snapshot().name());
       break;
     }
+    case proto::Request::kRollbackSnapshot:
+      *reply.mutable_snapshot() = co_await snapshots_.rollback(caller, request.rollback_snapshot().name());
+      break;
     case proto::Request::kCollectGarbage:
       caller.require_admin("collect garbage");
       co_await host_.workers.run([&] {

@@ -34,7 +34,8 @@ void store_part(const proto::BootPart& part, const proto::SnapshotDescription& d
 }  // namespace
 
 proto::SnapshotDescription describe_boot(const proto::BootRequest& request, const proto::CpuModel& cpu) {
-  constexpr size_t max_argument_bytes = 1 * kib, max_source_bytes = 4 * kib, max_defaults_bytes = 32 * kib;
+  constexpr size_t max_argument_bytes = 1 * kib, max_source_bytes = 4 * kib, max_defaults_bytes = 32 * kib,
+                   max_build_bytes = 256 * kib;
   if (request.vcpus() < 1 || request.vcpus() > max_vcpus) {
     fail(ErrorCode::invalid_argument, "a guest has 1 to ", max_vcpus, " vCPUs, not ", request.vcpus());
   }
@@ -46,6 +47,9 @@ proto::SnapshotDescription describe_boot(const proto::BootRequest& request, cons
   check_length("kernel_arguments", request.kernel_arguments().size(), max_argument_bytes);
   check_length("source", request.source().size(), max_source_bytes);
   check_length("defaults", request.defaults().ByteSizeLong(), max_defaults_bytes);
+  check_length("build", request.build().ByteSizeLong(), max_build_bytes);
+  check_length("after_fork", request.after_fork().ByteSizeLong(), max_defaults_bytes);
+  check_length("sandbox_defaults", request.sandbox_defaults().ByteSizeLong(), max_defaults_bytes);
   check_environment(request.defaults().env());
 
   proto::SnapshotDescription description;
@@ -57,21 +61,29 @@ proto::SnapshotDescription describe_boot(const proto::BootRequest& request, cons
   *description.mutable_defaults() = request.defaults();
   description.set_created_unix_ns(unix_time_ns());
   description.set_source(request.source());
+  *description.mutable_build() = request.build();
+  if (request.has_after_fork()) *description.mutable_after_fork() = request.after_fork();
+  if (request.has_sandbox_defaults()) *description.mutable_sandbox_defaults() = request.sandbox_defaults();
   return description;
 }
 
-Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescription& description, uint64_t room_bytes,
-                                         Host& host) {
+Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescription& description,
+                                         pool::SnapshotPtr stored, uint64_t room_bytes, Host& host) {
+  if (stored && stored->description().disk_bytes() != description.disk_bytes()) {
+    fail(ErrorCode::invalid_argument, "the disk of snapshot ", stored->id(), " has ",
+         format_size(stored->description().disk_bytes()), ", and cannot be resized");
+  }
   pool::BootFiles files;
   files.kernel = open_unnamed_file(host.settings.state_dir);
   files.initramfs = open_unnamed_file(host.settings.state_dir);
-  snapshot::SnapshotWriter disk(host.store, nullptr);
+  snapshot::SnapshotWriter disk(host.store, stored, snapshot::SnapshotWriter::Inherit::disk);
 
   uint64_t received_bytes = 0;
   for (bool complete = false; !complete;) {
     const std::optional<proto::Request> next = co_await call.next();
     call.throw_if_ended();
     if (!next->has_boot_part()) fail(ErrorCode::invalid_argument, "only `boot_part` and `cancel` can continue a boot");
+    if (stored && !next->boot_part().disk().empty()) fail(ErrorCode::invalid_argument, "the boot has a disk already");
     received_bytes += next->ByteSizeLong();
     if (received_bytes > room_bytes) {
       fail(ErrorCode::exhausted, "the image is larger than the ", format_size(room_bytes),

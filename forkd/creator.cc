@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "forkd/boot_upload.h"
 #include "forkd/disk_quota.h"
+#include "forkd/sandbox_defaults.h"
 #include "forkd/workspace.h"
 
 namespace forkd::daemon {
@@ -102,6 +103,7 @@ Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
     }
     snapshot = std::move(current);
   }
+  apply_sandbox_defaults(snapshot->description(), host_, order.options);
   co_return co_await fork_all(order, std::move(snapshot));
 }
 
@@ -151,7 +153,9 @@ Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequ
   co_await lease_volumes(order);
   co_await admit(order, request.vcpus(), request.memory_bytes(), 0);
   const uint64_t disk_room = co_await require_disk_room(host_, table_, tenant);
-  pool::BootFiles files = co_await receive_boot_files(call, description, disk_room, host_);
+  pool::SnapshotPtr stored;
+  if (!request.snapshot().empty()) stored = co_await snapshots_.resolve(tenant, request.snapshot());
+  pool::BootFiles files = co_await receive_boot_files(call, description, stored, disk_room, host_);
   files.kernel_arguments = request.kernel_arguments();
   const pool::SnapshotPtr disk = files.disk;
   const std::function<void(const std::shared_ptr<pool::Vm>&)> stop_if_cancelled = [&call](const auto& vm) {

@@ -3,7 +3,7 @@
 namespace forkd::daemon {
 
 Task<uint64_t> measure_disk_use(Host& host, const SandboxTable& table, const Tenant& tenant, pool::SnapshotPtr added) {
-  std::vector<std::string> snapshot_ids;
+  std::vector<std::string> snapshot_ids = host.drafts.ids_of(tenant.name);
   if (added) snapshot_ids.push_back(added->id());
   uint64_t bytes = 0;
   for (const auto& [id, sandbox] : table.living()) {

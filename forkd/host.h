@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "forkd/drafts.h"
 #include "forkd/gate.h"
 #include "forkd/journal.h"
 #include "forkd/volumes/catalog.h"
@@ -32,6 +33,7 @@ struct Host {
   pool::ShellStock shells;
   pool::Launcher launcher;
   pool::WarmPools pools;
+  Drafts drafts;
 };
 
 }  // namespace forkd::daemon

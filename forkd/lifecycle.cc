@@ -18,6 +18,22 @@ bool is_emergency(proto::Sandbox::Cause cause) {
   return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DISK;
 }
 
+pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
+  constexpr size_t most_secrets = 64, max_secret_bytes = 64 * kib;
+  if (request.draft() && !request.name().empty()) fail(ErrorCode::invalid_argument, "a draft has no name");
+  if (request.disk_only() && request.record_working_set()) {
+    fail(ErrorCode::invalid_argument, "a disk alone has no working set");
+  }
+  const auto misfits = [](const std::string& secret) { return secret.empty() || secret.size() > max_secret_bytes; };
+  if (std::cmp_greater(request.secrets_size(), request.disk_only() ? most_secrets : 0) ||
+      std::ranges::any_of(request.secrets(), misfits)) {
+    fail(ErrorCode::invalid_argument, "`secrets` needs `disk_only`, and takes up to ", most_secrets, " of 1 byte to ",
+         format_size(max_secret_bytes));
+  }
+  return {
+      .sync = true, .disk_only = request.disk_only(), .secrets = {request.secrets().begin(), request.secrets().end()}};
+}
+
 }  // namespace
 
 Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
@@ -30,7 +46,7 @@ Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
 }
 
 Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
-                                           const volumes::Attachment* copies) {
+                                           const volumes::Attachment* copies, pool::CaptureOptions options) {
   co_await require_disk_room(host_, table_, payer);
   co_await use(call, sandbox);
   const auto pass = co_await sandbox->turn.enter();
@@ -40,7 +56,8 @@ Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, Sand
   if (copies != nullptr) {
     captured = co_await capture_with_volumes(sandbox, *copies);
   } else {
-    captured = co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers);
+    captured = co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers,
+                                      std::move(options));
   }
   sandbox->description.set_last_stall_us(captured.stall_us);
   co_await require_disk_room(host_, table_, payer, captured.snapshot);
@@ -62,7 +79,8 @@ Task<pool::Captured> Lifecycle::capture_with_volumes(SandboxPtr sandbox, const v
 }
 
 Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const proto::CommitRequest& request) {
-  const std::string name = SnapshotService::own_name(caller, request.name());
+  pool::CaptureOptions options = capture_options_for(request);
+  const std::string name = request.draft() ? "" : SnapshotService::own_name(caller, request.name());
   const SandboxPtr sandbox = table_.find(caller, request.sandbox());
   if (!sandbox->volumes.empty()) {
     fail(ErrorCode::conflict, "sandbox ", sandbox->id(),
@@ -70,7 +88,7 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
   }
   co_await use(call, sandbox);
   const proto::Command warm_up = sandbox->complete(request.warm_up());
-  pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox);
+  pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox, nullptr, std::move(options));
 
   if (request.record_working_set()) {
     const auto pass = co_await sandbox->turn.enter();
@@ -84,6 +102,10 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
         [&] { snapshot = snapshot::SnapshotWriter::repack(host_.store, snapshot, description); });
   }
   call.throw_if_ended();
+  if (request.draft()) {
+    host_.drafts.keep(call.connection_number(), caller.name, snapshot);
+    co_return snapshots_.inspect(caller, snapshot->id());
+  }
   proto::Snapshot published = co_await snapshots_.publish(caller, snapshot, name);
   // A golden snapshot is made to be forked. Any other may be a mere checkpoint.
   if (request.record_working_set()) host_.launcher.expect(snapshot);

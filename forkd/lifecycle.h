@@ -22,7 +22,7 @@ class Lifecycle {
   // A snapshot without a name, charged to `payer`. The sandbox carries on.
   // If `copies` is given, it gets the sandbox's writable volumes as they are at the same instant.
   Task<pool::SnapshotPtr> capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
-                                  const volumes::Attachment* copies = nullptr);
+                                  const volumes::Attachment* copies = nullptr, pool::CaptureOptions options = {});
   Task<proto::Snapshot> commit(Call& call, const Tenant& caller, const proto::CommitRequest& request);
   Task<> update(SandboxPtr sandbox, const proto::UpdateRequest& request);
 

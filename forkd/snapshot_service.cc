@@ -2,6 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
+#include "pool/cpu_compatibility.h"
+#include "proto/build_cache.h"
+
 namespace forkd::daemon {
 
 bool can_see_name(const Tenant& caller, std::string_view name) {
@@ -12,8 +15,10 @@ bool can_see_name(const Tenant& caller, std::string_view name) {
 std::string SnapshotService::stored_name(const Tenant& caller, const std::string& name_or_id) const {
   if (caller.admin) return name_or_id;
   if (snapshot::is_snapshot_id(name_or_id)) {
-    if (as_seen_by(caller, host_.store.inspect(name_or_id)).names().empty())
+    if (as_seen_by(caller, host_.store.inspect(name_or_id)).names().empty() &&
+        std::ranges::count(host_.drafts.ids_of(caller.name), name_or_id) == 0) {
       snapshot::fail_no_such_snapshot(name_or_id);
+    }
     return name_or_id;
   }
   const std::string name = snapshot::canonical_name(name_or_id);
@@ -26,11 +31,21 @@ proto::Snapshot SnapshotService::as_seen_by(const Tenant& caller, proto::Snapsho
   auto& names = *snapshot.mutable_names();
   const auto hidden = [&](const std::string& name) { return !can_see_name(caller, name); };
   names.erase(std::remove_if(names.begin(), names.end(), hidden), names.end());
-  // Whether this host can run a snapshot is known once the snapshot has been opened.
-  const pool::SnapshotPtr open = host_.store.find_open(snapshot.id());
-  if (open && snapshot.problem().empty()) {
-    snapshot.set_problem(host_.launcher.why_unusable(open->description()).value_or(""));
+  const auto description = host_.store.description_of(snapshot.id());
+  if (description && snapshot.problem().empty()) {
+    if (const auto problem = host_.launcher.why_unusable(*description)) snapshot.set_problem(*problem + "; rebake it");
   }
+  return snapshot;
+}
+
+proto::Snapshot SnapshotService::with_details(proto::Snapshot snapshot) const {
+  const auto description = host_.store.description_of(snapshot.id());
+  if (!description) return snapshot;
+  *snapshot.mutable_build() = description->build();
+  *snapshot.mutable_defaults() = description->defaults();
+  if (description->has_after_fork()) *snapshot.mutable_after_fork() = description->after_fork();
+  if (description->has_sandbox_defaults()) *snapshot.mutable_sandbox_defaults() = description->sandbox_defaults();
+  if (!snapshot.disk_only()) *snapshot.mutable_cpu() = pool::cpu_needs(description->shape().cpu());
   return snapshot;
 }
 
@@ -41,17 +56,18 @@ Task<pool::SnapshotPtr> SnapshotService::resolve(const Tenant& caller, std::stri
   co_return snapshot;
 }
 
-proto::SnapshotList SnapshotService::list(const Tenant& caller) const {
+proto::SnapshotList SnapshotService::list(const Tenant& caller, bool all) const {
   proto::SnapshotList visible;
   for (auto& found : host_.store.list()) {
     proto::Snapshot seen = as_seen_by(caller, std::move(found));
+    if (!all && !seen.names().empty() && std::ranges::all_of(seen.names(), is_build_cache_name)) continue;
     if (caller.admin || !seen.names().empty()) *visible.add_snapshots() = std::move(seen);
   }
   return visible;
 }
 
 proto::Snapshot SnapshotService::inspect(const Tenant& caller, const std::string& name) const {
-  return as_seen_by(caller, host_.store.inspect(stored_name(caller, name)));
+  return with_details(as_seen_by(caller, host_.store.inspect(stored_name(caller, name))));
 }
 
 Task<> SnapshotService::verify(const Tenant& caller, std::string name) {
@@ -74,7 +90,20 @@ Task<proto::Snapshot> SnapshotService::publish(const Tenant& caller, pool::Snaps
   co_await host_.workers.run([&] { host_.store.tag(snapshot, name, origin); });
   host_.pools.names_changed();
   spdlog::info("{} is now snapshot {}", name, snapshot->id());
-  co_return as_seen_by(caller, host_.store.inspect(snapshot->id()));
+  co_return with_details(as_seen_by(caller, host_.store.inspect(snapshot->id())));
+}
+
+Task<proto::Snapshot> SnapshotService::rollback(const Tenant& caller, std::string name) {
+  if (snapshot::is_snapshot_id(name)) fail(ErrorCode::invalid_argument, "only a name has a history, not an ID");
+  name = stored_name(caller, name);
+  if (host_.store.has_name(name) && snapshot::owner_of(name).empty()) {
+    caller.require_admin("roll back a public snapshot");
+  }
+  pool::SnapshotPtr snapshot;
+  co_await host_.workers.run([&] { snapshot = host_.store.rollback(name); });
+  host_.pools.names_changed();
+  spdlog::info("{} is snapshot {} again", name, snapshot->id());
+  co_return with_details(as_seen_by(caller, host_.store.inspect(snapshot->id())));
 }
 
 Task<> SnapshotService::remove(const Tenant& caller, std::string name) {

@@ -13,7 +13,8 @@ class SnapshotService {
   explicit SnapshotService(Host& host) : host_(host) {}
 
   Task<pool::SnapshotPtr> resolve(const Tenant& caller, std::string name);
-  proto::SnapshotList list(const Tenant& caller) const;
+  // Leaves out the build cache, unless `all` is set.
+  proto::SnapshotList list(const Tenant& caller, bool all) const;
   proto::Snapshot inspect(const Tenant& caller, const std::string& name) const;
   Task<> verify(const Tenant& caller, std::string name);
 
@@ -22,11 +23,14 @@ class SnapshotService {
   // Durably points the name at the snapshot, and lets the pools follow.
   Task<proto::Snapshot> publish(const Tenant& caller, pool::SnapshotPtr snapshot, std::string name,
                                 std::string origin = "");
+  // Points the name at its previous snapshot.
+  Task<proto::Snapshot> rollback(const Tenant& caller, std::string name);
   Task<> remove(const Tenant& caller, std::string name);
 
  private:
   std::string stored_name(const Tenant& caller, const std::string& name_or_id) const;
   proto::Snapshot as_seen_by(const Tenant& caller, proto::Snapshot snapshot) const;
+  proto::Snapshot with_details(proto::Snapshot snapshot) const;
 
   Host& host_;
   Turnstile verifiers_{1};  // Each takes a worker for long.

@@ -66,7 +66,7 @@ class Agent {
         link_.send_done(stream);
         break;
       case proto::HostMessage::kFreeze:
-        freezer_.freeze(stream);
+        freezer_.freeze(stream, message.freeze().sync());
         break;
       case proto::HostMessage::kThaw:
         cloned_state_.set_clock(message.thaw().unix_time_ns());

@@ -1,8 +1,12 @@
 #include "guest-init/freezer.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/file.h"
 
 namespace forkd::guest {
 namespace {
@@ -17,10 +21,11 @@ constexpr Clock::duration max_poll_interval = std::chrono::milliseconds(10);
 Freezer::Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit)
     : link_(link), workload_(workload), limit_(limit), timer_(loop, [this] { poll(); }) {}
 
-void Freezer::freeze(uint64_t stream) {
+void Freezer::freeze(uint64_t stream, bool sync) {
   overtake();
   workload_.set_frozen(true);
   waiting_ = stream;
+  sync_ = sync;
   began_ = Clock::now();
   poll();
 }
@@ -51,6 +56,8 @@ void Freezer::poll() {
   const uint64_t stream = *waiting_;
   try {
     if (workload_.all_frozen()) {
+      // This holds up the loop, but so does the snapshot that follows. sync(2) would wait for frozen FUSE servers.
+      if (sync_) check(::syncfs(open_file("/", O_RDONLY | O_DIRECTORY).get()), "write out the root file system");
       forget();
       link_.send_done(stream);
       return;

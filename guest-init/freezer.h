@@ -15,7 +15,8 @@ class Freezer {
   Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit);
 
   // Each ends a Freeze that is still unanswered with CANCELLED.
-  void freeze(uint64_t stream);
+  // With `sync`, the root file system is written out once all is frozen.
+  void freeze(uint64_t stream, bool sync);
   void thaw();
 
   // Thaws, if this is the stream of an unanswered Freeze.
@@ -32,6 +33,7 @@ class Freezer {
   Clock::duration limit_;
   Timer timer_;
   std::optional<uint64_t> waiting_;
+  bool sync_ = false;
   Clock::time_point began_;
 };
 

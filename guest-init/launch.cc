@@ -19,11 +19,11 @@
 #include "base/file.h"
 #include "guest-init/account.h"
 #include "guest-init/fields.h"
+#include "proto/guest_path.h"
 
 namespace forkd::guest {
 namespace {
 
-constexpr std::string_view default_path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 constexpr uint8_t status_not_executable = 126;
 constexpr uint8_t status_not_found = 127;
 constexpr int report_descriptor = 3;
@@ -90,7 +90,8 @@ void enter_workdir(const std::string& path) {
 Environment environment_for(const proto::Command& command, const Account& account) {
   utsname names{};
   check(::uname(&names), "read the host name");
-  Environment environment{{"PATH", std::string(default_path)}, {"HOME", account.home}, {"HOSTNAME", names.nodename}};
+  Environment environment{
+      {"PATH", std::string(default_guest_path)}, {"HOME", account.home}, {"HOSTNAME", names.nodename}};
   if (command.has_terminal()) environment["TERM"] = "xterm";
   for (std::string_view entry : command.env()) {
     const std::string key(take_field(entry, '='));

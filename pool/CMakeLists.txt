@@ -6,6 +6,7 @@ add_library(forkd_pool STATIC
   capture.cc
   cgroups.cc
   cpu_compatibility.cc
+  guest_command.cc
   launcher.cc
   packet_channel.cc
   pool_sizer.cc

@@ -1,5 +1,7 @@
 #include "pool/capture.h"
 
+#include <cstring>
+
 #include "base/file.h"
 #include "pool/process_memory.h"
 #include "snapshot/store/snapshot_writer.h"
@@ -53,13 +55,8 @@ std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::W
   return taken;
 }
 
-SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
-                          const proto::SavedVm& saved) {
-  proto::SnapshotDescription description = base->description();
-  description.set_machine_state(saved.machine_state());
-  description.set_created_unix_ns(unix_time_ns());
-
-  snapshot::SnapshotWriter writer(store, base);
+void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
+                  const proto::SnapshotDescription& description) {
   std::vector<std::byte> buffer(pages_per_copy * page_bytes);
   // Any other page is still the base's, and reading it could fault it in.
   const auto is_anonymous = [](PageUse use) { return use == PageUse::written || use == PageUse::shared; };
@@ -74,9 +71,51 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
       });
     });
   }
+}
+
+// Searches a run of pieces, also across their ends.
+class SecretScan {
+ public:
+  explicit SecretScan(std::span<const std::string> secrets) : secrets_(secrets) {}
+
+  void add(std::string_view piece) {
+    if (secrets_.empty()) return;
+    window_ += piece;
+    size_t longest = 0;
+    for (const std::string& secret : secrets_) {
+      longest = std::max(longest, secret.size());
+      if (::memmem(window_.data(), window_.size(), secret.data(), secret.size()) == nullptr) continue;
+      fail(ErrorCode::conflict, "a secret has been written to the disk, where removing its file does not erase it; ",
+           "keep what holds a secret in /run or /dev/shm");
+    }
+    window_.erase(0, window_.size() - std::min(window_.size(), longest));
+  }
+
+ private:
+  std::span<const std::string> secrets_;
+  std::string window_;
+};
+
+SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
+                          const proto::SavedVm& saved, const CaptureOptions& options) {
+  using Inherit = snapshot::SnapshotWriter::Inherit;
+  snapshot::SnapshotWriter writer(store, base, options.disk_only ? Inherit::disk : Inherit::all);
+  proto::SnapshotDescription description = base->description();
+  description.set_created_unix_ns(unix_time_ns());
+  if (options.disk_only) {
+    description.clear_machine_state();
+    description.clear_working_set();
+  } else {
+    description.set_machine_state(saved.machine_state());
+    write_memory(writer, memory, description);
+  }
+
+  std::vector<std::byte> buffer(pages_per_copy * page_bytes);
+  SecretScan scan(options.secrets);
   for (const auto& run : saved.disk()) {
     in_pieces(buffer, run.blocks().count(), [&](uint64_t done, std::span<std::byte> blocks) {
       read_at(disk_writes, blocks, (run.first_slot() + done) * page_bytes, "the sandbox's disk");
+      scan.add(text_of(blocks));
       writer.add_disk(run.blocks().first() + done, blocks);
     });
   }
@@ -86,7 +125,7 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
 }  // namespace
 
 Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
-                       Workers& workers) {
+                       Workers& workers, CaptureOptions options) {
   const bool carry_on = after == AfterCapture::carry_on;
   const Fd state_file = make_memory_file("saved-vm");
   const auto disk_writes = vm->disk_writes();
@@ -98,7 +137,7 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
   Captured captured;
   try {
     // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
-    const auto frozen = freeze(*vm);
+    const auto frozen = freeze(*vm, options.sync);
     co_await frozen.get(agent_answer_limit);
     const proto::VmmEvent answer = co_await vm->ask(save, state_file.get());
     captured.stall_us = answer.saved().stall_us();
@@ -108,7 +147,7 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
     co_await workers.run([&] {
       const ProcessMemory memory(source, vm->pid(), vm->pidfd());
       const proto::SavedVm saved = read_saved_vm(state_file.get(), base->description());
-      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved);
+      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, options);
     });
   } catch (const std::exception&) {
     vm->tell(release);

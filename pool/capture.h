@@ -15,9 +15,16 @@ struct Captured {
   uint64_t stall_us = 0;
 };
 
+struct CaptureOptions {
+  bool sync = false;       // Makes the disk whole without the memory.
+  bool disk_only = false;  // Leaves the memory out.
+  // The capture fails with ErrorCode::conflict if the disk's changes hold one of these.
+  std::vector<std::string> secrets;
+};
+
 // Saves a running VM as a child of `base`, the snapshot that it started from. One capture a VM at a time.
 Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
-                       Workers& workers);
+                       Workers& workers, CaptureOptions options = {});
 
 // Lets a VM carry on that was to stay paused.
 void abandon_capture(Vm& vm);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -69,6 +70,20 @@ std::string missing_features(const proto::CpuModel& saved, const proto::CpuModel
 }
 
 }  // namespace
+
+proto::CpuNeeds cpu_needs(const proto::CpuModel& saved) {
+  proto::CpuNeeds needs;
+  needs.set_vendor(vendor_of(saved));
+  for (const FeatureWord& word : feature_words) {
+    const uint32_t bits = (leaf_of(saved, word.function, word.index).*word.read)();
+    std::array<char, 8> digits{};
+    const std::string_view hex(digits.begin(), std::to_chars(digits.begin(), digits.end(), bits, 16).ptr);
+    if (bits != 0) needs.add_features(cat(word.name, "=0x", hex));
+  }
+  needs.set_physical_address_bits(physical_address_bits(saved));
+  needs.set_tsc_khz(saved.tsc_khz());
+  return needs;
+}
 
 std::optional<std::string> cpu_mismatch(const proto::CpuModel& saved, const proto::CpuModel& host, bool tsc_scaling) {
   if (vendor_of(saved) != vendor_of(host)) {

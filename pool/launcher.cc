@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "pool/cpu_compatibility.h"
+#include "pool/guest_command.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::pool {
@@ -63,7 +64,7 @@ std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& 
   if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
   if (const auto problem = why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
-         "; build it again on this host");
+         "; rebake it with `forkctl snapshot rebake NAME`");
   }
   forget_closed_snapshots();
   auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
@@ -105,9 +106,17 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
     launched.vm = co_await shells_.build(recipe->shape.shape);
     restore(*launched.vm, *recipe, image, purpose);
   }
-  const auto renewed = renew(*launched.vm, launched.id, purpose);
+  // A clone that is to be parked thaws for its after-fork command now, so that its claim need not wait for that.
+  const bool after_fork = snapshot->description().has_after_fork() && purpose != Purpose::resume;
+  const bool freezes_again = after_fork && purpose == Purpose::park;
+  const auto renewed = renew(*launched.vm, launched.id, freezes_again ? Purpose::serve : purpose);
   if (meanwhile) meanwhile(launched);
   co_await renewed.get(agent_answer_limit);
+  if (after_fork) co_await run_after_fork(*launched.vm, snapshot->description());
+  if (freezes_again) {
+    const auto frozen = freeze(*launched.vm);
+    co_await frozen.get(agent_answer_limit);
+  }
   co_return launched;
 }
 
@@ -161,9 +170,9 @@ AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
   return vm.agent().ask(std::move(request));
 }
 
-AgentLink::Answer freeze(Vm& vm) {
+AgentLink::Answer freeze(Vm& vm, bool sync) {
   proto::HostMessage request;
-  request.mutable_freeze();
+  request.mutable_freeze()->set_sync(sync);
   return vm.agent().ask(std::move(request));
 }
 

@@ -72,7 +72,8 @@ class Launcher {
 // Has the agent forget its streams, take fresh entropy and the time, and an identity unless it resumes.
 AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose);
 // Stops and restarts a guest's processes, by way of its agent. Thawing also sets the wall clock.
-AgentLink::Answer freeze(Vm& vm);
+// With `sync`, the frozen guest writes out its root file system.
+AgentLink::Answer freeze(Vm& vm, bool sync = false);
 AgentLink::Answer thaw(Vm& vm);
 // Stops and restarts the vCPUs and the guest's time.
 Task<> pause_vcpus(Vm& vm);

@@ -1,8 +1,8 @@
 #include "pool/working_set.h"
 
 #include "base/random.h"
+#include "pool/guest_command.h"
 #include "pool/process_memory.h"
-#include "proto/errors.h"
 
 namespace forkd::pool {
 namespace {
@@ -16,39 +16,6 @@ void add_runs(google::protobuf::RepeatedPtrField<proto::PageRun>& runs, std::spa
     run.set_first(first);
     run.set_count(count);
   });
-}
-
-Task<> run_warm_up(Vm& vm, proto::Command command) {
-  command.set_detach(false);
-  command.set_open_stdin(false);
-  proto::HostMessage request;
-  *request.mutable_exec() = std::move(command);
-
-  struct Outcome {
-    std::optional<proto::GuestMessage> last;
-    std::string output;
-    Notifier ended;
-  };
-  const auto outcome = std::make_shared<Outcome>();
-  vm.agent().open(std::move(request), [outcome, &agent = vm.agent()](proto::GuestMessage& message) {
-    constexpr size_t quoted_bytes = 512;
-    outcome->output += message.data().bytes();
-    outcome->output.erase(0, outcome->output.size() - std::min(outcome->output.size(), quoted_bytes));
-    if (message.last()) {
-      outcome->last = std::move(message);
-      outcome->ended.notify_all();
-    } else if (message.has_data()) {
-      proto::HostMessage credit;
-      credit.mutable_credit()->set_bytes(message.data().bytes().size());
-      agent.send(message.stream(), std::move(credit));
-    }
-  });
-  if (!outcome->last) co_await outcome->ended.wait(Clock::now() + warm_up_limit);
-  if (!outcome->last) fail(ErrorCode::timeout, "the warm-up ran for more than ", warm_up_limit.count(), " minutes");
-  if (outcome->last->has_error()) throw from_proto(outcome->last->error());
-  if (const uint32_t status = outcome->last->exit().status(); status != 0) {
-    fail(ErrorCode::guest_failed, "the warm-up ended with status ", status, ": ", printable(outcome->output));
-  }
 }
 
 }  // namespace
@@ -70,7 +37,8 @@ Task<proto::WorkingSet> record_working_set(Launcher& launcher, Workers& workers,
   if (warm_up.argv().empty()) co_return working_set;
 
   resume_vcpus(vm);
-  co_await run_warm_up(vm, std::move(warm_up));
+  std::string what = "the warm-up";
+  co_await run_guest_command(vm, std::move(warm_up), std::move(what), warm_up_limit);
   co_await pause_vcpus(vm);
   co_await workers.run(read_uses);
   add_runs(*working_set.mutable_warm_up_pages(), uses, [](PageUse use) { return use != PageUse::untouched; });

@@ -132,6 +132,10 @@ std::string resolve_manifest(const Reference& reference, const DeferredSignals& 
 
 }  // namespace
 
+std::string resolve_digest(const std::string& reference) {
+  return resolve_manifest(parse_reference(reference), DeferredSignals());
+}
+
 ContainerImage pull_image(const std::string& reference) {
   const Reference parsed = parse_reference(reference);
   const DeferredSignals signals;

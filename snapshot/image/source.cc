@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -107,7 +108,10 @@ class Importer {
     // The padding counts towards the digest, and a pipe's writer would fail if it went unread.
     while (!next().empty()) continue;
 
-    if (!sorter.holds_image()) return {.description = cat(printable(source_), "@", std::move(hasher).finish())};
+    if (!sorter.holds_image()) {
+      const std::string digest = std::move(hasher).finish();
+      return {.description = cat(printable(source_), "@", digest), .digest = digest};
+    }
     return from_image(read_image([&](const std::string& name) { return sorter.find(name); }, local.image_name),
                       source_);
   }
@@ -127,7 +131,7 @@ class Importer {
     // A container runtime makes it too.
     tree_.make_folders(image.workdir);
 
-    Imported imported{.description = cat(printable(name), "@", image.digest)};
+    Imported imported{.description = cat(printable(name), "@", image.digest), .digest = image.digest};
     for (const std::string& variable : image.environment) imported.defaults.add_env(variable);
     imported.defaults.set_user(image.user);
     imported.defaults.set_workdir(image.workdir);
@@ -140,7 +144,51 @@ class Importer {
   bool has_files_ = false;
 };
 
+std::string digest_of_folder(const std::string& path) {
+  // By path, since a folder lists its entries in any order.
+  std::map<std::string, std::string> digests;
+  read_folder(path, [&](const Entry& entry) {
+    Hasher hasher;
+    const auto add = [&](const auto&... fields) { (hasher.add(cat(cat(fields).size(), ":", fields)), ...); };
+    const Attributes& attributes = entry.attributes;
+    add(attributes.mode, attributes.uid, attributes.gid, entry.hard_link, entry.symlink, entry.device_major,
+        entry.device_minor, attributes.extended.size());
+    for (const auto& [name, value] : attributes.extended) add(name, value);
+    if (S_ISREG(attributes.mode) && entry.hard_link.empty()) {
+      add(entry.size);
+      while (const auto piece = entry.contents()) add(piece->offset, piece->bytes);
+    }
+    digests[entry.path] = std::move(hasher).finish();
+  });
+  Hasher whole;
+  for (const auto& [name, digest] : digests) whole.add(cat(name.size(), ":", name, digest));
+  return std::move(whole).finish();
+}
+
+std::string fingerprint_of(const LocalSource& local) {
+  if (std::filesystem::is_directory(local.path)) {
+    if (is_image_folder(local.path)) return read_image(blobs_in_folder(local.path), local.image_name).digest;
+    return digest_of_folder(local.path) + local.image_name;
+  }
+  if (!std::filesystem::is_regular_file(local.path)) return "";
+  const auto file = std::make_shared<const Fd>(open_file(local.path, O_RDONLY));
+  const ByteStream stream = Blob{.file = file, .size = file_size(file->get())}.stream();
+  Hasher hasher;
+  for (std::string_view bytes = stream.next(); !bytes.empty(); bytes = stream.next()) hasher.add(bytes);
+  return std::move(hasher).finish() + local.image_name;
+}
+
 }  // namespace
+
+Pinned pin_source(const std::string& source) {
+  try {
+    if (!source.starts_with(registry_scheme)) return {source, fingerprint_of(locate_source(source))};
+    const std::string digest = resolve_digest(source);
+    return {cat(source.substr(0, source.find('@')), "@", digest), digest};
+  } catch (const Error& error) {
+    fail(error.code(), "cannot import ", source, ": ", error.what());
+  }
+}
 
 Imported import_source(const std::string& source, TreeWriter& tree, const ImportProgress& progress) {
   try {

@@ -19,7 +19,16 @@ struct ImportProgress {
 struct Imported {
   std::string description;  // SOURCE@DIGEST in printable ASCII. A root file system in a folder has no digest.
   proto::CommandDefaults defaults;
+  std::string digest;
 };
+
+struct Pinned {
+  std::string source;       // For a registry, with the digest that its tag has now.
+  std::string fingerprint;  // Changes if what an import gives does, but for the times of a folder. Empty for a pipe.
+};
+
+// Takes far less time than an import, and downloads no layer.
+Pinned pin_source(const std::string& source);
 
 // Writes the source's files into `tree`. Only a source that begins with "docker://" uses the network.
 Imported import_source(const std::string& source, TreeWriter& tree, const ImportProgress& progress = {});

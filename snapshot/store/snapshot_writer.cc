@@ -19,11 +19,13 @@ uint32_t whole_pages(uint64_t bytes, uint64_t limit, Space space) {
 
 }  // namespace
 
-SnapshotWriter::SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> parent)
+SnapshotWriter::SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> parent, Inherit inherit)
     : store_(store),
       base_(std::move(parent)),
+      inherit_(inherit),
       id_(random_id()),
-      memory_(std::make_unique<SpaceWriter>(store.folder(), id_, Space::memory, base_.get())),
+      memory_(std::make_unique<SpaceWriter>(store.folder(), id_, Space::memory,
+                                            inherit == Inherit::all ? base_.get() : nullptr)),
       disk_(std::make_unique<SpaceWriter>(store.folder(), id_, Space::disk, base_.get())) {}
 
 SnapshotWriter::~SnapshotWriter() = default;
@@ -84,7 +86,7 @@ std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDesc
     *manifest.mutable_description() = description;
     std::shared_ptr<const Snapshot> root;
     if (base_) manifest.set_parent_id(replaces_base_ ? base_->parent_id() : base_->id());
-    if (base_ && base_->has_memory()) {
+    if (base_ && base_->has_memory() && inherit_ == Inherit::all) {
       if (memory_pages != base_->index(Space::memory).pages) {
         fail(ErrorCode::invalid_argument, "a child of snapshot ", base_->id(), " must have as much memory as it has");
       }

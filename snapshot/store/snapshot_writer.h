@@ -20,8 +20,10 @@ class SpaceWriter;
 // it. It never syncs. If it fails or is dropped unfinished, it leaves nothing behind.
 class SnapshotWriter {
  public:
+  enum class Inherit : uint8_t { all, disk };
+
   // `parent` may be null, or have only a disk. `store` outlives the writer.
-  SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> parent);
+  SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> parent, Inherit inherit = Inherit::all);
   SnapshotWriter(const SnapshotWriter&) = delete;
   SnapshotWriter& operator=(const SnapshotWriter&) = delete;
   ~SnapshotWriter();
@@ -51,6 +53,7 @@ class SnapshotWriter {
 
   Store& store_;
   std::shared_ptr<const Snapshot> base_;
+  Inherit inherit_;
   bool replaces_base_ = false;  // Rather than being its child.
   std::string id_;
   std::unique_ptr<SpaceWriter> memory_;

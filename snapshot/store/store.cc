@@ -182,6 +182,12 @@ proto::Snapshot Store::inspect(std::string_view name_or_id) const {
   return summarize(*catalog_->find(name_or_id), names);
 }
 
+std::shared_ptr<const proto::SnapshotDescription> Store::description_of(std::string_view id) const {
+  const auto record = catalog_->find_id(id);
+  if (!record || record->unreadable) return nullptr;
+  return {record, &record->manifest.description()};
+}
+
 bool Store::has_name(std::string_view name) const {
   const auto canonical = try_canonical_name(name);
   return canonical && catalog_->get(Catalog::Kind::name, *canonical);

@@ -58,6 +58,8 @@ class Store {
   // listed; those in a name's history are, without the name.
   std::vector<proto::Snapshot> list() const;
   proto::Snapshot inspect(std::string_view name_or_id) const;
+  // Null if there is no such snapshot, or its manifest is unreadable.
+  std::shared_ptr<const proto::SnapshotDescription> description_of(std::string_view id) const;
   bool has_name(std::string_view name) const;
   // Of the layers that the owner's names and these snapshots need, and no public name does.
   uint64_t private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const;

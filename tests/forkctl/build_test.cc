@@ -128,10 +128,9 @@ TEST_CASE("the default image has its tools, and nothing of the machine that made
   CHECK(disk.contents("etc/resolv.conf").empty());
 
   const auto commands = daemon.requests(Request::kExec);
-  REQUIRE(commands.size() == 2);
+  REQUIRE(commands.size() == 1);
   CHECK(commands[0].exec().command().SerializeAsString() ==
         daemon.requests(Request::kCommit).at(0).commit().warm_up().SerializeAsString());
-  CHECK(commands[1].exec().command().argv(0) == "sync");
 }
 
 }  // namespace

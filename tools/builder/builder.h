@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,15 +12,25 @@
 // Makes golden snapshots. Files are read here, with the caller's rights, and streamed to the daemon.
 namespace forkd::builder {
 
+struct Recipe;  // tools/builder/recipe.h
+
+// Values by name.
+using Secrets = std::map<std::string, std::string>;
+
 struct Options {
-  uint32_t vcpus = 1;
+  // These three override those of a recipe, or of the snapshot that is built on.
+  std::optional<uint32_t> vcpus;         // 1 by default.
   std::optional<uint64_t> memory_bytes;  // 512 MiB for Linux, 256 MiB for the probe guest.
   std::optional<uint64_t> disk_bytes;    // 4 GiB for Linux, 16 MiB for the probe guest.
   std::string kernel;                    // An ELF file or bzImage, in place of the installed one.
   std::string modules;                   // That kernel's lib/modules/RELEASE, unless its drivers are built in.
   std::string kernel_arguments;
-  bool remake_default_image = false;
-  std::function<void(std::string_view)> progress = [](std::string_view) {};
+  bool no_cache = false;     // Makes the default image afresh, and runs every step.
+  bool keep_failed = false;  // The sandbox in which something fails stays, as does that of an interrupted build.
+  bool no_defaults = false;  // The snapshot gets no defaults for its sandboxes.
+  Secrets secrets;
+  std::function<void(std::string_view)> progress = [](std::string_view) {};  // Gets a line, without its end.
+  std::function<void(std::string_view)> output = [](std::string_view) {};    // Gets what commands print.
 };
 
 // These return a running sandbox, which goes when `client` disconnects. `source` is a container image or a
@@ -31,5 +42,12 @@ proto::Sandbox boot_linux(client::Client& client, const std::string& source, con
 proto::Snapshot build_probe(client::Client& client, const std::string& name, const Options& options = {});
 proto::Snapshot build_linux(client::Client& client, const std::string& name, const std::string& source,
                             const Options& options = {});
+
+// With these two, the name moves only once the snapshot has passed its checks. docs/recipes.md describes them.
+proto::Snapshot build_recipe(client::Client& client, const std::string& name, const Recipe& recipe,
+                             const Options& options = {});
+// Boots the disk of `snapshot` with today's kernel and agent, and repeats its start-up.
+proto::Snapshot rebake(client::Client& client, const std::string& snapshot, const std::string& name,
+                       const Options& options = {});
 
 }  // namespace forkd::builder

@@ -1,5 +1,6 @@
 add_executable(forkctl
   audit_command.cc
+  build_commands.cc
   command_line.cc
   completion.cc
   copy_command.cc

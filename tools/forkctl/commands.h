@@ -12,6 +12,8 @@ void declare_host_commands(CommandLine& line);
 void declare_port_command(CommandLine& line);
 void declare_publish_commands(CommandLine& line, Command snapshot_group);
 void declare_sandbox_commands(CommandLine& line);
+void declare_build_command(CommandLine& line);
+void declare_rebake_command(CommandLine& line, Command snapshot_group);
 void declare_snapshot_commands(CommandLine& line);
 void declare_volume_commands(CommandLine& line);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 #include <ctime>
+#include <sstream>
 
 #include "base/text.h"
 #include "base/units.h"
@@ -103,7 +104,44 @@ Record describe(const proto::Snapshot& snapshot) {
       {"origin", snapshot.origin().reference()},
       {"origin_digest", snapshot.origin().digest()},
       {"problem", snapshot.problem()},
+      {"disk_only", snapshot.disk_only()},
   };
+}
+
+// What lists leave out.
+Record describe_in_full(const proto::Snapshot& snapshot) {
+  const auto row = [](const auto& words) { return Row(words.begin(), words.end()); };
+  const proto::BuildRecord& build = snapshot.build();
+  const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
+  Row services, after_fork, writable, hide;
+  for (const proto::Service& service : build.startup().services()) services.push_back(service.name());
+  std::ranges::transform(snapshot.after_fork().argv(), std::back_inserter(after_fork), without_controls);
+  std::ranges::transform(defaults.writable(), std::back_inserter(writable), without_controls);
+  std::ranges::transform(defaults.hide(), std::back_inserter(hide), without_controls);
+  Record record = describe(snapshot);
+  record.insert(record.end(), {
+                                  {"source_digest", build.source_digest()},
+                                  {"kernel_release", build.kernel_release()},
+                                  {"kernel_digest", build.kernel_digest()},
+                                  {"kernel_arguments", build.kernel_arguments()},
+                                  {"cpu_vendor", snapshot.cpu().vendor()},
+                                  {"cpu_features", row(snapshot.cpu().features())},
+                                  {"cpu_physical_address_bits", snapshot.cpu().physical_address_bits()},
+                                  {"cpu_tsc_khz", snapshot.cpu().tsc_khz()},
+                                  {"services", services},
+                                  {"after_fork", after_fork},
+                              });
+  if (!snapshot.has_sandbox_defaults()) return record;
+  record.insert(record.end(), {
+                                  {"default_allow", row(defaults.allow())},
+                                  {"default_ttl_ms", defaults.ttl_ms()},
+                                  {"default_pause_on_timeout", defaults.pause_on_timeout()},
+                                  {"default_cpu_millis", defaults.cpu_millis()},
+                                  {"default_disk_quota_bytes", Bytes{defaults.disk_quota_bytes()}},
+                                  {"default_writable", writable},
+                                  {"default_hide", hide},
+                              });
+  return record;
 }
 
 Record describe(const proto::Collected& collected) {
@@ -260,7 +298,14 @@ void report(const proto::Sandbox& sandbox, Format format) {
 }
 
 void report(const proto::Snapshot& snapshot, Format format) {
-  print_record(describe(snapshot), format);
+  Record record = describe_in_full(snapshot);
+  const std::string& recipe = snapshot.build().recipe();
+  if (format == Format::json) record.push_back({"recipe", recipe});
+  print_record(record, format);
+  if (format == Format::json || recipe.empty()) return;
+  print("recipe:\n");
+  std::istringstream lines(without_controls(recipe));
+  for (std::string line; std::getline(lines, line);) print(cat(line.empty() ? "" : "  ", line, "\n"));
 }
 
 void report(const proto::Collected& collected, Format format) {

@@ -34,6 +34,7 @@ void SandboxFlags::declare_all(Command command) {
   command.option("--writable", "PATH", writable_, "Make all but these paths read-only to its commands");
   command.option("--hide", "PATH", hide_, "Keep its commands from reading a file or folder");
   command.option("--disk-quota", "SIZE", disk_quota_, "How much it may add to its disk, as in 2G").not_empty();
+  command.flag("--no-defaults", no_defaults_, "Ignore the limits and policy that the snapshot's recipe gives");
 }
 
 proto::VolumeMount SandboxFlags::volume_mount(const std::string& text) const {
@@ -113,6 +114,7 @@ proto::SandboxOptions SandboxFlags::options() const {
   result.mutable_writable()->Add(writable_.begin(), writable_.end());
   result.mutable_hide()->Add(hide_.begin(), hide_.end());
   if (!disk_quota_.empty()) result.set_disk_quota_bytes(parse_size(disk_quota_));
+  result.set_no_defaults(no_defaults_);
   if (!wait_.empty()) result.set_wait_ms(parse_duration(wait_).count());
   return result;
 }

@@ -29,6 +29,7 @@ class SandboxFlags {
   std::vector<std::string> allow_, volumes_, writable_, hide_;
   std::string ttl_, on_timeout_, wait_, cpu_limit_, disk_quota_;
   bool audit_changes_ = false;
+  bool no_defaults_ = false;
 };
 
 }  // namespace forkd::forkctl

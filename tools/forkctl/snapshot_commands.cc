@@ -1,5 +1,5 @@
-#include "base/units.h"
-#include "tools/builder/builder.h"
+#include "client/snapshot_history.h"
+#include "tools/builder/layers.h"
 #include "tools/forkctl/commands.h"
 #include "tools/forkctl/terminal.h"
 
@@ -7,51 +7,23 @@ namespace forkd::forkctl {
 namespace {
 
 struct SnapshotArguments {
-  std::string name, new_name, source, memory, disk;
+  std::string name, new_name;
   std::vector<std::string> names;
-  builder::Options build;
-  bool probe = false;
+  bool all = false;
   uint32_t min = 0, max = 0;
 };
-
-void build_snapshot(CommandLine& line, SnapshotArguments& given) {
-  if (!given.memory.empty()) given.build.memory_bytes = parse_size(given.memory);
-  if (!given.disk.empty()) given.build.disk_bytes = parse_size(given.disk);
-  given.build.progress = print_note;
-  const auto snapshot = given.probe ? builder::build_probe(line.daemon(), given.name, given.build)
-                                    : builder::build_linux(line.daemon(), given.name, given.source, given.build);
-  print_note(cat("Built ", given.name, ", which takes ", format_size(snapshot.stored_bytes()), " on disk"));
-  line.print_id(snapshot);
-}
-
-void declare_build(CommandLine& line, SnapshotArguments& given) {
-  builder::Options& options = given.build;
-  Command build = line.root().add("build", "Boot an image and freeze it as a golden snapshot",
-                                  "build tools --from rootfs.tar.gz --memory 1G", [&] { build_snapshot(line, given); });
-  build.word("NAME", given.name, "NAME or NAME:TAG");
-  const Option from =
-      build
-          .option("--from", "SOURCE", given.source,
-                  "A container image or a root file system: PATH[:NAME] or docker://REFERENCE (default: Debian 12)")
-          .not_empty();
-  const Option probe =
-      build.flag("--probe", given.probe, "The tiny guest that benchmarks use, in place of Linux").excludes(from);
-  build.option("--memory", "SIZE", given.memory, "The guest's memory (default: 512M; 256M with --probe)");
-  build.option("--vcpus", "N", options.vcpus, "The guest's CPUs (default: 1)");
-  build.option("--disk", "SIZE", given.disk, "The guest's disk (default: 4G; 16M with --probe)");
-  const Option kernel =
-      build.option("--kernel", "FILE", options.kernel, "Another kernel, as an ELF file or a bzImage").excludes(probe);
-  build.option("--modules", "DIR", options.modules, "That kernel's lib/modules/RELEASE").needs(kernel);
-  build.option("--kernel-args", "TEXT", options.kernel_arguments, "Added to the kernel's command line").plain_text();
-  build.flag("--no-cache", options.remake_default_image, "Make the Debian image afresh, with today's packages");
-  build.json();
-}
 
 void declare_snapshot_group(CommandLine& line, SnapshotArguments& given) {
   constexpr const char* name_or_id = "A name or an ID";
   Command group = line.root().add("snapshot", "List, check, name, publish and remove snapshots", "snapshot ls");
-  group.add("ls", "List snapshots", "snapshot ls", [&] { report(line.daemon().list_snapshots(), line.format()); })
-      .json();
+  group
+      .add("ls", "List snapshots", "snapshot ls",
+           [&] {
+             report(given.all ? client::list_all_snapshots(line.daemon().connection()) : line.daemon().list_snapshots(),
+                    line.format());
+           })
+      .json()
+      .flag("-a,--all", given.all, "Also the steps that builds have cached");
   group
       .add("inspect", "Describe a snapshot", "snapshot inspect base",
            [&] { report(line.daemon().inspect_snapshot(given.name), line.format()); })
@@ -70,6 +42,12 @@ void declare_snapshot_group(CommandLine& line, SnapshotArguments& given) {
       .word("NAME", given.name, name_or_id)
       .word("NEW", given.new_name, "NAME or NAME:TAG");
   group
+      .add("rollback", "Point a name at the snapshot that it had before", "snapshot rollback base",
+           [&] { line.print_id(client::rollback_snapshot(line.daemon().connection(), given.name)); })
+      .word("NAME", given.name, "NAME or NAME:TAG")
+      .json();
+  declare_rebake_command(line, group);
+  group
       .add("rm", "Remove snapshots; their sandboxes carry on", "snapshot rm base:stable",
            [&] { line.for_each(given.names, &client::Client::remove_snapshot); })
       .words("NAME", given.names, "Names or IDs");
@@ -77,6 +55,8 @@ void declare_snapshot_group(CommandLine& line, SnapshotArguments& given) {
       .add("gc", "Delete stored data that nothing uses", "snapshot gc",
            [&] { report(line.daemon().collect_garbage(), line.format()); })
       .json();
+  group.add("prune", "Remove the steps that builds have cached", "snapshot prune",
+            [&] { print(cat("Removed ", builder::clear_build_cache(line.daemon()), " cached steps\n")); });
   declare_publish_commands(line, group);
 }
 
@@ -99,7 +79,7 @@ void declare_pool_group(CommandLine& line, SnapshotArguments& given) {
 
 void declare_snapshot_commands(CommandLine& line) {
   auto& given = line.make<SnapshotArguments>();
-  declare_build(line, given);
+  declare_build_command(line);
   declare_snapshot_group(line, given);
   declare_pool_group(line, given);
 }

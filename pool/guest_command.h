@@ -1,0 +1,14 @@
+#pragma once
+
+#include "pool/vm.h"
+
+// Commands that the daemon runs in a guest on a snapshot's behalf, with no client attached.
+namespace forkd::pool {
+
+// Throws unless it ends with status 0 within `limit`. `what` names it in errors, which quote the end of its output.
+Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::chrono::seconds limit);
+
+// For a clone that has been renewed and thawed.
+Task<> run_after_fork(Vm& vm, const proto::SnapshotDescription& description);
+
+}  // namespace forkd::pool

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace forkd {
+
+// The PATH of a guest's commands, unless their image or their caller sets one.
+constexpr std::string_view default_guest_path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+}  // namespace forkd

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "tools/builder/boot.h"
+#include "tools/builder/recipe.h"
+#include "tools/builder/workshop.h"
+
+namespace forkd::builder {
+
+// Makes a recipe's disk. Each step boots the disk of the one before, so it sees the same whether that was cached or
+// has just run, and its own disk is kept in the daemon as a snapshot without memory.
+class Layers {
+ public:
+  // `request` gives the size of each boot.
+  Layers(client::Client& client, const Kernel& kernel, proto::BootRequest request, const Options& options)
+      : client_(client), kernel_(kernel), request_(std::move(request)), options_(options) {}
+
+  // Each returns a snapshot with the finished disk, on which the kernel's modules are.
+  proto::Snapshot from_source(const std::string& source, const std::vector<Step>& steps);
+  proto::Snapshot from_parent(const proto::Snapshot& parent, const std::vector<Step>& steps);
+
+ private:
+  proto::Snapshot apply(const std::string& origin, const std::vector<Step>& steps,
+                        const std::function<proto::Snapshot(const std::string& key)>& make_base);
+  proto::Snapshot run_step(const proto::Snapshot& disk, const Step& step, const std::string& what,
+                           const std::string& previous_key, const std::string& key);
+  std::string cache_name(const std::string& key);
+  std::optional<proto::Snapshot> cached(const std::string& key);
+  proto::Snapshot store(const Workshop& workshop, const std::string& key, const Secrets& secrets = {});
+
+  client::Client& client_;
+  const Kernel& kernel_;
+  proto::BootRequest request_;
+  const Options& options_;
+  std::string tenant_;
+};
+
+// `request`, set to boot the snapshot's disk and to pass on what it records of its source.
+proto::BootRequest on_disk_of(const proto::Snapshot& disk, proto::BootRequest request);
+
+// Removes the caller's cached steps, or everyone's for an administrator, and counts them.
+size_t clear_build_cache(client::Client& client);
+
+}  // namespace forkd::builder

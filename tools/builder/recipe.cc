@@ -1,0 +1,275 @@
+#include "tools/builder/recipe.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <filesystem>
+#include <map>
+
+#include "base/file.h"
+#include "base/toml_text.h"
+#include "base/units.h"
+#include "forkd/network/policy.h"
+#include "proto/guest_path.h"
+#include "proto/wire_limits.h"
+#include "snapshot/image/registry.h"
+#include "tools/builder/recipe_table.h"
+#include "tools/builder/secrets.h"
+
+namespace forkd::builder {
+namespace {
+
+using Keys = std::vector<std::string_view>;
+
+constexpr size_t max_recipe_bytes = 64 * kib;
+constexpr std::chrono::milliseconds default_ready_timeout = std::chrono::minutes(1);
+
+const Keys& top_level_keys() {
+  static const Keys keys{"from", "parent", "memory",  "vcpus", "disk",    "allow",      "user",  "workdir",
+                         "env",  "step",   "service", "ready", "warm_up", "after_fork", "check", "sandbox"};
+  return keys;
+}
+
+std::optional<uint64_t> size_in(const RecipeTable& table, std::string_view key, uint64_t least, uint64_t most) {
+  return table.parsed(key, [&](const std::string& text) {
+    const uint64_t bytes = parse_size(text);
+    if (bytes < least || bytes > most) {
+      fail(ErrorCode::invalid_argument, "it must be between ", format_size(least), " and ", format_size(most), ", not ",
+           format_size(bytes));
+    }
+    return bytes;
+  });
+}
+
+template <typename Number>
+std::optional<Number> number_in(const RecipeTable& table, std::string_view key, Number least, Number most,
+                                std::string_view wanted) {
+  return table.parsed(key, [&](const std::string& text) {
+    Number value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
+      fail(ErrorCode::invalid_argument, "'", printable(text), "' is not ", wanted);
+    }
+    return value;
+  });
+}
+
+uint64_t milliseconds_in(const RecipeTable& table, std::string_view key) {
+  return table.parsed(key, parse_duration).value_or(std::chrono::milliseconds(0)).count();
+}
+
+std::vector<std::string> guest_paths_in(const RecipeTable& table, std::string_view key) {
+  std::vector<std::string> paths = table.list(key);
+  for (const std::string& path : paths) {
+    if (!path.starts_with('/')) table.reject(key, cat("'", path, "' must start with a slash"));
+  }
+  return paths;
+}
+
+std::string guest_path_in(const RecipeTable& table, std::string_view key) {
+  return table.word(key).empty() ? "" : guest_paths_in(table, key).front();
+}
+
+std::vector<std::string> rules_in(const RecipeTable& table) {
+  std::vector<std::string> rules = table.list("allow");
+  try {
+    for (const std::string& rule : rules) network::Rule::parse(rule);
+  } catch (const Error& error) {
+    table.reject("allow", error.what());
+  }
+  return rules;
+}
+
+void add_variables(const RecipeTable& table, Variables& variables) {
+  const std::optional<RecipeTable> env = table.table("env");
+  if (!env) return;
+  for (const std::string& key : env->keys()) {
+    if (key.empty() || key.find_first_of({'=', '\0'}) != std::string::npos)
+      env->reject(key, "no variable has that name");
+    variables.Add(cat(key, "=", env->text(key).value_or("")));
+  }
+}
+
+// A string is a script for the shell, and a list is a program with its arguments.
+void set_words(const RecipeTable& table, std::string_view key, proto::Command& command) {
+  std::vector<std::string> words = table.list(key);
+  if (words.empty() || essence_of(words.front()).empty()) table.reject(key, "it is empty");
+  if (!table.has_list(key)) words.insert(words.begin(), {"/bin/sh", "-ec"});
+  command.mutable_argv()->Add(words.begin(), words.end());
+}
+
+proto::Command command_in(const RecipeTable& table, const Keys& other_keys) {
+  Keys keys{"run", "user", "workdir", "env"};
+  keys.insert(keys.end(), other_keys.begin(), other_keys.end());
+  table.allow_only(keys, top_level_keys());
+  table.require("run");
+  proto::Command command;
+  set_words(table, "run", command);
+  command.set_user(table.word("user"));
+  command.set_workdir(guest_path_in(table, "workdir"));
+  add_variables(table, *command.mutable_env());
+  command.set_timeout_ms(milliseconds_in(table, "timeout"));
+  return command;
+}
+
+// Either a table, or just what its `run` would be.
+std::optional<proto::Command> lone_command_in(const RecipeTable& top, std::string_view key) {
+  if (!top.has(key)) return std::nullopt;
+  if (top.has_table(key)) return command_in(top.table(key).value(), {"timeout"});
+  proto::Command command;
+  set_words(top, key, command);
+  return command;
+}
+
+std::string beside(const std::string& recipe_path, const std::string& path) {
+  return std::filesystem::path(recipe_path).parent_path() / path;
+}
+
+Step copy_step_in(const RecipeTable& table, const Recipe& recipe, const std::string& path) {
+  table.allow_only({"copy", "to", "user"}, top_level_keys());
+  table.require("to");
+  Step step{.line = table.line(), .copy_from = beside(path, table.word("copy")), .copy_to = table.word("to")};
+  if (!step.copy_to.starts_with('/')) {
+    if (recipe.defaults.workdir().empty())
+      table.reject("to", "it must start with a slash, unless the recipe has a `workdir`");
+    step.copy_to = cat(recipe.defaults.workdir(), "/", step.copy_to == "." ? "" : step.copy_to);
+  }
+  step.command.set_user(table.word("user"));
+  return step;
+}
+
+Step run_step_in(const RecipeTable& table, const Recipe& recipe, const std::vector<std::string>& allow) {
+  Step step{
+      .line = table.line(), .allow = table.has("allow") ? rules_in(table) : allow, .secrets = table.list("secrets")};
+  *step.command.mutable_env() = recipe.defaults.env();
+  step.command.set_workdir(recipe.defaults.workdir());
+  // With the keys of a copy, so that a misspelt `copy` is shown the right spelling.
+  step.command.MergeFrom(command_in(table, {"timeout", "allow", "secrets", "copy", "to"}));
+  if (table.has("to")) table.reject("to", "it belongs to a step with `copy`, and this one has `run`");
+  if (!std::ranges::all_of(step.secrets, is_variable_name)) {
+    table.reject("secrets", "it lists the names that --secret gives, each of letters, digits and '_'");
+  }
+  return step;
+}
+
+proto::Startup startup_in(const RecipeTable& top) {
+  proto::Startup startup;
+  for (const RecipeTable& table : top.tables("service")) {
+    proto::Service service;
+    *service.mutable_command() = command_in(table, {"name"});
+    table.require("name");
+    service.set_name(table.word("name"));
+    for (const proto::Service& earlier : startup.services()) {
+      if (earlier.name() == service.name()) table.reject("name", "another service has that name");
+    }
+    *startup.add_services() = std::move(service);
+  }
+  if (auto ready = lone_command_in(top, "ready")) {
+    if (ready->timeout_ms() == 0) ready->set_timeout_ms(default_ready_timeout.count());
+    *startup.add_ready() = std::move(*ready);
+  }
+  if (auto warm_up = lone_command_in(top, "warm_up")) *startup.mutable_warm_up() = std::move(*warm_up);
+  for (const RecipeTable& table : top.tables("check")) *startup.add_checks() = command_in(table, {"timeout"});
+  return startup;
+}
+
+proto::SandboxDefaults sandbox_defaults_in(const RecipeTable& table) {
+  constexpr double least_cpus = 0.01;
+  table.allow_only({"allow", "ttl", "on_timeout", "cpu_limit", "disk_quota", "writable", "hide"}, top_level_keys());
+  proto::SandboxDefaults defaults;
+  for (const std::string& rule : rules_in(table)) defaults.add_allow(rule);
+  defaults.set_ttl_ms(milliseconds_in(table, "ttl"));
+  const std::string on_timeout = table.word("on_timeout");
+  if (!on_timeout.empty() && on_timeout != "remove" && on_timeout != "pause") {
+    table.reject("on_timeout", R"(it must be "remove" or "pause")");
+  }
+  if (!on_timeout.empty() && defaults.ttl_ms() == 0) table.reject("on_timeout", "it needs a `ttl`");
+  defaults.set_pause_on_timeout(on_timeout == "pause");
+  const auto cpus =
+      number_in<double>(table, "cpu_limit", least_cpus, max_vcpus, cat("a number from 0.01 to ", max_vcpus));
+  defaults.set_cpu_millis(static_cast<uint32_t>(std::lround(cpus.value_or(0) * std::milli::den)));
+  defaults.set_disk_quota_bytes(size_in(table, "disk_quota", mib, max_disk_bytes).value_or(0));
+  for (const std::string& path : guest_paths_in(table, "writable")) defaults.add_writable(path);
+  for (const std::string& path : guest_paths_in(table, "hide")) defaults.add_hide(path);
+  return defaults;
+}
+
+void read_top_level(const RecipeTable& top, const std::string& path, Recipe& recipe) {
+  top.allow_only(top_level_keys(), {});
+  recipe.source = top.word("from");
+  if (!recipe.source.empty() && !recipe.source.starts_with(image::registry_scheme)) {
+    recipe.source = beside(path, recipe.source);
+  }
+  recipe.parent = top.word("parent");
+  if (top.has("from") && top.has("parent")) top.reject("parent", "a recipe has `from` or `parent`, not both");
+  recipe.vcpus = number_in<uint32_t>(top, "vcpus", 1, max_vcpus, cat("a whole number from 1 to ", max_vcpus));
+  recipe.memory_bytes = size_in(top, "memory", min_memory_bytes, max_memory_bytes);
+  recipe.disk_bytes = size_in(top, "disk", mib, max_disk_bytes);
+  recipe.defaults.set_user(top.word("user"));
+  recipe.defaults.set_workdir(guest_path_in(top, "workdir"));
+  add_variables(top, *recipe.defaults.mutable_env());
+
+  const std::vector<std::string> allow = rules_in(top);
+  for (const RecipeTable& table : top.tables("step")) {
+    if (table.has("copy") && table.has("run")) table.reject("run", "a step has `run` or `copy`, not both");
+    recipe.steps.push_back(table.has("copy") ? copy_step_in(table, recipe, path) : run_step_in(table, recipe, allow));
+  }
+  recipe.startup = startup_in(top);
+  recipe.after_fork = lone_command_in(top, "after_fork");
+  if (const auto sandbox = top.table("sandbox")) recipe.sandbox_defaults = sandbox_defaults_in(*sandbox);
+}
+
+// Replaces each mention of the variable in a value.
+std::string substitute(std::string_view value, const std::string& name, std::string_view replacement) {
+  const std::string braced = cat("${", name, "}"), bare = cat("$", name);
+  std::string result;
+  while (!value.empty()) {
+    const bool is_bare =
+        value.starts_with(bare) && (value.size() == bare.size() || !is_variable_name(value.substr(1, bare.size())));
+    if (is_bare || value.starts_with(braced)) {
+      result += replacement;
+      value.remove_prefix(is_bare ? bare.size() : braced.size());
+    } else {
+      result += value.front();
+      value.remove_prefix(1);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+Recipe parse_recipe(std::string_view bytes, const std::string& path) {
+  Recipe recipe{.text = plain_text(bytes)};
+  if (recipe.text.size() > max_recipe_bytes) {
+    fail(ErrorCode::invalid_argument, path, " is larger than the ", format_size(max_recipe_bytes),
+         " that a recipe may have; put long scripts in files of their own, and copy them");
+  }
+  const toml::table document = parse_toml(recipe.text, path);
+  if (document.empty())
+    fail(ErrorCode::invalid_argument, path, " has no keys; for the plain default image, leave out --recipe");
+  read_top_level(RecipeTable(document, path, ""), path, recipe);
+  return recipe;
+}
+
+Recipe read_recipe(const std::string& path) {
+  return parse_recipe(read_file(path), path);
+}
+
+Variables expand_variables(const Variables& added, const Variables& inherited) {
+  std::map<std::string, std::string> values{{"PATH", std::string(default_guest_path)}};
+  const auto split = [](const std::string& variable) {
+    const size_t equals = variable.find('=');
+    return std::pair(variable.substr(0, equals), variable.substr(equals + 1));
+  };
+  for (const std::string& variable : inherited) values[split(variable).first] = split(variable).second;
+  Variables expanded;
+  for (const std::string& variable : added) {
+    const auto [name, value] = split(variable);
+    values[name] = substitute(value, name, values[name]);
+    expanded.Add(cat(name, "=", values[name]));
+  }
+  return expanded;
+}
+
+}  // namespace forkd::builder

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/build.pb.h"
+
+// A recipe as its file gives it. docs/recipes.md describes the keys.
+namespace forkd::builder {
+
+struct Step {
+  uint32_t line = 0;
+  // With the recipe's variables and folder. A copy has no words, and uses only the user.
+  proto::Command command;
+  std::string copy_from;  // On this machine. Empty for a command.
+  std::string copy_to;
+  std::vector<std::string> allow;
+  std::vector<std::string> secrets;  // Their names.
+
+  bool is_copy() const { return !copy_from.empty(); }
+};
+
+struct Recipe {
+  std::string text;  // In UTF-8 with plain line ends, however it was saved.
+  // At most one of these is set. With neither, it starts from the default image.
+  std::string source;
+  std::string parent;
+
+  std::optional<uint32_t> vcpus;
+  std::optional<uint64_t> memory_bytes;
+  std::optional<uint64_t> disk_bytes;
+  proto::CommandDefaults defaults;  // On top of the source's.
+  std::vector<Step> steps;
+  proto::Startup startup;
+  std::optional<proto::Command> after_fork;
+  std::optional<proto::SandboxDefaults> sandbox_defaults;
+};
+
+// Errors name `path` and the line. Paths in the recipe start at the folder of `path`.
+Recipe parse_recipe(std::string_view bytes, const std::string& path);
+Recipe read_recipe(const std::string& path);
+
+// KEY=VALUE words for `added`, in which $KEY and ${KEY} have become that key's value in `inherited` or earlier on.
+using Variables = google::protobuf::RepeatedPtrField<std::string>;
+Variables expand_variables(const Variables& added, const Variables& inherited);
+
+}  // namespace forkd::builder

@@ -1,0 +1,112 @@
+#include "tools/builder/secrets.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/units.h"
+
+namespace forkd::builder {
+namespace {
+
+constexpr size_t min_searchable_bytes = 8;
+
+std::string secret_value(const std::string& name, std::string_view argument) {
+  if (argument.size() == name.size()) {
+    const char* value = std::getenv(name.c_str());
+    if (value == nullptr) fail(ErrorCode::not_found, "--secret ", name, " needs that variable to be set and exported");
+    return value;
+  }
+  argument.remove_prefix(name.size() + 1);
+  return argument.starts_with('@') ? read_file(std::string(argument.substr(1))) : std::string(argument);
+}
+
+}  // namespace
+
+bool is_variable_name(std::string_view text) {
+  return !text.empty() && std::isdigit(static_cast<unsigned char>(text.front())) == 0 &&
+         std::ranges::all_of(text, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+}
+
+Secrets parse_secrets(const std::vector<std::string>& arguments) {
+  constexpr size_t max_total_bytes = 32 * kib;
+  Secrets secrets;
+  size_t total_bytes = 0;
+  for (const std::string& argument : arguments) {
+    const std::string name = argument.substr(0, argument.find('='));
+    if (!is_variable_name(name)) {
+      fail(ErrorCode::invalid_argument,
+           "--secret takes NAME, NAME=@FILE or NAME=VALUE, where NAME has letters, digits and '_'");
+    }
+    const auto [secret, added] = secrets.emplace(name, secret_value(name, argument));
+    if (!added) fail(ErrorCode::invalid_argument, "the secret ", name, " is given twice");
+    if (essence_of(secret->second).empty()) fail(ErrorCode::invalid_argument, "the secret ", name, " is empty");
+    total_bytes += secret->second.size();
+  }
+  if (total_bytes > max_total_bytes) {
+    fail(ErrorCode::invalid_argument, "all secrets together must fit in ", format_size(max_total_bytes));
+  }
+  return secrets;
+}
+
+std::string_view essence_of(std::string_view value) {
+  constexpr std::string_view blanks = " \t\r\n";
+  value.remove_prefix(std::min(value.find_first_not_of(blanks), value.size()));
+  return value.substr(0, value.find_last_not_of(blanks) + 1);
+}
+
+std::vector<std::string> searchable_essences(const Secrets& secrets) {
+  std::vector<std::string> found;
+  for (const auto& [name, value] : secrets) {
+    if (essence_of(value).size() >= min_searchable_bytes) found.emplace_back(essence_of(value));
+  }
+  return found;
+}
+
+Redactor::Redactor(const Secrets& secrets) {
+  for (const auto& [name, value] : secrets) {
+    if (!essence_of(value).empty()) hidden_.emplace_back(essence_of(value));
+    // A key's lines are often printed one by one, or with other ends.
+    std::istringstream lines(value);
+    for (std::string line; std::getline(lines, line);) {
+      if (essence_of(line).size() >= min_searchable_bytes) hidden_.emplace_back(essence_of(line));
+    }
+  }
+  std::ranges::sort(hidden_, std::greater(), &std::string::size);
+}
+
+std::string Redactor::add(std::string_view piece) {
+  pending_ += piece;
+  return take(false);
+}
+
+std::string Redactor::finish() {
+  return take(true);
+}
+
+std::string Redactor::take(bool at_end) {
+  if (hidden_.empty()) return std::exchange(pending_, {});
+  std::string shown;
+  std::string_view rest = pending_;
+  while (!rest.empty()) {
+    const auto match = std::ranges::find_if(hidden_, [&](const std::string& secret) {
+      return rest.starts_with(secret) || (!at_end && secret.starts_with(rest));
+    });
+    if (match == hidden_.end()) {
+      shown += rest.front();
+      rest.remove_prefix(1);
+    } else if (match->size() <= rest.size()) {
+      shown += "[secret]";
+      rest.remove_prefix(match->size());
+    } else {
+      break;
+    }
+  }
+  pending_.erase(0, pending_.size() - rest.size());
+  return shown;
+}
+
+}  // namespace forkd::builder

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tools/builder/builder.h"
+
+namespace forkd::builder {
+
+// Takes NAME, for that variable of this process, NAME=@FILE or NAME=VALUE. No error quotes a value.
+Secrets parse_secrets(const std::vector<std::string>& arguments);
+
+// Whether a shell takes it for a variable's name.
+bool is_variable_name(std::string_view text);
+
+// The part of a value that any copy of it has. A shell drops the newline that ends a file, for one.
+std::string_view essence_of(std::string_view value);
+// Those essences that are too long to turn up on a disk by chance.
+std::vector<std::string> searchable_essences(const Secrets& secrets);
+
+// Replaces secrets in a stream of output, wherever its pieces happen to end.
+class Redactor {
+ public:
+  explicit Redactor(const Secrets& secrets);
+
+  // Returns what can be shown now. It holds back an end that could be the start of a secret.
+  std::string add(std::string_view piece);
+  std::string finish();
+
+ private:
+  std::string take(bool at_end);
+
+  std::vector<std::string> hidden_;  // Longest first.
+  std::string pending_;
+};
+
+}  // namespace forkd::builder

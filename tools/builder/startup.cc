@@ -1,0 +1,149 @@
+#include "tools/builder/startup.h"
+
+#include <sys/timerfd.h>
+
+#include <chrono>
+#include <thread>
+
+#include "client/detached.h"
+
+namespace forkd::builder {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+// What a detached command has printed lately. One that still runs is left running.
+OutputTail recent_output(const Workshop& workshop, uint32_t pid) {
+  struct Enough {};
+  const Fd timer(check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer"));
+  const itimerspec patience{.it_value = {.tv_sec = 2}};
+  check(::timerfd_settime(timer.get(), 0, &patience, nullptr), "set a timer");
+  OutputTail tail;
+  const auto add = [&](std::string_view piece) { tail.add(piece); };
+  try {
+    client::attach(workshop.client().connection(), workshop.id(), pid,
+                   {.out = add, .err = add, .event_fd = timer.get(), .on_event = [](auto&) { throw Enough(); }});
+  } catch (const Enough&) {
+    return tail;
+  }
+  return tail;
+}
+
+class Services {
+ public:
+  Services(const Workshop& workshop, const proto::Startup& startup, const Options& options)
+      : workshop_(workshop), may_daemonize_(!startup.ready().empty()) {
+    for (const proto::Service& service : startup.services()) {
+      options.progress(cat("Starting the service ", service.name()));
+      start(service);
+    }
+  }
+
+  void require_running() const {
+    if (by_pid_.empty()) return;
+    for (const auto& command : client::list_commands(workshop_.client().connection(), workshop_.id())) {
+      const auto found = by_pid_.find(command.pid());
+      if (found == by_pid_.end() || !command.has_exit()) continue;
+      // It may have left a daemon behind, and the readiness check will tell.
+      if (command.exit().status() == 0 && may_daemonize_) continue;
+      fail(ErrorCode::guest_failed, "the service ", found->second->name(), " did not stay running: `",
+           command_text(found->second->command()), "` ", ending_of(command.exit()), ".",
+           recent_output(workshop_, command.pid()).quoted());
+    }
+  }
+
+  std::string quoted_output() const {
+    std::string quote;
+    for (const auto& [pid, service] : by_pid_) {
+      quote += cat("\nThe service ", service->name(), ":", recent_output(workshop_, pid).quoted());
+    }
+    return quote;
+  }
+
+ private:
+  void start(const proto::Service& service) {
+    proto::Command command = service.command();
+    command.set_detach(true);
+    uint32_t pid = 0;
+    OutputTail complaint;
+    try {
+      workshop_.client().exec(workshop_.id(), command,
+                              {.err = [&](std::string_view piece) { complaint.add(piece); },
+                               .on_started = [&](uint32_t started, auto&) { pid = started; }});
+    } catch (const Error& error) {
+      fail(error.code(), "the service ", service.name(), " cannot start: ", error.what());
+    }
+    if (pid == 0) fail(ErrorCode::guest_failed, "the service ", service.name(), " cannot start.", complaint.quoted());
+    by_pid_[pid] = &service;
+  }
+
+  const Workshop& workshop_;
+  bool may_daemonize_;
+  std::map<uint32_t, const proto::Service*> by_pid_;
+};
+
+void wait_until_ready(const Workshop& workshop, const Services& services, proto::Command command) {
+  constexpr milliseconds shortest_rest{50}, longest_rest{1000}, longest_wait = std::chrono::hours(24);
+  const milliseconds limit(std::min<uint64_t>(command.timeout_ms(), longest_wait.count()));
+  const auto deadline = Clock::now() + limit;
+  for (milliseconds rest = shortest_rest;; rest = std::min(2 * rest, longest_rest)) {
+    // The last attempt gets a fair chance too, and so can say what is wrong.
+    command.set_timeout_ms(std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), limit / 4).count() + 1);
+    const Workshop::Outcome outcome = workshop.attempt(command, Workshop::Echo::no);
+    services.require_running();
+    if (outcome.exit.status() == 0 && !outcome.exit.timed_out()) return;
+    if (Clock::now() + rest >= deadline) {
+      fail(ErrorCode::timeout, "the sandbox was not ready within ", limit.count(), " ms: `", command_text(command),
+           "` last ", ending_of(outcome.exit), ".", outcome.output.quoted(), services.quoted_output());
+    }
+    std::this_thread::sleep_for(rest);
+  }
+}
+
+}  // namespace
+
+proto::Snapshot start_and_commit(const Workshop& workshop, const proto::Startup& startup, const std::string& name,
+                                 const Options& options) {
+  const Services services(workshop, startup, options);
+  for (const proto::Command& command : startup.ready()) {
+    options.progress(cat("Waiting for `", command_text(command), "`"));
+    wait_until_ready(workshop, services, command);
+  }
+  proto::CommitRequest commit;
+  if (startup.has_warm_up()) {
+    options.progress("Warming up");
+    workshop.run(startup.warm_up(), "the warm-up");
+    *commit.mutable_warm_up() = startup.warm_up();
+  }
+  services.require_running();
+
+  options.progress("Saving the snapshot");
+  commit.set_sandbox(workshop.id());
+  commit.set_name(name);
+  commit.set_draft(name.empty());
+  commit.set_record_working_set(true);
+  proto::Snapshot snapshot = workshop.client().commit(commit);
+  // One that fails at once may not have got that far before.
+  if (name.empty()) services.require_running();
+  return snapshot;
+}
+
+void check_in_two_forks(client::Client& client, const std::string& snapshot_id, const proto::Startup& startup,
+                        const Options& options) {
+  proto::SandboxOptions fork_options;
+  fork_options.set_remove_on_disconnect(!options.keep_failed);
+  // In place of the snapshot's own, which is meant for its workload.
+  fork_options.set_ttl_ms(milliseconds(std::chrono::hours(24)).count());
+  // The second starts from the same state whatever the first has done, and one at a time takes less room.
+  for (const int number : {1, 2}) {
+    options.progress(cat("Checking fork ", number, " of 2"));
+    const Workshop fork(client, client.create(snapshot_id, fork_options), options);
+    int position = 0;
+    for (const proto::Command& command : startup.checks()) {
+      fork.run(command, cat("check ", ++position, " in fork ", number));
+    }
+  }
+}
+
+}  // namespace forkd::builder

@@ -1,0 +1,87 @@
+#include "tools/builder/workshop.h"
+
+#include <sstream>
+
+#include "base/units.h"
+#include "tools/builder/secrets.h"
+
+namespace forkd::builder {
+
+std::string command_text(const proto::Command& command) {
+  const auto& argv = command.argv();
+  if (argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-ec") return std::string(essence_of(argv[2]));
+  std::string text;
+  for (const std::string& word : argv) {
+    const bool plain = !word.empty() && word.find_first_of(" \t\n") == std::string::npos;
+    text += cat(text.empty() ? "" : " ", plain ? word : cat("\"", word, "\""));
+  }
+  return text;
+}
+
+std::string ending_of(const proto::Exit& exit) {
+  return exit.timed_out() ? "ran into its timeout" : cat("ended with status ", exit.status());
+}
+
+void OutputTail::add(std::string_view piece) {
+  constexpr size_t kept_bytes = 2 * kib;
+  text_ += piece;
+  text_.erase(0, text_.size() - std::min(text_.size(), kept_bytes));
+}
+
+std::string OutputTail::quoted() const {
+  if (text_.empty()) return "\nIt printed nothing.";
+  std::string quote = "\nIts output ends with:";
+  std::istringstream lines(text_);
+  for (std::string line; std::getline(lines, line);)
+    quote += cat("\n  ", line.substr(0, line.find_last_not_of('\r') + 1));
+  return quote;
+}
+
+Workshop::~Workshop() {
+  if (options_.keep_failed && std::uncaught_exceptions() > exceptions_before_) {
+    options_.progress(cat("Sandbox ", id_, " is kept. Look at it with `forkctl exec -it ", id_,
+                          " -- sh`, and end it with `forkctl rm ", id_, "`"));
+    return;
+  }
+  try {
+    client_.remove(id_);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) options_.progress(error.what());
+  }
+}
+
+Workshop::Outcome Workshop::attempt(const proto::Command& command, Echo echo) const {
+  Outcome outcome;
+  const auto show = [&](const std::string& text) {
+    outcome.output.add(text);
+    if (echo == Echo::yes && !text.empty()) options_.output(text);
+  };
+  Redactor out(options_.secrets), err(options_.secrets);
+  outcome.exit = client_.exec(id_, command,
+                              {.out = [&](std::string_view piece) { show(out.add(piece)); },
+                               .err = [&](std::string_view piece) { show(err.add(piece)); }});
+  show(out.finish() + err.finish());
+  return outcome;
+}
+
+void Workshop::run(const proto::Command& command, std::string_view what) const {
+  Outcome outcome;
+  try {
+    outcome = attempt(command, Echo::yes);
+  } catch (const Error& error) {
+    fail(error.code(), what, " failed: `", command_text(command), "`: ", error.what());
+  }
+  if (outcome.exit.status() == 0 && !outcome.exit.timed_out()) return;
+  fail(ErrorCode::guest_failed, what, " failed: `", command_text(command), "` ", ending_of(outcome.exit), ".",
+       outcome.output.quoted());
+}
+
+void Workshop::ensure_folder(const std::string& path, const std::string& user) const {
+  try {
+    files(user).make_folder(path, {.make_parents = true});
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::conflict || files(user).stat(path, true).kind() != proto::FileInfo::FOLDER) throw;
+  }
+}
+
+}  // namespace forkd::builder

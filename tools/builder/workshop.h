@@ -1,0 +1,58 @@
+#pragma once
+
+#include "client/files.h"
+#include "tools/builder/builder.h"
+
+namespace forkd::builder {
+
+// A command as a recipe would write it.
+std::string command_text(const proto::Command& command);
+// "it ended with status 3", or the like.
+std::string ending_of(const proto::Exit& exit);
+
+// The end of some output, for an error to quote.
+class OutputTail {
+ public:
+  void add(std::string_view piece);
+  // Begins with a line break.
+  std::string quoted() const;
+
+ private:
+  std::string text_;
+};
+
+// One of a build's sandboxes, which is removed on scope exit. With `keep_failed`, an exception spares it.
+class Workshop {
+ public:
+  struct Outcome {
+    proto::Exit exit;
+    OutputTail output;
+  };
+  enum class Echo : uint8_t { no, yes };
+
+  Workshop(client::Client& client, const proto::Sandbox& sandbox, const Options& options)
+      : client_(client), id_(sandbox.id()), options_(options) {}
+  Workshop(const Workshop&) = delete;
+  Workshop& operator=(const Workshop&) = delete;
+  ~Workshop();
+
+  const std::string& id() const { return id_; }
+  client::Client& client() const { return client_; }
+  client::Files files(std::string user = "0") const { return {client_.connection(), id_, std::move(user)}; }
+
+  // Neither lets a secret through, to the options' `output` or to the outcome.
+  Outcome attempt(const proto::Command& command, Echo echo) const;
+  // Throws unless the command succeeds. `what` names it, as in "step 2".
+  void run(const proto::Command& command, std::string_view what) const;
+
+  // Makes the folder and those above it, unless they exist.
+  void ensure_folder(const std::string& path, const std::string& user = "0") const;
+
+ private:
+  client::Client& client_;
+  std::string id_;
+  const Options& options_;
+  int exceptions_before_ = std::uncaught_exceptions();
+};
+
+}  // namespace forkd::builder
