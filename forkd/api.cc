@@ -74,13 +74,30 @@ Task<> Api::wind_down(SandboxPtr sandbox, OnStop on_stop) {
   }
 }
 
+Tenant& Api::identify(const Peer& peer, const proto::Request& request) {
+  if (peer.scope) peer.scope->require(request);
+  if (!peer.scope || peer.scope->reach != Scope::Reach::public_ports) return host_.tenants.identify(peer);
+  // By the whole ID, which only those know who were told it.
+  const auto found = table_.living().find(peer.scope->sandbox);
+  if (found == table_.living().end() || !found->second->options.public_ports()) {
+    fail(ErrorCode::permission_denied, "no sandbox of that ID has public ports: send its token or an API key");
+  }
+  return found->second->tenant;
+}
+
 Task<> Api::serve(CallPtr call, proto::Request request) {
   if (stopping_) fail(ErrorCode::unavailable, "the daemon is stopping");
-  Tenant& caller = host_.tenants.identify(call->peer());
+  Tenant& caller = identify(call->peer(), request);
   // A connection's limit does not cover calls that were cancelled and still wait for their turn.
   const OnExit count_out([&caller] { --caller.calls; });
   if (++caller.calls > max_calls_per_tenant && !caller.admin) {
     fail(ErrorCode::exhausted, "tenant ", caller.name, " has ", max_calls_per_tenant, " calls under way already");
+  }
+  if (call->peer().scope && request.has_status()) {
+    // A token's holder learns nothing of the host.
+    proto::Reply reply;
+    reply.mutable_status()->set_tenant(caller.name);
+    co_return call->finish(std::move(reply));
   }
   network_.check_allowlist(caller, request);
   co_await audit_.admit(*call, caller, request);
@@ -164,6 +181,10 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       sandbox = table_.find(caller, request.resume().id());
       co_await lifecycle_.resume(call, sandbox);
       co_return describe(sandbox);
+    case proto::Request::kTokens:
+      sandbox = table_.find(caller, request.tokens().sandbox());
+      *reply.mutable_tokens() = host_.tenants.tokens_for(call.peer(), sandbox->id());
+      co_return reply;
     case proto::Request::kUpdate:
       sandbox = table_.find(caller, request.update().sandbox());
       co_await lifecycle_.update(sandbox, request.update());

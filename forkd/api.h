@@ -24,6 +24,8 @@ class Api final : public Service {
   Task<> wind_down(OnStop on_stop);
 
  private:
+  // Throws if the peer is unknown, or may not make this request under its token.
+  Tenant& identify(const Peer& peer, const proto::Request& request);
   Task<proto::Reply> serve_sandbox(Call& call, Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "forkd/scope.h"
 #include "pool/async.h"
 #include "proto/api.pb.h"
 
@@ -18,6 +19,7 @@ class Connection;
 struct Peer {
   uid_t uid = 0;
   std::optional<std::string> key_digest;  // Once it has offered a key, right or wrong.
+  std::optional<Scope> scope;             // If that was a token, or it asked for public ports.
 };
 
 // One request of a client, from its arrival to its last reply.

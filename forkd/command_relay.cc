@@ -71,12 +71,12 @@ class CommandRelay final : public GuestRelay {
   bool started_ = false;
 };
 
-// For `list_commands` and `kill`, which have one answer.
+// For `list_commands`, `kill` and `steer`, which have one answer.
 class ControlRelay final : public GuestRelay {
  public:
   ControlRelay(CallPtr call, const std::shared_ptr<pool::Vm>& vm, const proto::HostMessage& request)
       : GuestRelay(std::move(call), vm, "detached commands"),
-        expected_(request.has_kill() ? proto::GuestMessage::kDone : proto::GuestMessage::kCommands),
+        expected_(request.has_list_commands() ? proto::GuestMessage::kCommands : proto::GuestMessage::kDone),
         last_pid_(request.list_commands().after_pid()) {}
 
  private:
@@ -98,6 +98,9 @@ class ControlRelay final : public GuestRelay {
       proto::DetachedCommand& to = *reply.mutable_commands()->add_commands();
       to.set_pid(from.pid());
       to.set_command_line(from.command_line());
+      *to.mutable_argv() = from.argv();
+      to.set_workdir(from.workdir());
+      to.set_tag(from.tag());
       to.set_user(from.user());
       to.set_started_unix_ns(from.started_unix_ns());
       to.set_terminal(from.terminal());
@@ -148,6 +151,7 @@ Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command 
 const std::string* sandbox_of_detached_call(const proto::Request& request) {
   if (request.has_list_commands()) return &request.list_commands().sandbox();
   if (request.has_attach()) return &request.attach().sandbox();
+  if (request.has_steer()) return &request.steer().sandbox();
   return request.has_kill() ? &request.kill().sandbox() : nullptr;
 }
 
@@ -156,6 +160,7 @@ Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const pro
   if (request.has_list_commands()) *message.mutable_list_commands() = request.list_commands();
   if (request.has_attach()) *message.mutable_attach() = request.attach();
   if (request.has_kill()) *message.mutable_kill() = request.kill();
+  if (request.has_steer()) *message.mutable_steer() = request.steer();
   std::shared_ptr<GuestRelay> relay;
   if (request.has_attach()) {
     relay = std::make_shared<CommandRelay>(call, vm, message);

@@ -26,7 +26,8 @@ void apply_table(const std::string& path, const toml::table& table, std::vector<
       continue;
     }
     try {
-      const bool is_list = node.is_array() && key == std::vector<std::string>{"network", "limit"};
+      const bool is_list = node.is_array() && (key == std::vector<std::string>{"network", "limit"} ||
+                                               key == std::vector<std::string>{"http", "allow"});
       settings.set(key, is_list ? list_text(*node.as_array()) : value_text(node));
     } catch (const Error& error) {
       std::string dotted;

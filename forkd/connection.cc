@@ -130,7 +130,10 @@ void Connection::dispatch(std::string_view frame) {
   if (open != calls_.end()) fail(ErrorCode::invalid_argument, "call ", id, " is still open, so its ID is not free");
 
   // Here, so that the requests right behind it have the new identity.
-  if (request.has_authenticate()) peer_.key_digest = sha256(request.authenticate().key());
+  if (request.has_authenticate()) {
+    peer_.key_digest = sha256(request.authenticate().key());
+    peer_.scope = Scope::claimed_by(request.authenticate());
+  }
   const auto call = std::make_shared<Call>(shared_from_this(), id);
   if (calls_.size() >= max_open_calls) {
     return call->finish(Error(ErrorCode::exhausted, cat("the connection has ", max_open_calls, " calls open already")));

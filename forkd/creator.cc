@@ -221,6 +221,9 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
     sandbox.volumes = std::move(share->volumes);
     sandbox.volumes.settle(launched.id);
   }
+  description.set_on_timeout(order.options.on_timeout());
+  description.set_public_ports(order.options.public_ports());
+  description.set_resume_on_use(order.options.resume_on_use());
   sandbox.options = order.options;
   description.mutable_labels()->swap(*sandbox.options.mutable_labels());
   sandbox.origin = order.origin;

@@ -39,7 +39,8 @@ pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
 Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
   sandbox->last_active = Clock::now();
   while (sandbox->pausing) co_await sandbox->turn.enter();
-  if (sandbox->state() == proto::Sandbox::PAUSED && wakes_on_use(sandbox->description.cause())) {
+  if (sandbox->state() == proto::Sandbox::PAUSED &&
+      (wakes_on_use(sandbox->description.cause()) || sandbox->options.resume_on_use())) {
     co_await resume(call, sandbox);
   }
   co_return sandbox->running_vm();
@@ -52,6 +53,7 @@ Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, Sand
   const auto pass = co_await sandbox->turn.enter();
   call.throw_if_ended();
   const auto vm = sandbox->running_vm();
+  options.sandbox_id = sandbox->id();
   pool::Captured captured;
   if (copies != nullptr) {
     captured = co_await capture_with_volumes(sandbox, *copies);
@@ -125,6 +127,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
   for (const auto& [key, value] : request.labels()) (*options.mutable_labels())[key] = value;
   if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
   if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
+  record.mutable_sandbox()->set_on_timeout(options.on_timeout());
   if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
   if (request.has_allow()) *options.mutable_allow() = request.allow().rules();
   check_options(options, host_.cgroups);
@@ -139,6 +142,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
     if (request.has_cpu_millis()) limit_cpu(*sandbox->vm, options, sandbox->description.vcpus());
   }
   sandbox->options = options;
+  sandbox->description.set_on_timeout(options.on_timeout());
   *sandbox->description.mutable_labels() = record.sandbox().labels();
   sandbox->description.set_expires_unix_ns(record.sandbox().expires_unix_ns());
   table_.announce(proto::Event::UPDATED, sandbox);

@@ -6,9 +6,11 @@
 #include <csignal>
 #include <filesystem>
 
+#include "base/unix_socket.h"
 #include "forkd/daemon.h"
 #include "forkd/emulated/daemon_launch.h"
 #include "forkd/emulated/kvm_check.h"
+#include "forkd/http/server.h"
 #include "forkd/metrics_server.h"
 
 namespace forkd::daemon {
@@ -31,6 +33,7 @@ const std::vector<SettingFlag> setting_flags{
     {"--socket-group", "GROUP", "Lets this group's users connect, each as a tenant", true},
     {"--host", "auto|kvm|emulated", "Where VMs run; auto emulates a host if /dev/kvm cannot run Linux", true},
     {"--metrics", "[HOST:]PORT", "Serves /metrics for Prometheus; a bare port binds to loopback", true},
+    {"--http", "[HOST:]PORT", "Serves E2B's API to holders of an API key; a bare port binds to loopback", true},
     {"--emulated-memory", "SIZE", "Of the emulated host (default: half of this machine's, up to 16G)", true},
     {"--on-stop", "pause|keep|remove", "What SIGTERM does to running sandboxes (default: pause)"},
     {"--shells", "N", "Empty VMs to keep ready for each size of guest (default: 4)"},
@@ -113,6 +116,9 @@ int run_invocation(const Invocation& invocation) {
   const bool emulate = needs_emulation(settings.host);
   if (!settings.metrics_address.empty() && !settings.inside_emulated_host) {
     start_metrics_server(settings.metrics_address, settings.socket_path);
+  }
+  if (!settings.http.address.empty() && !settings.inside_emulated_host) {
+    forkd::http::start_server(settings.http, [path = settings.socket_path] { return connect_unix(path); });
   }
   if (emulate) return run_emulated(invocation);
   serve_until_stopped(settings);

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <functional>
+#include <sstream>
 
 #include "base/install_paths.h"
 #include "snapshot/store/snapshot_name.h"
@@ -74,6 +75,7 @@ Setters general_setters(Settings& to) {
       {"host", [&](Text text) { to.host = word_from(text, {"auto", "kvm", "emulated"}); }},
       {"log_level", [&](Text text) { to.log_level = word_from(text, {"debug", "info", "warning", "error"}); }},
       {"metrics", [&](Text text) { to.metrics_address = text; }},
+      {"http", [&](Text text) { to.http.address = text; }},
       {"on_stop",
        [&](Text text) {
          to.on_stop =
@@ -143,6 +145,30 @@ Setters audit_setters(AuditSettings& to) {
   };
 }
 
+Setters http_setters(forkd::http::Settings& to) {
+  constexpr uint32_t least_connections = 2;
+  const auto timeout_from = [](Text text) {
+    const std::chrono::milliseconds timeout = parse_duration(text);
+    if (timeout.count() == 0 || timeout > std::chrono::days(1))
+      fail(ErrorCode::invalid_argument, "it must be from 1ms to 1d");
+    return timeout;
+  };
+  return {
+      {"address", [&](Text text) { to.address = text; }},
+      {"domain", [&](Text text) { to.domain = filled(text); }},
+      {"allow",
+       [&](Text text) {
+         std::istringstream words(text);
+         for (std::string word; words >> word; to.allow.push_back(word)) network::Rule::parse(word);
+       }},
+      {"public_ports", [&](Text text) { to.public_ports = flag_from(text); }},
+      {"connections",
+       [&](Text text) { to.connections = number_from<uint32_t>(text, least_connections, largest_count); }},
+      {"idle_timeout", [&to, timeout_from](Text text) { to.idle_timeout = timeout_from(text); }},
+      {"stall_timeout", [&to, timeout_from](Text text) { to.stall_timeout = timeout_from(text); }},
+  };
+}
+
 Setters quota_setters(pool::Quota& to) {
   constexpr double least_rate = 0.001;
   return {
@@ -175,11 +201,12 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   if (table == Path{"limits"}) return limit_setters(settings);
   if (table == Path{"network"}) return network_setters(settings.network);
   if (table == Path{"audit"}) return audit_setters(settings.audit);
+  if (table == Path{"http"}) return http_setters(settings.http);
   if (table == Path{"jail"}) return jail_setters(settings.cgroups);
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
   fail(ErrorCode::invalid_argument,
-       "there is no such table; there are limits, jail, network, audit, default_quota and tenants.NAME");
+       "there is no such table; there are limits, jail, network, audit, http, default_quota and tenants.NAME");
 }
 
 }  // namespace

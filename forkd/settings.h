@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "forkd/http/settings.h"
 #include "forkd/network/settings.h"
 #include "pool/admission.h"
 #include "pool/cgroups.h"
@@ -50,6 +51,7 @@ struct Settings {
   std::chrono::milliseconds idle_after = std::chrono::seconds(30);
   pool::CgroupOptions cgroups;
   network::Settings network;
+  forkd::http::Settings http;
   AuditSettings audit;
   pool::Quota default_quota;
   std::map<std::string, TenantSettings> tenants;

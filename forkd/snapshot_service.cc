@@ -31,6 +31,9 @@ proto::Snapshot SnapshotService::as_seen_by(const Tenant& caller, proto::Snapsho
   auto& names = *snapshot.mutable_names();
   const auto hidden = [&](const std::string& name) { return !can_see_name(caller, name); };
   names.erase(std::remove_if(names.begin(), names.end(), hidden), names.end());
+  // The ID of a sandbox with public ports is all that it takes to reach them.
+  const auto is_own = [&](const std::string& name) { return snapshot::owner_of(name) == caller.name; };
+  if (!caller.admin && std::none_of(names.begin(), names.end(), is_own)) snapshot.clear_sandbox_id();
   const auto description = host_.store.description_of(snapshot.id());
   if (description && snapshot.problem().empty()) {
     if (const auto problem = host_.launcher.why_unusable(*description)) snapshot.set_problem(*problem + "; rebake it");
@@ -114,7 +117,11 @@ Task<> SnapshotService::remove(const Tenant& caller, std::string name) {
       names.assign(seen.names().begin(), seen.names().end());
     }
     std::erase_if(names, [](const std::string& each) { return snapshot::owner_of(each).empty(); });
-    if (names.empty()) caller.require_admin("remove a public snapshot");
+    if (names.empty()) {
+      // Throws if there is no such snapshot at all.
+      inspect(caller, name);
+      caller.require_admin("remove a public snapshot");
+    }
   }
   for (const std::string& each : names) co_await host_.workers.run([&] { host_.store.remove(each); });
   host_.pools.names_changed();

@@ -50,6 +50,14 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
 }
 
 Tenant& Tenants::identify(const Peer& peer) {
+  if (peer.scope) {
+    const auto is_named = [&](const auto& entry) { return entry.second.id() == peer.scope->key_id; };
+    const auto key = std::ranges::find_if(keys_, is_named);
+    if (key == keys_.end() || !peer.scope->is_proven_by(key->first)) {
+      fail(ErrorCode::permission_denied, "the token is wrong, or its API key has been removed");
+    }
+    return named(key->second.tenant());
+  }
   if (peer.key_digest) {
     const auto key = keys_.find(*peer.key_digest);
     if (key == keys_.end()) fail(ErrorCode::permission_denied, "the API key is wrong, or has been removed");
@@ -57,6 +65,12 @@ Tenant& Tenants::identify(const Peer& peer) {
   }
   const auto known = names_by_uid_.find(peer.uid);
   return named(known == names_by_uid_.end() ? cat("uid-", peer.uid) : known->second);
+}
+
+proto::Tokens Tenants::tokens_for(const Peer& peer, const std::string& sandbox) const {
+  const auto key = keys_.find(peer.key_digest.value_or(""));
+  if (key == keys_.end()) fail(ErrorCode::permission_denied, "tokens come from an API key: authenticate with one");
+  return make_tokens(key->second.id(), key->first, sandbox);
 }
 
 Tenant& Tenants::named(const std::string& name) {

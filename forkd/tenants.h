@@ -40,6 +40,8 @@ class Tenants {
 
   // Throws if the peer's key is unknown, or has been removed since.
   Tenant& identify(const Peer& peer);
+  // Throws unless the peer has an API key.
+  proto::Tokens tokens_for(const Peer& peer, const std::string& sandbox) const;
   Tenant& named(const std::string& name);
   std::vector<const Tenant*> with_disk_quota() const;
 

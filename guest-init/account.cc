@@ -62,6 +62,10 @@ void add_memberships(std::string_view user, std::string_view group_text, std::ve
 
 }  // namespace
 
+std::string_view choose_user(std::string_view user, std::string_view preferred, std::string_view passwd_text) {
+  return user.empty() && find_entry(passwd_text, preferred) ? preferred : user;
+}
+
 Account resolve_account(std::string_view user, std::string_view passwd_text, std::string_view group_text) {
   std::string_view group = user;
   user = take_field(group, ':');
@@ -78,6 +82,7 @@ Account resolve_account(std::string_view user, std::string_view passwd_text, std
   } else {
     account.uid = id_without_entry(user, "user", "/etc/passwd");
   }
+  account.name = entry ? entry->name : user;
   if (account.home.empty()) account.home = "/";
 
   if (!group.empty()) {

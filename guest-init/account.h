@@ -13,10 +13,14 @@ struct Account {
   gid_t gid = 0;
   std::vector<gid_t> groups;  // Starts with `gid`.
   std::string home;
+  std::string name;  // Or the number, without an entry.
 };
 
 // Resolves NAME or UID, with an optional :GROUP, against the texts of /etc/passwd and /etc/group. Empty means root.
 // A number needs no entry, and neither does root. A user's other groups apply only if no group is named.
 Account resolve_account(std::string_view user, std::string_view passwd_text, std::string_view group_text);
+
+// `user` unless that is empty, and else `preferred` if it has an entry.
+std::string_view choose_user(std::string_view user, std::string_view preferred, std::string_view passwd_text);
 
 }  // namespace forkd::guest

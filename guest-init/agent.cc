@@ -91,15 +91,19 @@ class Agent {
         list_commands(stream, message.list_commands().after_pid());
         break;
       case proto::HostMessage::kAttach:
-        detached_.find(message.attach().pid()).attach(stream, message.attach().open_stdin());
+        detached_.find(message.attach().pid()).attach(stream, message.attach());
+        break;
+      case proto::HostMessage::kSteer:
+        detached_.find(message.steer().pid()).steer(stream, message.steer());
         break;
       case proto::HostMessage::kKill:
         detached_.find(message.kill().pid()).kill(message.kill().signal());
         link_.send_done(stream);
         break;
       case proto::HostMessage::kFiles:
-        streams_.add(std::make_unique<FileStream>(FileStream::Services{loop_, streams_, reaper_, workload_}, stream,
-                                                  message.files()));
+        if (message.files().has_poll_watch()) return FileStream::poll(watches_, stream, message.files().poll_watch());
+        streams_.add(std::make_unique<FileStream>(FileStream::Services{loop_, streams_, reaper_, workload_, watches_},
+                                                  stream, message.files()));
         break;
       case proto::HostMessage::kTrackChanges:
         changes_.start();
@@ -123,7 +127,6 @@ class Agent {
       case proto::HostMessage::kResize:
         // For a stream that has ended.
         break;
-      case proto::HostMessage::kSteer:
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
     }
@@ -172,6 +175,7 @@ class Agent {
   Reaper reaper_{loop_};
   ChangeTracker changes_{loop_};
   DetachedCommands detached_;
+  FileStream::KeptWatches watches_;
   StreamTable streams_{link_};
   Egress egress_;
 };

@@ -26,9 +26,16 @@ constexpr uint64_t max_timeout_ms = std::chrono::milliseconds(std::chrono::years
 
 constexpr uint32_t signal_status_base = 128;
 
+// For one command: of those that share its output, and of those whose input waits.
+constexpr size_t max_side_streams = 64;
+
 int checked_signal(uint32_t number) {
   if (number >= NSIG) fail(ErrorCode::invalid_argument, "there is no signal ", number);
   return static_cast<int>(number);
+}
+
+bool is_in_mid_line(std::string_view input) {
+  return !input.ends_with('\n') && !input.ends_with('\r');
 }
 
 }  // namespace
@@ -47,10 +54,12 @@ CommandStream::CommandStream(const Services& services, uint64_t number, const pr
 
 CommandStream::CommandStream(const Services& services, uint64_t number, const proto::Command& command, Stdio stdio)
     : Stream(services.streams, number),
+      streams_(services.streams),
       reaper_(services.reaper),
       detached_commands_(services.detached_commands),
       summary_(summarise(command)),
-      detached_(command.detach()),
+      detached_(command.detach() || command.detachable()),
+      leaves_at_start_(command.detach()),
       has_terminal_(command.has_terminal()),
       input_(services.loop, std::move(stdio.ours.input), guarded([this] { flush_input(); })),
       outputs_{{{proto::Data::STDOUT, std::move(stdio.ours.output),
@@ -75,12 +84,14 @@ proto::DetachedCommand CommandStream::describe() const {
   proto::DetachedCommand description = summary_;
   description.set_pid(launch_.pid);
   description.set_open_stdin(input_.is_open());
-  description.set_attached(connected());
+  description.set_attached(has_readers());
   if (wait_status_) *description.mutable_exit() = exit_from(*wait_status_);
   return description;
 }
 
-void CommandStream::attach(uint64_t number, bool open_stdin) {
+void CommandStream::attach(uint64_t number, const proto::AttachRequest& request) {
+  const bool open_stdin = request.open_stdin();
+  if (connected() && request.share() && !open_stdin) return share(number);
   if (connected()) fail(ErrorCode::conflict, "another client is attached to command ", launch_.pid);
   if (open_stdin && !wait_status_ && !input_.is_open()) {
     fail(ErrorCode::conflict, "the standard input of command ", launch_.pid, " is not open: attach without it");
@@ -96,6 +107,61 @@ void CommandStream::attach(uint64_t number, bool open_stdin) {
     if (wait_status_) stragglers_.start(straggler_time);
     advance();
   })();
+}
+
+void CommandStream::share(uint64_t number) {
+  if (sharers_.size() >= max_side_streams) {
+    fail(ErrorCode::exhausted, max_side_streams, " clients share the output of command ", launch_.pid, " already");
+  }
+  proto::GuestMessage message;
+  message.mutable_started()->set_pid(launch_.pid);
+  SideStream::open(streams_, number, sharers_, guarded([this] { advance(); })).send(message);
+}
+
+size_t CommandStream::narrowest_window() const {
+  size_t bytes = connected() ? window_bytes() : stream_window_bytes;
+  for (const SideStream* sharer : sharers_) bytes = std::min(bytes, sharer->window_bytes());
+  return bytes;
+}
+
+void CommandStream::steer(uint64_t number, const proto::SteerRequest& request) {
+  if (wait_status_) fail(ErrorCode::not_found, "command ", launch_.pid, " has ended already");
+  if (request.input().size() > max_data_bytes) {
+    fail(ErrorCode::invalid_argument, "input must come in pieces of at most ", max_data_bytes, " bytes");
+  }
+  if (steerers_.size() >= max_side_streams) {
+    fail(ErrorCode::exhausted, "command ", launch_.pid, " has yet to read the input of ", max_side_streams, " calls");
+  }
+  if (request.has_resize()) {
+    if (!has_terminal_) fail(ErrorCode::conflict, "command ", launch_.pid, " has no terminal");
+    if (outputs_[0].source) resize_terminal(outputs_[0].source.get(), request.resize());
+  }
+  SideStream& steerer = SideStream::open(streams_, number, steerers_, [] {});
+  if (request.input().empty() && !request.end_input()) {
+    proto::GuestMessage done;
+    done.mutable_done();
+    return steerer.finish(done);
+  }
+  steerer.waiting_input = request;
+  guarded([this] { flush_input(); })();
+}
+
+bool CommandStream::admit_steered_input() {
+  if (steerers_.empty() || (input_.is_open() && input_.queued_bytes() >= max_data_bytes)) return false;
+  SideStream& steerer = *steerers_.front();
+  const std::string& bytes = steerer.waiting_input.input();
+  proto::GuestMessage answer;
+  answer.mutable_done();
+  if (input_.is_open()) {
+    input_.push_without_credit(bytes);
+    if (!bytes.empty()) input_in_mid_line_ = is_in_mid_line(bytes);
+    if (steerer.waiting_input.end_input()) queue_end_of_input();
+  } else if (!bytes.empty()) {
+    answer.mutable_error()->set_code(proto::Error::CONFLICT);
+    answer.mutable_error()->set_message(cat("the standard input of command ", launch_.pid, " is not open"));
+  }
+  steerer.finish(answer);
+  return true;
 }
 
 void CommandStream::replay_tail() {
@@ -117,7 +183,7 @@ void CommandStream::kill(uint32_t signal) const {
 void CommandStream::on_evicted() {
   settled_ = true;
   tail_.reset();
-  if (!connected() && !outputs_[0].source && !outputs_[1].source) retire();
+  if (!has_readers() && !outputs_[0].source && !outputs_[1].source) retire();
 }
 
 void CommandStream::on_message(const proto::HostMessage& message) {
@@ -164,7 +230,7 @@ void CommandStream::on_launch_report() {
     started_ = true;
     proto::GuestMessage message;
     message.mutable_started()->set_pid(launch_.pid);
-    message.set_last(detached_);
+    message.set_last(leaves_at_start_);
     send(message);
     flush_input();
   }
@@ -173,13 +239,15 @@ void CommandStream::on_launch_report() {
 
 void CommandStream::on_input(const proto::Data& data) {
   input_.push(data.bytes());
-  if (!data.bytes().empty()) input_in_mid_line_ = !data.bytes().ends_with('\n') && !data.bytes().ends_with('\r');
-  if (data.end()) {
-    const Fd& master = outputs_[0].source;
-    input_.end(has_terminal_ && master ? end_of_input_keys(master.get(), input_in_mid_line_) : "");
-  }
+  if (!data.bytes().empty()) input_in_mid_line_ = is_in_mid_line(data.bytes());
+  if (data.end()) queue_end_of_input();
   // No Credit may overtake Started.
   if (!launch_.report) flush_input();
+}
+
+void CommandStream::queue_end_of_input() {
+  const Fd& master = outputs_[0].source;
+  input_.end(has_terminal_ && master ? end_of_input_keys(master.get(), input_in_mid_line_) : "");
 }
 
 void CommandStream::on_exit() {
@@ -187,7 +255,7 @@ void CommandStream::on_exit() {
   terminal_slave_.reset();
   input_.close();
   if (!launch_.report) flush_input();
-  if (connected()) stragglers_.start(straggler_time);
+  if (has_readers()) stragglers_.start(straggler_time);
   advance();
 }
 
@@ -208,20 +276,23 @@ void CommandStream::on_stragglers_due() {
 }
 
 void CommandStream::flush_input() {
-  if (const size_t consumed = input_.flush(); consumed > 0) send_credit(consumed);
+  do {
+    if (const size_t consumed = input_.flush(); consumed > 0) send_credit(consumed);
+  } while (admit_steered_input());
 }
 
 void CommandStream::read_output(Output& output) {
   // Left unwritten, so that short output dirties one page of it.
   std::array<char, data_chunk_bytes> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   size_t limit = buffer.size();
-  if (connected()) limit = std::min({limit, window_bytes(), output.owed_bytes.value_or(limit)});
+  if (has_readers()) limit = std::min({limit, narrowest_window(), output.owed_bytes.value_or(limit)});
 
   const ssize_t size = ::read(output.source.get(), buffer.data(), limit);
   if (size > 0) {
     const std::string_view bytes(buffer.data(), size);
-    if (connected()) {
-      send_data(output.channel, bytes);
+    if (has_readers()) {
+      if (connected()) send_data(output.channel, bytes);
+      for (SideStream* sharer : sharers_) sharer->send_data(output.channel, bytes);
       if (output.owed_bytes) *output.owed_bytes -= size;
     } else if (detached_ && !settled_) {
       if (!tail_) tail_.emplace();
@@ -258,6 +329,7 @@ void CommandStream::send_exit(const proto::Exit& exit) {
   message.set_last(true);
   *message.mutable_exit() = exit;
   send(message);
+  while (!sharers_.empty()) sharers_.front()->finish(message);
   if (is_listed()) detached_commands_.remove(launch_.pid);
   settled_ = true;
 }
@@ -282,12 +354,12 @@ void CommandStream::advance() {
     if (!output.source || output.owed_bytes == 0U) return true;
     return output.owed_bytes && is_drained(output.source.get());
   };
-  if (connected() && wait_status_ && std::ranges::all_of(outputs_, delivered)) {
+  if (has_readers() && wait_status_ && std::ranges::all_of(outputs_, delivered)) {
     send_exit(exit_from(*wait_status_));
   }
 
   for (Output& output : outputs_) {
-    if (output.source && (!connected() || (window_bytes() > 0 && output.owed_bytes != 0U))) {
+    if (output.source && (!has_readers() || (narrowest_window() > 0 && output.owed_bytes != 0U))) {
       output.watch.start(output.source.get());
     } else {
       output.watch.stop();

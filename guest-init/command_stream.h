@@ -9,7 +9,7 @@
 #include "guest-init/launch.h"
 #include "guest-init/output_tail.h"
 #include "guest-init/reaper.h"
-#include "guest-init/stream.h"
+#include "guest-init/side_stream.h"
 
 namespace forkd::guest {
 
@@ -31,7 +31,8 @@ class CommandStream final : public Stream {
 
   // These are for a command that DetachedCommands lists.
   proto::DetachedCommand describe() const;
-  void attach(uint64_t number, bool open_stdin);
+  void attach(uint64_t number, const proto::AttachRequest& request);
+  void steer(uint64_t number, const proto::SteerRequest& request);
   void kill(uint32_t signal) const;
   void on_evicted();
 
@@ -57,7 +58,15 @@ class CommandStream final : public Stream {
   void on_timeout();
   void on_stragglers_due();
 
+  // Output goes to the stream's own client and to those that share it, at the pace of the slowest.
+  bool has_readers() const { return connected() || !sharers_.empty(); }
+  size_t narrowest_window() const;
+  void share(uint64_t number);
+
+  void queue_end_of_input();
   void flush_input();
+  // Moves the next steered input into the queue. False if there is none, or no room.
+  bool admit_steered_input();
   void read_output(Output& output);
   void signal_group(int number) const;
   proto::Exit exit_from(int wait_status) const;
@@ -68,10 +77,12 @@ class CommandStream final : public Stream {
   // Brings the watches in line with the state, and ends the stream and then the object when their time has come.
   void advance();
 
+  StreamTable& streams_;
   Reaper& reaper_;
   DetachedCommands& detached_commands_;
   proto::DetachedCommand summary_;
   bool detached_;
+  bool leaves_at_start_;
   bool started_ = false;
   // Its status has been delivered, or is no longer kept.
   bool settled_ = false;
@@ -83,6 +94,8 @@ class CommandStream final : public Stream {
   bool input_in_mid_line_ = false;
   std::array<Output, 2> outputs_;
   std::optional<OutputTail> tail_;
+  SideStream::List sharers_;
+  SideStream::List steerers_;
 
   Launch launch_;
   Watch launch_watch_;

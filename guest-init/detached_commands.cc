@@ -11,7 +11,10 @@ namespace {
 
 constexpr size_t max_text_bytes = 256;
 constexpr int max_listed = 48;
-static_assert(max_listed * (2 * max_text_bytes + 64) <= data_chunk_bytes);
+constexpr int max_words = 64;
+constexpr size_t max_word_bytes = 4 * kib;  // Of all together.
+// With room for the numbers and the framing.
+constexpr size_t max_summary_bytes = 4 * max_text_bytes + max_word_bytes + kib;
 
 }  // namespace
 
@@ -50,6 +53,7 @@ proto::CommandList DetachedCommands::list(uint32_t after_pid) const {
   proto::CommandList list;
   auto next = commands_.upper_bound(after_pid);
   for (; next != commands_.end() && list.commands_size() < max_listed; ++next) {
+    if (list.ByteSizeLong() + max_summary_bytes > data_chunk_bytes) break;
     *list.add_commands() = next->second->describe();
   }
   list.set_more(next != commands_.end());
@@ -61,9 +65,22 @@ proto::DetachedCommand summarise(const proto::Command& command) {
   for (const std::string& word : command.argv()) {
     if (line.size() < max_text_bytes) line += cat(line.empty() ? "" : " ", word.substr(0, max_text_bytes));
   }
+  if (command.tag().size() > max_text_bytes) {
+    fail(ErrorCode::invalid_argument, "a command's tag has at most ", max_text_bytes, " bytes");
+  }
   proto::DetachedCommand summary;
+  size_t room = max_word_bytes;
+  for (const std::string& word : command.argv()) {
+    if (room == 0 || summary.argv_size() == max_words) break;
+    summary.add_argv(word.substr(0, room));
+    room -= std::min(room, word.size());
+  }
+  summary.set_workdir(command.workdir().substr(0, max_text_bytes));
+  summary.set_tag(command.tag());
   summary.set_command_line(line.substr(0, max_text_bytes));
-  summary.set_user(command.user().empty() ? "root" : command.user().substr(0, max_text_bytes));
+  // The agent must not wait for a file, so it does not know whether the guest has the preferred user.
+  const std::string fallback = command.preferred_user().empty() ? "root" : command.preferred_user() + " or root";
+  summary.set_user((command.user().empty() ? fallback : command.user()).substr(0, max_text_bytes));
   summary.set_started_unix_ns(std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
   summary.set_terminal(command.has_terminal());
   return summary;

@@ -73,8 +73,10 @@ void remove_path(const std::string& path, bool recursive) {
 
 class FileOperations {
  public:
-  FileOperations(const std::string& user, files::ItemSender& sender, const ReceiveItems& receive)
-      : account_(resolve_account(user, passwd_, group_)), sender_(sender), receive_(receive) {
+  FileOperations(const Request& request, files::ItemSender& sender, const ReceiveItems& receive)
+      : account_(resolve_account(choose_user(request.user(), request.preferred_user(), passwd_), passwd_, group_)),
+        sender_(sender),
+        receive_(receive) {
     assume_account(account_);
   }
 
@@ -200,7 +202,7 @@ class FileOperations {
 }  // namespace
 
 void perform_file_request(const proto::FileRequest& request, files::ItemSender& sender, const ReceiveItems& receive) {
-  FileOperations(request.user(), sender, receive).perform(request);
+  FileOperations(request, sender, receive).perform(request);
 }
 
 }  // namespace forkd::guest

@@ -14,6 +14,8 @@ namespace forkd::guest {
 FileStream::FileStream(const Services& services, uint64_t number, const proto::FileRequest& request)
     : Stream(services.streams, number),
       reaper_(services.reaper),
+      watches_(services.watches),
+      keep_as_(request.watch().keep_as()),
       input_open_(files::takes_items(request)),
       cleans_up_(request.has_write_tree()),
       worker_(start_file_worker(request, services.workload)),
@@ -25,6 +27,7 @@ FileStream::FileStream(const Services& services, uint64_t number, const proto::F
 }
 
 FileStream::~FileStream() {
+  std::erase_if(watches_, [this](const auto& kept) { return kept.second == this; });
   if (reaped_) return;
   reaper_.forget(worker_.pid);
   // Closing is not enough while another child holds the descriptor.
@@ -59,18 +62,70 @@ void FileStream::flush_input() {
   queued_.empty() ? input_watch_.stop() : input_watch_.start(input_.get());
 }
 
-void FileStream::read_output() {
+std::optional<proto::GuestMessage> FileStream::take_output() {
   // Left unwritten, so that a short message dirties one page of it.
   std::array<char, data_chunk_bytes + kib> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const Packet packet = receive_packet(worker_.socket.get(), buffer, Wait::no);
-  if (packet.outcome == Transfer::would_block) return;
+  if (packet.outcome == Transfer::would_block) return {};
   proto::GuestMessage message;
   if (packet.outcome == Transfer::closed ||
       !message.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()))) {
     fail(ErrorCode::guest_failed, "the process that served this file call was killed, perhaps for lack of memory");
   }
-  send_within_window(message, files::window_cost(message.file_items()));
-  message.last() ? retire() : watch_output();
+  return message;
+}
+
+void FileStream::read_output() {
+  std::optional<proto::GuestMessage> message = take_output();
+  if (!message) return;
+  send_within_window(*message, files::window_cost(message->file_items()));
+  if (message->last()) return retire();
+  keep_as_.empty() ? watch_output() : keep_watch();
+}
+
+void FileStream::keep_watch() {
+  // Each takes one of its user's 128 inotify instances.
+  constexpr size_t max_watches = 64;
+  constexpr size_t max_name_bytes = 64;
+  if (keep_as_.size() > max_name_bytes) {
+    fail(ErrorCode::invalid_argument, "a watch's name has at most ", max_name_bytes, " bytes");
+  }
+  if (watches_.size() >= max_watches) {
+    fail(ErrorCode::exhausted, "the sandbox keeps ", max_watches, " watches already: stop one");
+  }
+  if (!watches_.emplace(keep_as_, this).second) fail(ErrorCode::conflict, "a watch has that name already");
+  output_watch_.stop();
+  send_done();
+}
+
+void FileStream::poll(const KeptWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request) {
+  const auto found = watches.find(request.name());
+  if (found == watches.end()) fail(ErrorCode::not_found, "the sandbox keeps no watch of that name");
+  FileStream& watch = *found->second;
+  watch.reconnect(number);
+  if (!request.stop()) return watch.guarded([&watch] { watch.pass_changes(); })();
+  watch.send_done();
+  watch.retire();
+}
+
+void FileStream::pass_changes() {
+  while (!watch_ended_ && window_bytes() >= data_chunk_bytes) {
+    std::optional<proto::GuestMessage> message = take_output();
+    if (!message) break;
+    // Its folder has gone. The name stays until its owner stops it.
+    watch_ended_ = message->has_done();
+    if (watch_ended_) break;
+    send_within_window(*message, files::window_cost(message->file_items()));
+    if (message->last()) return retire();
+  }
+  send_done();
+}
+
+void FileStream::send_done() {
+  proto::GuestMessage message;
+  message.set_last(true);
+  message.mutable_done();
+  send(message);
 }
 
 void FileStream::watch_output() {

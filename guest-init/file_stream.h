@@ -11,15 +11,21 @@ namespace forkd::guest {
 // One file request: carries items between the host and the worker that does the job, a window at most either way.
 class FileStream final : public Stream {
  public:
+  // Those that outlive their call, by name. Changes wait in the worker's socket, and behind that in the kernel.
+  using KeptWatches = std::map<std::string, FileStream*>;
+
   struct Services {
     EventLoop& loop;
     StreamTable& streams;
     Reaper& reaper;
     Workload& workload;
+    KeptWatches& watches;
   };
 
   FileStream(const Services& services, uint64_t number, const proto::FileRequest& request);
   ~FileStream() override;
+
+  static void poll(const KeptWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request);
 
  private:
   struct Queued {
@@ -35,8 +41,15 @@ class FileStream final : public Stream {
   void flush_input();
   void read_output();
   void watch_output();
+  std::optional<proto::GuestMessage> take_output();
+  void keep_watch();
+  void pass_changes();
+  void send_done();
 
   Reaper& reaper_;
+  KeptWatches& watches_;
+  std::string keep_as_;
+  bool watch_ended_ = false;
   bool input_open_;
   bool cleans_up_;
   bool reaped_ = false;

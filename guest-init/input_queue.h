@@ -18,6 +18,9 @@ class InputQueue {
 
   // Throws if the host has overrun its window.
   void push(std::string_view bytes);
+  // For bytes from outside the stream, whose sender has to bound them.
+  void push_without_credit(std::string_view bytes) { queued_ += bytes; }
+  size_t queued_bytes() const { return queued_.size(); }
   // Closes the descriptor once all has been written. `trailer` goes last, and earns no credit.
   void end(std::string_view trailer = {});
   // Closes the descriptor now.

@@ -47,7 +47,7 @@ void validate_command(const proto::Command& command) {
       fail(ErrorCode::invalid_argument, "each environment variable must have the form KEY=VALUE");
     }
   }
-  if (!command.workdir().empty() && !command.workdir().starts_with('/')) {
+  if (!command.login() && !command.workdir().empty() && !command.workdir().starts_with('/')) {
     fail(ErrorCode::invalid_argument, "the working folder must be an absolute path");
   }
 }
@@ -80,6 +80,14 @@ void become(const Account& account, const proto::Command& command) {
   assume_account(account);
 }
 
+std::string workdir_for(const proto::Command& command, const Account& account) {
+  const std::string& given = command.workdir();
+  if (given.starts_with('/')) return given;
+  if (!given.empty()) return cat(account.home, "/", given);
+  // As login(1) does for an account such as nobody.
+  return command.login() && ::access(account.home.c_str(), X_OK) == 0 ? account.home : "/";
+}
+
 void enter_workdir(const std::string& path) {
   if (::chdir(path.c_str()) == 0) return;
   const int cause = errno;
@@ -93,6 +101,7 @@ Environment environment_for(const proto::Command& command, const Account& accoun
   Environment environment{
       {"PATH", std::string(default_guest_path)}, {"HOME", account.home}, {"HOSTNAME", names.nodename}};
   if (command.has_terminal()) environment["TERM"] = "xterm";
+  if (command.login()) environment["USER"] = environment["LOGNAME"] = account.name;
   for (std::string_view entry : command.env()) {
     const std::string key(take_field(entry, '='));
     environment[key] = entry;
@@ -157,10 +166,11 @@ std::vector<char*> pointers_to(const Strings& strings) {
     if (command.has_terminal()) check(::ioctl(STDIN_FILENO, TIOCSCTTY, 0), "take control of the terminal");
     reset_signals();
 
-    const Account account =
-        resolve_account(command.user(), read_if_present("/etc/passwd"), read_if_present("/etc/group"));
+    const std::string passwd = read_if_present("/etc/passwd");
+    const std::string_view user = choose_user(command.user(), command.preferred_user(), passwd);
+    const Account account = resolve_account(user, passwd, read_if_present("/etc/group"));
     become(account, command);
-    enter_workdir(command.workdir().empty() ? "/" : command.workdir());
+    enter_workdir(workdir_for(command, account));
     execute(command, environment_for(command, account));
   } catch (const Error& error) {
     report_and_exit(report, static_cast<uint8_t>(error.code()), error.what());

@@ -1,7 +1,11 @@
+add_library(forkd_async STATIC async.cc)
+# Asio's non-template code is compiled once, in async.cc.
+target_compile_definitions(forkd_async PUBLIC BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED)
+target_link_libraries(forkd_async PUBLIC forkd_base Boost::headers spdlog::spdlog)
+
 add_library(forkd_pool STATIC
   admission.cc
   agent_link.cc
-  async.cc
   capacity.cc
   capture.cc
   cgroups.cc
@@ -17,6 +21,4 @@ add_library(forkd_pool STATIC
   warm_pools.cc
   working_set.cc
   zygote.cc)
-# Asio's non-template code is compiled once, in async.cc.
-target_compile_definitions(forkd_pool PUBLIC BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED)
-target_link_libraries(forkd_pool PUBLIC forkd_snapshot_store forkd_proto Boost::headers spdlog::spdlog)
+target_link_libraries(forkd_pool PUBLIC forkd_snapshot_store forkd_proto forkd_async)

@@ -102,6 +102,7 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
   snapshot::SnapshotWriter writer(store, base, options.disk_only ? Inherit::disk : Inherit::all);
   proto::SnapshotDescription description = base->description();
   description.set_created_unix_ns(unix_time_ns());
+  description.set_sandbox_id(std::string(options.sandbox_id));
   if (options.disk_only) {
     description.clear_machine_state();
     description.clear_working_set();

@@ -20,6 +20,8 @@ struct CaptureOptions {
   bool disk_only = false;  // Leaves the memory out.
   // The capture fails with ErrorCode::conflict if the disk's changes hold one of these.
   std::vector<std::string> secrets;
+  // For the snapshot's description. A view, since GCC 12 mishandles aggregates in a co_await expression.
+  std::string_view sandbox_id;
 };
 
 // Saves a running VM as a child of `base`, the snapshot that it started from. One capture a VM at a time.

@@ -1,0 +1,122 @@
+#include "forkd/http/encoding.h"
+
+#include <google/protobuf/stubs/common.h>
+#include <openssl/evp.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <chrono>
+#include <ctime>
+
+#include "base/error.h"
+
+namespace forkd::http {
+
+std::string to_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4, '\0');
+  // It also writes the terminator that a string has anyway.
+  ::EVP_EncodeBlock(reinterpret_cast<uint8_t*>(text.data()), reinterpret_cast<const uint8_t*>(bytes.data()),
+                    static_cast<int>(bytes.size()));
+  return text;
+}
+
+std::string from_base64(std::string_view text) {
+  std::string padded(text.substr(0, text.find_last_not_of('=') + 1));
+  const size_t digits = padded.size();
+  // OpenSSL would pass over blanks at the ends, and take = for a digit.
+  const bool well_formed = digits % 4 != 1 && padded.find_first_of("= \t\r\n") == std::string::npos;
+  std::ranges::replace(padded, '-', '+');
+  std::ranges::replace(padded, '_', '/');
+  padded.resize((digits + 3) / 4 * 4, '=');
+  std::string bytes(padded.size() / 4 * 3, '\0');
+  if (!well_formed ||
+      ::EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()), reinterpret_cast<const uint8_t*>(padded.data()),
+                        static_cast<int>(padded.size())) < 0) {
+    fail(ErrorCode::invalid_argument, "the request holds malformed base64");
+  }
+  bytes.resize(digits * 3 / 4);
+  return bytes;
+}
+
+std::string percent_decoded(std::string_view text) {
+  constexpr size_t escape_bytes = 3;
+  std::string decoded;
+  while (!text.empty()) {
+    uint8_t byte = 0;
+    const bool escaped =
+        text.size() >= escape_bytes && text[0] == '%' &&
+        std::from_chars(&text[1], text.data() + escape_bytes, byte, 16).ptr == text.data() + escape_bytes;
+    decoded += escaped ? static_cast<char>(byte) : text[0];
+    text.remove_prefix(escaped ? escape_bytes : 1);
+  }
+  return decoded;
+}
+
+std::map<std::string, std::string> parse_query(std::string_view query) {
+  std::map<std::string, std::string> values;
+  for (std::string pair : split(query, '&')) {
+    std::ranges::replace(pair, '+', ' ');
+    const size_t equals = pair.find('=');
+    const std::string value = equals == std::string::npos ? "" : percent_decoded(pair.substr(equals + 1));
+    const auto [place, is_new] = values.emplace(percent_decoded(pair.substr(0, equals)), value);
+    if (!is_new) place->second += "," + value;
+  }
+  return values;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    const std::string_view part = text.substr(0, text.find(separator));
+    text.remove_prefix(std::min(text.size(), part.size() + 1));
+    const size_t first = part.find_first_not_of(" \t");
+    if (first != std::string_view::npos)
+      parts.emplace_back(part.substr(first, part.find_last_not_of(" \t") + 1 - first));
+  }
+  return parts;
+}
+
+std::optional<uint64_t> parse_whole_number(std::string_view text) {
+  uint64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) return {};
+  return number;
+}
+
+std::string format_time(int64_t unix_ns) {
+  using namespace std::chrono;
+  const auto precise = floor<microseconds>(nanoseconds(unix_ns));
+  const time_t whole = floor<seconds>(precise).count();
+  tm parts{};
+  ::gmtime_r(&whole, &parts);
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%FT%T.", &parts);
+  // The added second keeps the zeros at the front.
+  return cat(text.data(), cat((precise - seconds(whole) + 1s).count()).substr(1), "Z");
+}
+
+uint64_t parse_time(const std::string& text) {
+  constexpr size_t fraction_digits = 9;
+  constexpr int64_t latest_seconds = std::chrono::floor<std::chrono::seconds>(std::chrono::nanoseconds::max()).count();
+  tm parts{}, zone{};
+  const char* rest = ::strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
+  std::string fraction;
+  if (rest != nullptr && *rest == '.') {
+    while (*++rest >= '0' && *rest <= '9') fraction += *rest;
+  }
+  if (rest != nullptr) rest = ::strptime(rest, "%z", &zone);
+  if (rest == nullptr || *rest != '\0') {
+    fail(ErrorCode::invalid_argument, "'", printable(text), "' is not a time such as 2025-01-31T12:00:00Z");
+  }
+  fraction.resize(fraction_digits, '0');
+  const uint64_t seconds = std::clamp<int64_t>(::timegm(&parts) - zone.tm_gmtoff, 0, latest_seconds);
+  return seconds * std::nano::den + parse_whole_number(fraction).value();
+}
+
+std::string as_utf8(std::string_view bytes) {
+  const bool valid = google::protobuf::internal::IsStructurallyValidUTF8(bytes.data(), static_cast<int>(bytes.size()));
+  return valid ? std::string(bytes) : printable(bytes);
+}
+
+}  // namespace forkd::http

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+
+#include "base/text.h"
+
+namespace forkd::http {
+
+enum class Status : uint16_t {
+  switching_protocols = 101,
+  ok = 200,
+  created = 201,
+  no_content = 204,
+  not_modified = 304,
+  bad_request = 400,
+  unauthorized = 401,
+  forbidden = 403,
+  not_found = 404,
+  method_not_allowed = 405,
+  request_timeout = 408,
+  conflict = 409,
+  too_large = 413,
+  unsupported_media_type = 415,
+  too_many_requests = 429,
+  head_too_large = 431,
+  internal = 500,
+  not_implemented = 501,
+  bad_gateway = 502,
+  unavailable = 503,
+  gateway_timeout = 504,
+  insufficient_storage = 507,
+};
+
+// An error as a client will see it.
+struct Failure : std::runtime_error {
+  Failure(Status its_status, const std::string& message) : std::runtime_error(message), status(its_status) {}
+  static Failure from(const std::exception& exception);
+
+  // The name that Connect has for it.
+  std::string_view rpc_code() const;
+
+  Status status;
+  std::optional<std::chrono::milliseconds> retry_after;  // Zero if the same request can never succeed.
+};
+
+template <typename... Parts>
+[[noreturn]] void refuse(Status status, const Parts&... parts) {
+  throw Failure(status, cat(parts...));
+}
+
+template <typename... Parts>
+[[noreturn]] void refuse_unsupported(const Parts&... what) {
+  refuse(Status::not_implemented, "forkd does not support ", what..., "; its docs/e2b.md says what to use instead");
+}
+
+}  // namespace forkd::http

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+
+#include "forkd/http/context.h"
+#include "forkd/http/encoding.h"
+
+namespace forkd::http {
+
+// A file call without its operation. An empty path is the user's home.
+inline proto::Request file_request(const Context& context, const std::string& user, const std::string& path) {
+  proto::Request request;
+  proto::FileRequest& files = *request.mutable_files();
+  files.set_sandbox(context.sandbox);
+  files.set_user(as_utf8(user));
+  files.set_preferred_user(std::string(preferred_user));
+  files.set_path(path.empty() ? "." : guest_path(path));
+  return request;
+}
+
+// Without dots, doubled slashes or a slash at the end.
+inline std::filesystem::path shown_path(const std::string& path) {
+  const std::filesystem::path normal = std::filesystem::path(as_utf8(path)).lexically_normal();
+  return normal.has_filename() ? normal : normal.parent_path();
+}
+
+}  // namespace forkd::http

@@ -1,0 +1,246 @@
+// The Connect service filesystem.Filesystem.
+
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "files/items.h"
+#include "forkd/http/file_request.h"
+#include "forkd/http/rpc.h"
+
+namespace forkd::http {
+namespace {
+
+using proto::FileInfo;
+
+// As in "drwxr-xr-x".
+std::string permission_text(const FileInfo& entry) {
+  constexpr std::string_view letters = "rwxrwxrwx";
+  std::string text = entry.kind() == FileInfo::FOLDER ? "d" : entry.kind() == FileInfo::SYMLINK ? "L" : "-";
+  for (size_t index = 0; index < letters.size(); ++index) {
+    text += (entry.mode() & (S_IRUSR >> index)) != 0 ? letters[index] : '-';
+  }
+  return text;
+}
+
+json::object describe_entry(const FileInfo& entry) {
+  const std::filesystem::path path = shown_path(entry.path());
+  const bool is_link = entry.kind() == FileInfo::SYMLINK;
+  json::object info{{"name", path.has_filename() ? path.filename().native() : path.native()},
+                    {"path", path.native()},
+                    {"size", cat(std::min<uint64_t>(entry.size_bytes(), INT64_MAX))},
+                    {"mode", entry.mode() & ACCESSPERMS},
+                    {"permissions", permission_text(entry)},
+                    {"owner", as_utf8(entry.owner())},
+                    {"group", as_utf8(entry.group())},
+                    {"modifiedTime", format_time(entry.modified_unix_ns())}};
+  if (entry.kind() == FileInfo::FILE) info["type"] = "FILE_TYPE_FILE";
+  if (entry.kind() == FileInfo::FOLDER) info["type"] = "FILE_TYPE_DIRECTORY";
+  if (is_link) {
+    info["type"] = "FILE_TYPE_SYMLINK";
+    info["isSymlink"] = true;
+    info["symlinkTarget"] = as_utf8(entry.link_target());
+  }
+  return info;
+}
+
+json::object describe_change(const proto::FileChange& change) {
+  const char* type = "EVENT_TYPE_CHMOD";
+  if (change.kind() == proto::FileChange::CREATED) type = "EVENT_TYPE_CREATE";
+  if (change.kind() == proto::FileChange::WRITTEN) type = "EVENT_TYPE_WRITE";
+  if (change.kind() == proto::FileChange::REMOVED) type = "EVENT_TYPE_REMOVE";
+  if (change.kind() == proto::FileChange::MOVED_AWAY) type = "EVENT_TYPE_RENAME";
+  return {{"name", as_utf8(change.path())}, {"type", type}};
+}
+
+json::object wrapped(std::string_view name, json::value value) {
+  json::object message;
+  message[name] = std::move(value);
+  return message;
+}
+
+// For a call whose items fit in one window. A guest that sends more is not believed.
+Task<proto::FileItems> gather_items(Link& link, proto::Request request) {
+  constexpr size_t max_gathered_bytes = 256 * kib;
+  co_await link.open(std::move(request));
+  proto::FileItems all;
+  for (size_t cost = 0; cost <= max_gathered_bytes;) {
+    const proto::Reply reply = co_await link.next();
+    if (reply.last()) co_return all;
+    cost += files::window_cost(reply.file_items());
+    all.MergeFrom(reply.file_items());
+  }
+  refuse(Status::internal, "the sandbox's agent sent more than it was asked for");
+}
+
+Task<FileInfo> fetch_entry(Link& link, proto::Request request) {
+  const proto::FileItems items = co_await gather_items(link, std::move(request));
+  if (items.items().empty()) refuse(Status::internal, "the sandbox's agent did not describe the file");
+  co_return items.items(0).entry();
+}
+
+Task<> reply_with_entry(Rpc& rpc, proto::Request request) {
+  const FileInfo entry = co_await fetch_entry(rpc.context.link, std::move(request));
+  const json::object message = wrapped("entry", describe_entry(entry));
+  co_await rpc.reply(message);
+}
+
+Task<> make_folder(Rpc& rpc, proto::Request request) {
+  request.mutable_files()->mutable_make_folder()->set_make_parents(true);
+  try {
+    co_return co_await reply_with_entry(rpc, request);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::conflict) throw;
+  }
+  request.mutable_files()->mutable_stat()->set_follow_link(true);
+  const FileInfo entry = co_await fetch_entry(rpc.context.link, request);
+  if (entry.kind() != FileInfo::FOLDER) refuse(Status::bad_request, entry.path(), " exists and is not a folder");
+  const Failure exists(Status::conflict, cat(entry.path(), " exists already"));
+  co_await rpc.refuse_as("already_exists", exists);
+}
+
+// Does nothing if the call fails with this code.
+Task<> try_call(Link& link, proto::Request request, ErrorCode harmless) {
+  try {
+    co_await gather_items(link, std::move(request));
+  } catch (const Error& error) {
+    if (error.code() != harmless) throw;
+  }
+}
+
+Task<> move_entry(Rpc& rpc, Members message) {
+  const std::string destination = guest_path(message.text("destination"));
+  proto::Request request = file_request(rpc.context, rpc.user(), message.text("source"));
+  if (message.text("source").empty()) refuse(Status::bad_request, "`source` must be a path");
+  // First, so that a move of nothing makes no folders.
+  request.mutable_files()->mutable_stat();
+  co_await fetch_entry(rpc.context.link, request);
+  proto::Request parent = file_request(rpc.context, rpc.user(), std::filesystem::path(destination).parent_path());
+  parent.mutable_files()->mutable_make_folder()->set_make_parents(true);
+  co_await try_call(rpc.context.link, parent, ErrorCode::conflict);
+  request.mutable_files()->mutable_move()->set_to(destination);
+  co_await reply_with_entry(rpc, request);
+}
+
+Task<> remove_entry(Rpc& rpc, proto::Request request) {
+  request.mutable_files()->mutable_remove()->set_recursive(true);
+  try {
+    co_await gather_items(rpc.context.link, std::move(request));
+    co_return co_await rpc.reply();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+  }
+  // It is no error that the file is missing, but it is if the sandbox is.
+  co_await rpc.context.link.inspect(rpc.context.sandbox);
+  co_await rpc.reply();
+}
+
+// Each folder comes right ahead of what it holds.
+std::string sorted_entries(std::vector<FileInfo> entries, const std::string& root, bool& first) {
+  const auto rank = [](char letter) { return letter == '/' ? 0 : static_cast<uint8_t>(letter); };
+  std::ranges::sort(entries, [&](const FileInfo& left, const FileInfo& right) {
+    return std::ranges::lexicographical_compare(left.path(), right.path(), {}, rank, rank);
+  });
+  std::string text;
+  for (FileInfo& entry : entries) {
+    entry.set_path(cat(root, "/", entry.path()));
+    text += cat(std::exchange(first, false) ? "" : ",", to_text(describe_entry(entry)));
+  }
+  return text;
+}
+
+// A listing can be of any length, so it is sorted and sent in batches.
+Task<> list_folder(Rpc& rpc, proto::Request request, uint32_t depth) {
+  constexpr size_t batch_bytes = 512 * kib;
+  Exchange& exchange = rpc.context.exchange;
+  request.mutable_files()->mutable_stat()->set_follow_link(true);
+  const FileInfo root = co_await fetch_entry(rpc.context.link, request);
+  request.mutable_files()->mutable_list()->set_depth(depth);
+  co_await rpc.context.link.open(request);
+
+  const Fields fields{{"Content-Type", "application/json"}};
+  std::vector<FileInfo> batch;
+  size_t cost = 0;
+  for (bool first = true, last = false; !last;) {
+    const proto::Reply reply = co_await rpc.context.link.next();
+    last = reply.last();
+    for (const proto::FileItem& item : reply.file_items().items()) {
+      batch.push_back(item.entry());
+      cost += files::window_cost(item) + root.path().size();
+    }
+    if (!last && cost < batch_bytes) continue;
+    cost = 0;
+    std::string text = exchange.begun() ? "" : R"({"entries":[)";
+    text += sorted_entries(std::exchange(batch, {}), root.path(), first) + (last ? "]}" : "");
+    if (!exchange.begun()) co_await exchange.begin(Status::ok, fields);
+    co_await exchange.write(text);
+  }
+  co_await exchange.end();
+}
+
+proto::Request watch_request(const Rpc& rpc, const Members& message) {
+  if (message.flag("includeEntry").value_or(false)) refuse_unsupported("`includeEntry`");
+  proto::Request request = file_request(rpc.context, rpc.user(), message.text("path"));
+  request.mutable_files()->mutable_watch()->set_recursive(message.flag("recursive").value_or(false));
+  return request;
+}
+
+Task<> stream_changes(Rpc& rpc) {
+  const Members message = co_await rpc.receive_only();
+  co_await rpc.context.link.open(watch_request(rpc, message));
+  const json::object keepalive = wrapped("keepalive", json::object());
+  for (;;) {
+    const proto::Reply reply = co_await rpc.await_reply(keepalive);
+    if (reply.last()) co_return co_await rpc.finish();
+    for (const proto::FileItem& item : reply.file_items().items()) {
+      const json::object event =
+          item.has_change() ? wrapped("filesystem", describe_change(item.change())) : wrapped("start", json::object());
+      co_await rpc.send(event);
+    }
+  }
+}
+
+Task<> create_watcher(Rpc& rpc, Members message) {
+  const std::string name = random_id();
+  proto::Request request = watch_request(rpc, message);
+  request.mutable_files()->mutable_watch()->set_keep_as(name);
+  co_await gather_items(rpc.context.link, request);
+  const json::object created = wrapped("watcherId", json::string(name));
+  co_await rpc.reply(created);
+}
+
+Task<> poll_watcher(Rpc& rpc, Members message, bool stop) {
+  proto::Request request = file_request(rpc.context, rpc.user(), "");
+  request.mutable_files()->mutable_poll_watch()->set_name(message.text("watcherId"));
+  request.mutable_files()->mutable_poll_watch()->set_stop(stop);
+  const proto::FileItems items = co_await gather_items(rpc.context.link, request);
+  if (stop) co_return co_await rpc.reply();
+  json::array events;
+  for (const proto::FileItem& item : items.items()) events.push_back(describe_change(item.change()));
+  const json::object polled = wrapped("events", std::move(events));
+  co_await rpc.reply(polled);
+}
+
+}  // namespace
+
+Task<> serve_filesystem(Rpc& rpc) {
+  const std::string& method = rpc.method();
+  if (method == "WatchDir") co_return co_await stream_changes(rpc);
+  const Members message = co_await rpc.request();
+  if (method == "Move") co_return co_await move_entry(rpc, message);
+  if (method == "CreateWatcher") co_return co_await create_watcher(rpc, message);
+  if (method == "GetWatcherEvents") co_return co_await poll_watcher(rpc, message, false);
+  if (method == "RemoveWatcher") co_return co_await poll_watcher(rpc, message, true);
+
+  proto::Request request = file_request(rpc.context, rpc.user(), message.text("path"));
+  if (method == "ListDir") co_return co_await list_folder(rpc, request, message.count("depth").value_or(1));
+  if (method == "MakeDir") co_return co_await make_folder(rpc, request);
+  if (method == "Remove") co_return co_await remove_entry(rpc, request);
+  if (method != "Stat") refuse_unsupported("filesystem.Filesystem/", printable(method));
+  request.mutable_files()->mutable_stat();
+  co_await reply_with_entry(rpc, request);
+}
+
+}  // namespace forkd::http

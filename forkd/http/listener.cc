@@ -1,0 +1,51 @@
+#include "forkd/http/listener.h"
+
+#include <fcntl.h>
+
+#include <charconv>
+#include <csignal>
+#include <thread>
+
+#include "base/error.h"
+
+namespace forkd::http {
+namespace {
+
+asio::ip::tcp::endpoint parse_endpoint(const std::string& address, std::string_view purpose) {
+  const size_t colon = address.rfind(':');
+  std::string host = colon == std::string::npos ? "127.0.0.1" : address.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (host == "localhost") host = "127.0.0.1";
+  boost::system::error_code malformed;
+  const auto ip = asio::ip::make_address(host, malformed);
+  uint16_t port = 0;
+  const char* end = address.data() + address.size();
+  const auto parsed = std::from_chars(address.data() + (colon + 1), end, port);
+  if (malformed || parsed.ec != std::errc() || parsed.ptr != end) {
+    fail(ErrorCode::invalid_argument, "the ", purpose, " address must be PORT or IP:PORT, not '", printable(address),
+         "'");
+  }
+  return {ip, port};
+}
+
+}  // namespace
+
+asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& address, std::string_view purpose) {
+  try {
+    asio::ip::tcp::acceptor acceptor(loop, parse_endpoint(address, purpose));
+    check(::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC), "keep ", address, " from other programs");
+    return acceptor;
+  } catch (const boost::system::system_error& error) {
+    fail_errno(error.code().value(), cat("listen on ", address));
+  }
+}
+
+void run_detached(std::unique_ptr<asio::io_context> loop) {
+  sigset_t all, earlier;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &earlier);
+  std::thread([own_loop = std::move(loop)] { own_loop->run(); }).detach();
+  ::pthread_sigmask(SIG_SETMASK, &earlier, nullptr);
+}
+
+}  // namespace forkd::http

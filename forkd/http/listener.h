@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "pool/async.h"
+
+// clang-format off
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+// clang-format on
+
+namespace forkd::http {
+
+// `address` is IP:PORT, or PORT for loopback. `purpose` names it in errors.
+asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& address, std::string_view purpose);
+
+// Runs the loop until the process ends, on a thread that takes no signals.
+void run_detached(std::unique_ptr<asio::io_context> loop);
+
+}  // namespace forkd::http

@@ -1,0 +1,176 @@
+#include "forkd/http/router.h"
+
+#include "base/error.h"
+#include "forkd/http/encoding.h"
+#include "forkd/http/rpc.h"
+
+namespace forkd::http {
+namespace {
+
+// Where E2B's agent listens. Here the port is served outside the guest.
+constexpr uint16_t agent_port = 49983;
+
+struct Destination {
+  std::string sandbox;
+  uint16_t port = agent_port;
+};
+
+std::optional<uint16_t> parse_port(std::string_view text) {
+  const uint64_t number = parse_whole_number(text).value_or(0);
+  return number == 0 || number > UINT16_MAX ? std::nullopt : std::optional<uint16_t>(number);
+}
+
+// By a host name PORT-ID.DOMAIN, or else by headers.
+std::optional<Destination> destination_of(const Head& request) {
+  const std::string host = lower_case(request.field("host"));
+  const std::vector<std::string> label = split(host.substr(0, host.find_first_of(".:")), '-');
+  if (label.size() == 2 && is_sandbox_id(label[1])) {
+    if (const auto port = parse_port(label[0])) return Destination{label[1], *port};
+  }
+  Destination destination{request.field("e2b-sandbox-id")};
+  if (destination.sandbox.empty()) return {};
+  if (const std::string text = request.field("e2b-sandbox-port"); !text.empty()) {
+    const auto port = parse_port(text);
+    if (!port) refuse(Status::bad_request, "E2b-Sandbox-Port must be from 1 to 65535");
+    destination.port = *port;
+  }
+  return destination;
+}
+
+std::string api_key_of(const Head& request) {
+  // Some of E2B's SDKs refuse a key without E2B's prefix.
+  constexpr std::string_view theirs = "e2b_", ours = "forkd_";
+  std::string key = request.field("x-api-key");
+  if (key.starts_with(theirs)) key.replace(0, theirs.size(), ours);
+  if (!key.empty() && !key.starts_with(ours)) refuse(Status::unauthorized, "the API key is not one of forkd's");
+  return key;
+}
+
+proto::AuthenticateRequest credential_of(const Exchange& exchange, const std::optional<Destination>& destination) {
+  const Head& request = exchange.request();
+  const bool for_port = destination && destination->port != agent_port;
+  std::string secret = for_port ? request.field("e2b-traffic-access-token") : "";
+  if (secret.empty() && destination) secret = request.field("x-access-token");
+  if (secret.empty()) secret = api_key_of(request);
+
+  proto::AuthenticateRequest credential;
+  if (!secret.empty()) {
+    credential.set_key(as_utf8(secret));
+  } else if (for_port) {
+    credential.set_public_sandbox(as_utf8(destination->sandbox));
+  } else if (!exchange.query("signature").empty()) {
+    refuse_unsupported("signed URLs");
+  } else {
+    refuse(Status::unauthorized, "send an API key as X-API-Key; `forkctl key create TENANT` makes one");
+  }
+  return credential;
+}
+
+// E2B's SDKs know a sandbox that does not run by these words.
+Failure not_running(std::string_view reason) {
+  return {Status::bad_gateway, cat("The sandbox was not found running: ", reason)};
+}
+
+Task<> require_reachable(Context& context) {
+  try {
+    const proto::Sandbox sandbox = co_await context.link.inspect(context.sandbox);
+    if (!seems_running(sandbox) && !sandbox.resume_on_use()) throw not_running("it is paused; connect to it first");
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::not_found) throw not_running(error.what());
+    throw;
+  }
+}
+
+Task<> serve_agent(Context& context) {
+  const std::string& path = context.exchange.path();
+  if (path == "/health") {
+    co_await require_reachable(context);
+    co_return co_await context.exchange.respond(Status::no_content);
+  }
+  if (path.starts_with("/process.Process/")) co_return co_await Rpc::serve(context, serve_process);
+  if (path.starts_with("/filesystem.Filesystem/")) co_return co_await Rpc::serve(context, serve_filesystem);
+  if (path != "/files") refuse_unsupported("the sandbox route ", printable(path));
+  std::optional<Failure> failure;
+  try {
+    co_return co_await serve_file_transfer(context);
+  } catch (const Error& error) {
+    failure = Failure::from(error);
+  }
+  const Failure explained = co_await explain(context, *failure);
+  throw Failure(explained);
+}
+
+}  // namespace
+
+bool is_sandbox_id(std::string_view text) {
+  constexpr size_t digits = 16;
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+void require_sandbox_id(std::string_view text) {
+  if (!is_sandbox_id(text)) refuse(Status::not_found, "there is no sandbox ", printable(text));
+}
+
+Task<Failure> explain(Context& context, Failure failure) {
+  if (failure.status != Status::not_found && failure.status != Status::conflict && failure.status != Status::internal) {
+    co_return failure;
+  }
+  try {
+    co_await require_reachable(context);
+  } catch (const std::exception& exception) {
+    failure = Failure::from(exception);
+  }
+  co_return failure;
+}
+
+std::string guest_path(std::string path) {
+  if (path == "~" || path.starts_with("~/")) path[0] = '.';
+  return path;
+}
+
+Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitted) {
+  const Executor executor = co_await asio::this_coro::executor;
+  const std::optional<Destination> destination = destination_of(exchange.request());
+  if (!destination && exchange.path() == "/health") {
+    connect_();
+    co_return co_await exchange.respond(Status::no_content);
+  }
+  const proto::AuthenticateRequest credential = credential_of(exchange, destination);
+
+  Link link(executor, connect_());
+  std::string tenant;
+  try {
+    tenant = co_await link.authenticate(credential);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::permission_denied) refuse(Status::unauthorized, error.what());
+    throw;
+  }
+
+  // Strangers on its public ports must not use up a tenant's own share.
+  const std::string sharer = credential.key().empty() ? cat(tenant, "'s public ports") : tenant;
+  Share& share = shares_[sharer];
+  ++share.requests;
+  ++requests_;
+  const OnExit leave([this, &share, &sharer] {
+    --requests_;
+    if (--share.requests == 0) shares_.erase(sharer);
+  });
+  // Nobody gets more than they leave free.
+  if (share.requests + requests_ > settings_.connections) {
+    refuse(Status::too_many_requests, "you have ", share.requests - 1, " requests under way, which is your share");
+  }
+  on_admitted();
+
+  Context context{exchange, link, settings_, share, tenant};
+  if (!destination) co_return co_await serve_control(context);
+
+  if (!is_sandbox_id(destination->sandbox)) throw not_running("its ID is malformed");
+  context.sandbox = destination->sandbox;
+  // A guest may never answer. Control routes are left to finish, since some take two calls.
+  exchange.on_abandoned([&link] { link.cut(); });
+  const OnExit forget([&exchange] { exchange.on_abandoned(nullptr); });
+  if (destination->port == agent_port) co_return co_await serve_agent(context);
+  co_await proxy_to_port(context, destination->port);
+}
+
+}  // namespace forkd::http

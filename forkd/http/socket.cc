@@ -1,0 +1,122 @@
+#include "forkd/http/socket.h"
+
+#include <sys/socket.h>
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+
+#include "base/error.h"
+#include "proto/wire_limits.h"
+
+namespace forkd::http {
+
+// Shared with the handlers of its waits, which outlive a wait that has timed out.
+struct Socket::State : std::enable_shared_from_this<State> {
+  using Descriptor = asio::posix::stream_descriptor;
+  struct Direction {
+    Descriptor::wait_type type;
+    bool watched = false;
+    Notifier ready;
+  };
+
+  State(const Executor& executor, Fd fd, std::string_view its_peer) : descriptor(executor, fd.get()), peer(its_peer) {
+    fd.release();
+  }
+
+  void watch(Direction& direction) {
+    if (std::exchange(direction.watched, true)) return;
+    descriptor.async_wait(direction.type, [self = shared_from_this(), &direction](const boost::system::error_code&) {
+      direction.watched = false;
+      direction.ready.notify_all();
+      if (&direction == &self->input && self->on_hangup) self->look_for_hangup();
+    });
+  }
+
+  void look_for_hangup() {
+    char byte = 0;
+    const ssize_t count = ::recv(descriptor.native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    if (count < 0 && errno == EAGAIN) return watch(input);
+    if (count <= 0) std::exchange(on_hangup, nullptr)();
+  }
+
+  void throw_if_broken() const {
+    if (broken) fail(ErrorCode::unavailable, "the connection to ", peer, " broke");
+  }
+
+  Descriptor descriptor;
+  std::string peer;
+  Direction input{Descriptor::wait_read};
+  Direction output{Descriptor::wait_write};
+  std::function<void()> on_hangup;
+  bool broken = false;
+  uint64_t interruptions = 0;
+};
+
+Socket::Socket(const Executor& executor, Fd fd, std::string_view peer)
+    : state_(std::make_shared<State>(executor, std::move(fd), peer)) {}
+
+Socket::~Socket() {
+  state_->on_hangup = nullptr;
+  boost::system::error_code ignored;
+  state_->descriptor.close(ignored);
+}
+
+Task<std::optional<std::string>> Socket::read(Clock::time_point deadline) {
+  State& state = *state_;
+  const uint64_t interruptions = state.interruptions;
+  for (;;) {
+    state.throw_if_broken();
+    // A peer that always has more would never let the wait run out.
+    if (Clock::now() >= deadline) co_return std::nullopt;
+    state.watch(state.input);
+    const bool ready = co_await state.input.ready.wait(deadline);
+    state.throw_if_broken();
+    if (!ready || state.interruptions != interruptions) co_return std::nullopt;
+    // Of the thread, so that a connection holds no buffer while it waits.
+    static thread_local std::string buffer(max_data_bytes, '\0');
+    const ssize_t count = ::recv(state.descriptor.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
+    if (count >= 0) co_return buffer.substr(0, count);
+    if (errno != EAGAIN) cut();
+  }
+}
+
+Task<> Socket::write(std::string_view bytes, std::optional<Clock::duration> patience) {
+  State& state = *state_;
+  while (!bytes.empty()) {
+    state.throw_if_broken();
+    const ssize_t count =
+        ::send(state.descriptor.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN) {
+      state.watch(state.output);
+      const Clock::time_point deadline = patience ? Clock::now() + *patience : Clock::time_point::max();
+      const bool ready = co_await state.output.ready.wait(deadline);
+      if (!ready) cut();
+    } else {
+      cut();
+    }
+  }
+}
+
+void Socket::end_output() {
+  ::shutdown(state_->descriptor.native_handle(), SHUT_WR);
+}
+
+void Socket::cut() {
+  state_->broken = true;
+  ::shutdown(state_->descriptor.native_handle(), SHUT_RDWR);
+  state_->input.ready.notify_all();
+  state_->output.ready.notify_all();
+}
+
+void Socket::interrupt_read() {
+  ++state_->interruptions;
+  state_->input.ready.notify_all();
+}
+
+void Socket::on_hangup(std::function<void()> callback) {
+  state_->on_hangup = std::move(callback);
+  if (state_->on_hangup) state_->watch(state_->input);
+}
+
+}  // namespace forkd::http

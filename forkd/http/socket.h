@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/fd.h"
+#include "pool/async.h"
+
+namespace forkd::http {
+
+// A byte stream for one reading and one writing task. If it breaks, both get ErrorCode::unavailable.
+class Socket {
+ public:
+  // `peer` names the other end in errors.
+  Socket(const Executor& executor, Fd fd, std::string_view peer);
+  Socket(const Socket&) = delete;
+  Socket& operator=(const Socket&) = delete;
+  ~Socket();
+
+  // Empty at the end of the stream, and nothing at the deadline. Other tasks always get a turn first.
+  Task<std::optional<std::string>> read(Clock::time_point deadline);
+  // Breaks the stream if the peer takes nothing for `patience`.
+  Task<> write(std::string_view bytes, std::optional<Clock::duration> patience = {});
+
+  void end_output();
+  // Breaks the stream.
+  void cut();
+  // Makes a read that waits return as at its deadline.
+  void interrupt_read();
+  // Calls back if the peer closes while nothing is left to read. Null stops that.
+  void on_hangup(std::function<void()> callback);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace forkd::http

@@ -1,0 +1,6 @@
+forkd_test(http_test LABEL unit SOURCES framing_test.cc LIBRARIES forkd_http z)
+
+foreach(label probe e2b)
+  add_test(NAME http_${label}_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${label})
+  set_tests_properties(http_${label}_test PROPERTIES LABELS ${label} TIMEOUT 1500 ENVIRONMENT FORKD_BUILD=${PROJECT_BINARY_DIR})
+endforeach()
