@@ -4,6 +4,7 @@ target_link_options(linux-test-tool PRIVATE -static -s LINKER:--gc-sections)
 
 forkd_test(linux_test LABEL linux
   SOURCES
+    audit_test.cc
     boundary_test.cc
     clone_test.cc
     command_test.cc
@@ -12,14 +13,15 @@ forkd_test(linux_test LABEL linux
     kvm_state_test.cc
     lifecycle_test.cc
     memory_test.cc
+    mocks.cc
     neighbour_test.cc
     network_test.cc
     uniqueness_test.cc
     volume_test.cc
     workspace_test.cc
+    workstation_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)
-target_link_libraries(linux_test PRIVATE forkd_network_policy)
+target_link_libraries(linux_test PRIVATE forkd_network_policy forkd_test_audit)
 add_dependencies(linux_test forkctl)
-set_source_files_properties(network_test.cc
-  PROPERTIES COMPILE_DEFINITIONS NETWORK_MOCKS="${CMAKE_CURRENT_SOURCE_DIR}/network_mocks.py")
+set_source_files_properties(mocks.cc PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")

@@ -109,7 +109,7 @@ Guest::~Guest() {
 client::RunResult Guest::run(const std::vector<std::string>& argv, std::optional<std::string_view> input) const {
   // A command's own timeout is kept by the guest, which is what may hang.
   const Fd timer(check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer"));
-  const itimerspec limit{.it_value = {.tv_sec = hang_limit.count()}};
+  const itimerspec limit{.it_value = {.tv_sec = patience.count()}};
   check(::timerfd_settime(timer.get(), 0, &limit, nullptr), "set a timer");
 
   client::RunResult result;

@@ -45,14 +45,14 @@ class Guest {
  public:
   explicit Guest(const std::string& snapshot) : Guest(api().create(snapshot)) {}
   explicit Guest(proto::Sandbox sandbox) : created_(std::move(sandbox)) {}
-  Guest(Guest&& other) noexcept : created_(std::exchange(other.created_, {})) {}
+  Guest(Guest&& other) noexcept : patience(other.patience), created_(std::exchange(other.created_, {})) {}
   Guest& operator=(Guest&&) = delete;
   ~Guest();
 
   const std::string& id() const { return created_.id(); }
   proto::Sandbox::Tier tier() const { return created_.tier(); }
 
-  // These throw if the command takes longer than hang_limit.
+  // These throw if the command takes longer than `patience`.
   client::RunResult run(const std::vector<std::string>& argv, std::optional<std::string_view> input = {}) const;
   // These return the output without its last newline, and throw unless the status is zero.
   std::string output(const std::vector<std::string>& argv, std::optional<std::string_view> input = {}) const;
@@ -71,6 +71,8 @@ class Guest {
   std::chrono::milliseconds clock_error(uint64_t earliest_unix_ns) const;
   // The lines of the kernel's log that tell of a stall, a lockup, an unstable clock, a failed I/O or a bug.
   std::string kernel_complaints() const;
+
+  std::chrono::seconds patience = hang_limit;
 
  private:
   proto::Sandbox created_;

@@ -1,16 +1,20 @@
-"""Servers on loopback for network_test.cc: network_mocks.py FOLDER
+"""Servers on loopback for the Linux tests: network_mocks.py FOLDER
 
 Prints their ports on one line: HTTP, HTTPS, echo, forbidden, proxy. Leaves the test CA in FOLDER/ca.pem, and notes in
 FOLDER/seen what reaches the last two. Ends when its input does.
 """
 
 import http.server
+import json
 import os
+import pathlib
 import socketserver
 import ssl
 import subprocess
 import sys
+import tarfile
 import threading
+import zipfile
 
 os.chdir(sys.argv[1])
 subprocess.run(
@@ -40,6 +44,30 @@ subprocess.run(
 def note(text):
     with open("seen", "a") as seen:
         print(text, file=seen)
+
+
+def put(path, text):
+    pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pathlib.Path(path).write_text(text)
+
+
+def publish_greeting(origin):
+    """The package `greeting`, in an index for pip at /simple and in a registry for npm at /npm."""
+    wheel = "greeting-1.0-py3-none-any.whl"
+    put("www/simple/greeting/index.html", f'<!DOCTYPE html><a href="{wheel}">{wheel}</a>')
+    with zipfile.ZipFile(f"www/simple/greeting/{wheel}", "w") as archive:
+        archive.writestr("greeting.py", "text = 'hello from pip'")
+        archive.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
+        archive.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr("greeting-1.0.dist-info/RECORD", "")
+
+    manifest = {"name": "greeting", "version": "1.0.0"}
+    put("npm/package.json", json.dumps(manifest))
+    put("npm/index.js", "module.exports = 'hello from npm'")
+    with tarfile.open("www/greeting.tgz", "w:gz") as archive:
+        archive.add("npm", "package")
+    versions = {"1.0.0": manifest | {"dist": {"tarball": f"{origin}/greeting.tgz"}}}
+    put("www/npm/greeting", json.dumps({"name": "greeting", "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
 
 
 class Web(http.server.SimpleHTTPRequestHandler):
@@ -83,6 +111,7 @@ servers = [Server(("127.0.0.1", 0), handler) for handler in (Web, Web, Echo, For
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 tls.load_cert_chain("web.pem", "web.key")
 servers[1].socket = tls.wrap_socket(servers[1].socket, server_side=True, do_handshake_on_connect=False)
+publish_greeting(f"https://web.mock.test:{servers[1].server_address[1]}")
 for server in servers:
     threading.Thread(target=server.serve_forever, daemon=True).start()
 print(*(server.server_address[1] for server in servers), flush=True)

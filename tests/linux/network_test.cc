@@ -7,80 +7,13 @@
 #include <sstream>
 
 #include "base/file.h"
-#include "base/install_paths.h"
 #include "forkd/network/tcp.h"
 #include "proto/wire_limits.h"
-#include "tests/linux/fixture.h"
-#include "tests/support/temp_dir.h"
+#include "tests/linux/mocks.h"
 
 // Every destination here is one of network_mocks.py, on loopback.
 namespace forkd::test {
 namespace {
-
-using Rules = std::vector<std::string>;
-
-std::string read_all(int fd) {
-  std::string text(4 * kib, '\0');
-  text.resize(read_fully(fd, std::as_writable_bytes(std::span(text)), "a child's output"));
-  return text;
-}
-
-class Mocks {
- public:
-  Mocks() {
-    Pipe output = make_pipe();
-    process_.emplace(Rules{"python3", NETWORK_MOCKS, folder_.path()},
-                     Child::Options{.descriptors = {{input_.read_end.get(), STDIN_FILENO},
-                                                    {output.write_end.get(), STDOUT_FILENO}}});
-    output.write_end.reset();
-    std::istringstream ports(read_all(output.read_end.get()));
-    if (!(ports >> http >> https >> echo >> forbidden >> proxy)) fail(ErrorCode::internal, "the mocks did not start");
-  }
-  std::string path(const std::string& name) const { return cat(folder_.path(), "/", name); }
-  std::string seen() const { return read_file(path("seen")); }
-
-  uint16_t http = 0, https = 0, echo = 0, forbidden = 0, proxy = 0;
-
- private:
-  TempDir folder_;
-  Pipe input_ = make_pipe();
-  std::optional<Child> process_;
-};
-
-const Mocks& mocks() {
-  static const Mocks started;
-  return started;
-}
-
-std::string forkctl(Rules arguments) {
-  arguments.insert(arguments.begin(), sibling_program("forkctl"));
-  Pipe output = make_pipe();
-  Child child(arguments, {.descriptors = {{output.write_end.get(), STDOUT_FILENO}},
-                          .environment = {"FORKD_SOCKET=" + shared_daemon().socket_path()}});
-  output.write_end.reset();
-  std::string text = read_all(output.read_end.get());
-  REQUIRE(child.wait() == 0);
-  return text;
-}
-
-Guest guest_allowing(const Rules& rules, const std::string& snapshot = one_vcpu_golden()) {
-  proto::SandboxOptions options;
-  options.mutable_allow()->Add(rules.begin(), rules.end());
-  return Guest(api().create(snapshot, options));
-}
-
-// `localhost` is the one name that every host resolves to its loopback. Once the guest's own file lacks it, it goes
-// the way of any other name.
-constexpr const char* forget_localhost = "sed -i /localhost/d /etc/hosts";
-
-Rules echo_rules() {
-  return {cat("localhost:", mocks().echo), cat("127.0.0.1:", mocks().echo)};
-}
-
-bool echoes(const Guest& guest, const std::string& host = "localhost", uint16_t port = mocks().echo) {
-  return guest.run({"bash", "-c", cat("exec 3<>/dev/tcp/", host, "/", port, " && echo hi >&3 && head -n1 <&3")}).out ==
-         "hi\n";
-}
 
 bool is_logged(const Guest& guest, const std::string& text) {
   return eventually([&] { return shared_daemon().log().find(cat(guest.id(), " ", text)) != std::string::npos; });
@@ -161,14 +94,6 @@ TEST_CASE("an allowlist holds after a pause, in a branch and for a claimed VM, a
   CHECK(echoes(claimed));
 }
 
-std::vector<std::string> operator_flags() {
-  const Mocks& mock = mocks();
-  replace_file(mock.path("forkd.toml"), cat("[network]\nlimit = ['*.mock.test', '127.0.0.1']\nproxy_resolves = true\n",
-                                            "proxy = 'http://me:word@127.0.0.1:", mock.proxy, "'\n",
-                                            "[network.hosts]\n'web.mock.test' = '127.0.0.1'\n"));
-  return {"--config", mock.path("forkd.toml")};
-}
-
 TEST_CASE("curl speaks HTTP and HTTPS, within the operator's limit and through the operator's proxy") {
   const Mocks& mock = mocks();
   const std::string golden = one_vcpu_golden();
@@ -180,7 +105,7 @@ TEST_CASE("curl speaks HTTP and HTTPS, within the operator's limit and through t
   CHECK(guest.shell(cat("cat >/tmp/ca.pem; curl -sS --cacert /tmp/ca.pem ", web,
                         "/hello https://web.mock.test:", mock.https, "/hello http://far.mock.test/hello"),
                     read_file(mock.path("ca.pem"))) == "hello\nhello\nhello");
-  CHECK(mock.seen() == "CONNECT far.mock.test:80 Basic bWU6d29yZA==\n");
+  CHECK_THAT(mock.seen(), Catch::EndsWith("CONNECT far.mock.test:80 Basic bWU6d29yZA==\n"));
   CHECK_FALSE(echoes(guest, "refused.mock.test", 80));
   CHECK(is_logged(guest, "could not reach refused.mock.test:80: the proxy answered HTTP/1.1 403"));
 }
@@ -193,6 +118,23 @@ TEST_CASE("git clones and apt installs with no proxy settings", "[.long]") {
   CHECK(guest.shell(cat("git clone -q ", web, "/repo/.git /tmp/repo; cat /tmp/repo/hello")) == "hello");
   guest.shell(cat("rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] ", web, " ./' >/etc/apt/sources.list"));
   CHECK(guest.shell("apt-get update >&2; apt-get install -y greeting >&2; cat /hello") == "hello");
+}
+
+TEST_CASE("after a restart a guest connects by address, and the proxy is given addresses", "[.long]") {
+  const Mocks& mock = mocks();
+  const Guest guest = guest_allowing({"far.mock.test:80", cat(documentation_address, ":8080")});
+  api().pause(guest.id());
+  const DaemonFlags configured(operator_flags(ProxyGets::addresses));
+  api().resume(guest.id());
+  const std::string earlier = mock.seen();
+  CHECK(guest.shell(cat("curl -sS http://far.mock.test/hello http://", documentation_address, ":8080/hello")) ==
+        "hello\nhello");
+  CHECK_FALSE(echoes(guest, documentation_address, 80));
+  CHECK(is_logged(guest, cat("was denied ", documentation_address, ":80")));
+  const auto tunnel = [](int port) {
+    return cat("CONNECT ", documentation_address, ":", port, " Basic bWU6d29yZA==\n");
+  };
+  CHECK(mock.seen() == earlier + tunnel(80) + tunnel(8080));
 }
 
 void await(int socket, short event) {
