@@ -62,6 +62,8 @@ Task<> Api::wind_down(OnStop on_stop) {
     const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index], on_stop); };
     co_await run_at_once(running.size(), at_once, step);
   }
+  // Their records say how far they got.
+  for (const CallPtr& call : std::set(open_calls_)) call->finish(Error(ErrorCode::unavailable, "the daemon stopped"));
   co_await audit_.close();
 }
 
@@ -100,6 +102,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     co_return call->finish(std::move(reply));
   }
   network_.check_allowlist(caller, request);
+  if (!request.has_exec() && !request.has_attach()) open_calls_.insert(call);
+  const OnExit forget([this, &call] { open_calls_.erase(call); });
   co_await audit_.admit(*call, caller, request);
   if (request.has_exec()) {
     const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());

@@ -44,6 +44,8 @@ class Api final : public Service {
   Events events_{table_, host_.tenants};
   Timeouts timeouts_{host_.executor, table_, lifecycle_};
   Monitor monitor_{host_, table_, lifecycle_};
+  // But for commands, which can outlast the daemon.
+  std::set<CallPtr> open_calls_;
   bool stopping_ = false;
 };
 

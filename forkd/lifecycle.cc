@@ -270,13 +270,17 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
   sandbox->removed = true;
   sandbox->volumes.mark_leaving();
   if (before_stop_ && sandbox->vm && !sandbox->pausing) co_await before_stop_(sandbox, is_emergency(cause));
+  const bool flushes = sandbox->volumes.has_writable() && !is_emergency(cause);
   if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) {
-    // At once, so that whoever has the turn and waits for the guest gives it up.
+    // At once if no data depends on it, so that whoever has the turn and waits for the guest gives it up.
     const std::string id = sandbox->id();
-    table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
+    if (!flushes) table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
     const auto pass = co_await sandbox->turn.enter();
     co_await host_.workers.run([&] { host_.store.unpin(id); });
-  } else if (sandbox->vm && sandbox->volumes.has_writable() && !is_emergency(cause)) {
+    // A pause that this has cut short may have left it stopped.
+    if (const auto vm = sandbox->vm) pool::resume_vcpus(*vm);
+  }
+  if (sandbox->vm && flushes) {
     sandbox->vm->on_stop(nullptr);
     const std::string problem = co_await flush_volumes(sandbox->vm, Flush::before_end);
     if (!problem.empty() && sandbox->vm) {

@@ -48,10 +48,17 @@ void raise_thread_priority() {
   ::setpriority(PRIO_PROCESS, ::gettid(), ::getpriority(PRIO_PROCESS, ::gettid()) - steps);
 }
 
-template <typename Size>
-SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, Size size) {
-  const auto found =
-      std::ranges::max_element(sandboxes, {}, [&](const SandboxPtr& each) { return (each->description.*size)(); });
+uint64_t memory_held(const SandboxPtr& sandbox) {
+  return sandbox->description.private_memory_bytes();
+}
+
+// What ending it would free.
+uint64_t disk_held(const SandboxPtr& sandbox) {
+  return sandbox->description.written_disk_bytes() + sandbox->volumes.copied_bytes();
+}
+
+SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, uint64_t (*size)(const SandboxPtr&)) {
+  const auto found = std::ranges::max_element(sandboxes, {}, size);
   return found == sandboxes.end() ? nullptr : *found;
 }
 
@@ -137,8 +144,8 @@ Task<> Monitor::watch_host() {
       if (shortage() != pool::Shortage::none) co_await relieve_memory();
       if (!admission.capacity().disk_is_critical()) continue;
       // Ending a sandbox that has written little would not help, and the disk may be full of something else.
-      const SandboxPtr writer = largest(table_.running(), &proto::Sandbox::written_disk_bytes);
-      if (writer && writer->description.written_disk_bytes() > admission.capacity().disk_reserve_bytes() / 2) {
+      const SandboxPtr writer = largest(table_.running(), disk_held);
+      if (writer && disk_held(writer) > admission.capacity().disk_reserve_bytes() / 2) {
         co_await kill(writer, proto::Sandbox::DISK, "the host ran out of disk, and this sandbox had written the most");
       }
     } catch (const std::exception& error) {
@@ -158,13 +165,13 @@ Task<> Monitor::relieve_memory() {
     std::vector<SandboxPtr> idle = table_.running();
     std::erase_if(idle,
                   [&](const SandboxPtr& each) { return Clock::now() - each->last_active < host_.settings.idle_after; });
-    if (const SandboxPtr sleeper = largest(idle, &proto::Sandbox::private_memory_bytes)) {
+    if (const SandboxPtr sleeper = largest(idle, memory_held)) {
       pausing_ = true;
       spawn(host_.executor, pause_idle(sleeper));
     }
   }
   while (shortage() == pool::Shortage::kill) {
-    const SandboxPtr hog = largest(table_.running(), &proto::Sandbox::private_memory_bytes);
+    const SandboxPtr hog = largest(table_.running(), memory_held);
     if (!hog) break;
     co_await kill(hog, proto::Sandbox::MEMORY, "the host ran out of memory, and this sandbox held the most");
     // Its cache may be unused now, and goes before another sandbox does.

@@ -36,13 +36,20 @@ proto::SandboxRecord record_in(const snapshot::Store::Pin& pin) {
   return record;
 }
 
-void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table) {
+using Pins = std::map<std::string, snapshot::Store::Pin>;
+
+void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table, Pins& pins) {
   if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
   const Fd pidfd = pool::find_process(entry.vm());
   if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
   try {
     const SandboxPtr sandbox = sandbox_from(entry.record(), host);
     sandbox->base = host.store.resolve(entry.base_snapshot_id());
+    // Once the VM runs on, the pin's memory no longer matches the volumes.
+    if (sandbox->volumes.has_writable() && pins.contains(entry.id())) {
+      host.store.unpin(entry.id());
+      pins.erase(entry.id());
+    }
     sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
                                   host.pages, host.cgroups.adopt(entry.vm().cgroup()));
     sandbox->volumes.attach_after_adoption(*sandbox->vm);
@@ -59,14 +66,14 @@ void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table) {
 }  // namespace
 
 void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
-  std::map<std::string, snapshot::Store::Pin> pins;
+  Pins pins;
   for (auto& pin : host.store.pins()) pins[pin.key] = pin;
 
   // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
   size_t adopted = 0;
   for (const proto::JournalEntry& entry : host.journal.entries()) {
     try {
-      adopt(entry, host, table);
+      adopt(entry, host, table, pins);
       ++adopted;
       if (pins.erase(entry.id()) > 0) host.store.unpin(entry.id());
     } catch (const Error& error) {

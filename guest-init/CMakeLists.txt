@@ -34,6 +34,7 @@ add_executable(forkd-init
   memory_overlay.cc
   modules.cc
   path_boundaries.cc
+  privileges.cc
   renewal.cc
   root_tree.cc
   volume_mounts.cc)

@@ -128,6 +128,8 @@ void CgroupWorkload::prepare(const proto::Prepare& request) {
 }
 
 void CgroupWorkload::lift_boundaries() {
+  // Its memory holds the state of file systems that have changed since, and would spoil whatever it was given.
+  if (volumes_.any()) fail(ErrorCode::conflict, "this snapshot was taken with volumes mounted, and cannot be forked");
   paths_.lift();
   quota_.set(0);
 }

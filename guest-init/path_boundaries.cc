@@ -1,12 +1,10 @@
 #include "guest-init/path_boundaries.h"
 
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -18,6 +16,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "guest-init/privileges.h"
 #include "guest-init/root_tree.h"
 #include "proto/agent.pb.h"
 
@@ -29,23 +28,8 @@ using Paths = std::set<std::string>;
 constexpr const char* user_namespace_limit = "/proc/sys/user/max_user_namespaces";
 constexpr const char* require_signed_modules = "/sys/module/module/parameters/sig_enforce";
 
-// Enough to install packages, change users and run servers. None of them mounts, makes a device node, opens a file by
-// its handle, loads code into the kernel or looks into a process that has more.
-constexpr uint32_t kept_capabilities = 1U << CAP_CHOWN | 1U << CAP_DAC_OVERRIDE | 1U << CAP_FOWNER | 1U << CAP_FSETID |
-                                       1U << CAP_KILL | 1U << CAP_SETGID | 1U << CAP_SETUID | 1U << CAP_SETPCAP |
-                                       1U << CAP_NET_BIND_SERVICE | 1U << CAP_NET_RAW | 1U << CAP_IPC_LOCK |
-                                       1U << CAP_SYS_CHROOT | 1U << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
-
 bool path_exists(const std::string& path) {
   return ::access(path.c_str(), F_OK) == 0;
-}
-
-std::string without_links(const std::string& path, std::string_view purpose) {
-  std::array<char, PATH_MAX> resolved{};
-  if (::realpath(path.c_str(), resolved.data()) == nullptr) {
-    fail(ErrorCode::invalid_argument, "cannot ", purpose, " ", printable(path), ": ", std::strerror(errno));
-  }
-  return resolved.data();
 }
 
 void change_mounts(int folder, const std::string& path, unsigned flags, mount_attr change) {
@@ -123,20 +107,33 @@ Fd make_namespace(const Paths& writable, const Paths& hidden) {
 
 }  // namespace
 
+std::string PathBoundaries::locate(const std::string& path, std::string_view purpose) {
+  Fd& place = places_[path];
+  struct stat status{};
+  if (!place || ::fstat(place.get(), &status) < 0 || status.st_nlink == 0) {
+    place = Fd(::open(path.c_str(), O_PATH | O_CLOEXEC));
+    if (!place) fail(ErrorCode::invalid_argument, "cannot ", purpose, " ", printable(path), ": ", std::strerror(errno));
+  }
+  std::array<char, PATH_MAX> now{};
+  const ssize_t length = ::readlink(cat("/proc/self/fd/", place.get()).c_str(), now.data(), now.size());
+  return {now.data(), static_cast<size_t>(check(length, "find ", printable(path)))};
+}
+
 void PathBoundaries::set(const proto::Prepare& request) {
   if (request.writable().empty() && request.hide().empty()) return lift();
   Paths writable, hidden;
   for (const std::string& path : request.writable()) {
     make_missing_folders(path);
-    writable.insert(without_links(path, "allow writes to"));
+    writable.insert(locate(path, "allow writes to"));
   }
   if (!writable.empty()) {
     // Processes set things about themselves there, and own their terminals.
     writable.insert({"/proc", "/dev/pts"});
-    for (const auto& volume : request.volumes()) writable.insert(without_links(volume.path(), "allow writes to"));
+    for (const auto& volume : request.volumes()) writable.insert(locate(volume.path(), "allow writes to"));
   }
-  for (const std::string& path : request.hide()) hidden.insert(without_links(path, "hide"));
+  for (const std::string& path : request.hide()) hidden.insert(locate(path, "hide"));
   if (hidden.contains("/")) fail(ErrorCode::invalid_argument, "the root folder cannot be hidden");
+  ruleset_ = make_ruleset();
   namespace_ = make_namespace(writable, hidden);
 
   // In a user namespace of its own, a command would have its capabilities back, and could mount a new /proc.
@@ -150,6 +147,7 @@ void PathBoundaries::set(const proto::Prepare& request) {
 
 void PathBoundaries::lift() {
   namespace_.reset();
+  places_.clear();
   if (earlier_user_namespace_limit_.empty()) return;
   write_file(user_namespace_limit, std::exchange(earlier_user_namespace_limit_, ""));
 }
@@ -159,15 +157,7 @@ void PathBoundaries::enter() const {
   // Until it executes a program, this process has the agent's descriptors, which lead to the agent's mounts.
   check(::prctl(PR_SET_DUMPABLE, 0), "keep other processes out");
   check(::setns(namespace_.get(), CLONE_NEWNS), "enter the sandbox's boundaries");
-  constexpr unsigned long word_bits = 32;
-  for (unsigned long capability = 0; ::prctl(PR_CAPBSET_READ, capability) >= 0; ++capability) {
-    if (capability < word_bits && (kept_capabilities >> capability & 1) != 0) continue;
-    check(::prctl(PR_CAPBSET_DROP, capability), "drop a capability");
-  }
-  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
-  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  sets[0].effective = sets[0].permitted = kept_capabilities;
-  check(::syscall(SYS_capset, &header, sets.data()), "drop capabilities");
+  give_up_privileges(ruleset_.get());
 }
 
 }  // namespace forkd::guest

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "base/fd.h"
@@ -19,7 +20,12 @@ class PathBoundaries {
   void enter() const;
 
  private:
+  std::string locate(const std::string& path, std::string_view purpose);
+
   Fd namespace_;  // If there are any.
+  Fd ruleset_;
+  // What each path meant at first. A branch sets them again, after commands may have moved things.
+  std::map<std::string, Fd> places_;
   std::string earlier_user_namespace_limit_;
 };
 

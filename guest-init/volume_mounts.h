@@ -13,6 +13,7 @@ class VolumeMounts {
  public:
   // A branch has its parent's mounted already.
   void mount_missing(const proto::Prepare& request);
+  bool any() const { return mounted_; }
   void flush(bool last);
   // Undoes the last flush, whose daemon died before it could end the VM.
   void carry_on();

@@ -157,7 +157,13 @@ class FileWatcher final : public daemon::Call::Watcher {
       (*current_)["sha256"] = to_hex(text_of(std::as_bytes(std::span(digest))));
     }
     hash_.reset();
-    trail_->write("file", std::move(*current_));
+    // A guest chooses how large a tree it sends, and must not rotate the log away with one.
+    constexpr uint64_t max_bytes_per_call = 32 * mib;
+    if (inward_ || recorded_bytes_ < max_bytes_per_call) {
+      recorded_bytes_ += trail_->write("file", std::move(*current_));
+    } else {
+      trail_->write_or_count("file", std::move(*current_));
+    }
     current_.reset();
   }
 
@@ -169,6 +175,7 @@ class FileWatcher final : public daemon::Call::Watcher {
   std::optional<Fields> current_;
   std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash_{nullptr, ::EVP_MD_CTX_free};
   uint64_t bytes_ = 0;
+  uint64_t recorded_bytes_ = 0;
 };
 
 // Empty for a request that gets no `call` record.

@@ -27,7 +27,7 @@ class Trail : public std::enable_shared_from_this<Trail> {
 
   daemon::Sandbox& sandbox() const { return *sandbox_; }
 
-  void write(std::string_view kind, Fields fields) { write_record(log_, *sandbox_, kind, std::move(fields)); }
+  size_t write(std::string_view kind, Fields fields) { return write_record(log_, *sandbox_, kind, std::move(fields)); }
 
   // For what a guest can cause at will, and what has no effect outside it. Beyond a budget these are only counted.
   void write_or_count(std::string_view kind, Fields fields);

@@ -58,6 +58,12 @@ uint64_t Attachment::writable_bytes() const {
   return bytes;
 }
 
+uint64_t Attachment::copied_bytes() const {
+  uint64_t bytes = 0;
+  for (const VolumePtr& volume : writable()) bytes += volume->is_copy() ? volume->stored_bytes() : 0;
+  return bytes;
+}
+
 Attachment Attachment::derive(Catalog& catalog, const std::string& tenant, const std::string& sandbox_id) const {
   Attachment derived;
   for (const Lease& lease : leases_) {

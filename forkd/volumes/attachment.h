@@ -17,8 +17,9 @@ class Attachment {
   bool empty() const { return leases_.empty(); }
   bool has_writable() const;
   uint64_t size_bytes(size_t slot) const { return leases_[slot].volume().header.size_bytes(); }
-  // What the host stores for the writable ones.
+  // What the host stores for the writable ones, and for those that are a branch's copies.
   uint64_t writable_bytes() const;
+  uint64_t copied_bytes() const;
 
   // For a branch: the same read-only volumes, and drafts in place of the others, which copy_from() fills.
   Attachment derive(Catalog& catalog, const std::string& tenant, const std::string& sandbox_id) const;

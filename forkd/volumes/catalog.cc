@@ -64,10 +64,13 @@ VolumePtr Catalog::add(const Key& key) {
 }
 
 void Catalog::drop(const Volume& volume) {
-  // The last descriptor frees the blocks, which takes long.
-  auto file = std::make_shared<Fd>(::open(volume.path.c_str(), O_RDONLY | O_CLOEXEC));
-  ::unlink(volume.path.c_str());
-  workers_.discard(std::move(file));
+  // Any other file of that name is one that an operator has put there.
+  if (volume.is_copy()) {
+    // The last descriptor frees the blocks, which takes long.
+    auto file = std::make_shared<Fd>(::open(volume.path.c_str(), O_RDONLY | O_CLOEXEC));
+    ::unlink(volume.path.c_str());
+    workers_.discard(std::move(file));
+  }
   volumes_.erase(Key(volume.tenant, volume.name));
 }
 

@@ -30,6 +30,7 @@ echo 9 >/proc/sys/user/max_user_namespaces
 echo u >/proc/sysrq-trigger
 mkdir /sys/fs/cgroup/x
 ln /etc/shadow /work/shadow
+perl -e '($t, $d) = qw(user x); syscall(249, $t, $d, $d, 0); exit $!{ENOSYS}'
 )";
 
 constexpr std::string_view writes_outside = R"(touch /new
@@ -75,10 +76,27 @@ TEST_CASE("hidden paths hold by themselves, and one that is missing is refused",
   proto::SandboxOptions options = hiding();
   const Guest guest(api().create(base_golden(), options));
   // Otherwise a way around could fail for want of its program.
-  guest.shell("which mount umount unshare nsenter mknod");
+  guest.shell("which mount umount unshare nsenter mknod perl");
   CHECK(guest.shell(try_each, cat("mkdir /work\n", ways_around)) == "mkdir /work");
   options.add_hide("/etc/shaddow");
   CHECK_THROWS_WITH(api().create(base_golden(), options), Catch::Contains("cannot hide /etc/shaddow"));
+}
+
+TEST_CASE("neither a snapshot's service nor a branch leads to a hidden path", "[boundary]") {
+  const std::string as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups ";
+  const Guest golden(base_golden());
+  const std::string service =
+      golden.shell("mkdir -p /srv/a/b; echo x >/srv/a/b/f; " + as_nobody + "sleep 999 >/dev/null 2>&1 & echo $!");
+  const std::string through_service = cat(as_nobody, "cat /proc/", service, "/root/srv/a/b/f\n");
+  REQUIRE(eventually([&] { return !golden.shell(try_each, through_service).empty(); }));
+  const Commit commit(golden);
+
+  proto::SandboxOptions options;
+  options.add_hide("/srv/a/b");
+  const Guest guest(api().create(commit.name(), options));
+  CHECK(guest.shell(try_each, through_service).empty());
+  guest.shell("mv /srv/a /moved; mkdir -p /srv/a/b");
+  CHECK(guest.branch().shell(try_each, "cat /moved/b/f\n").empty());
 }
 
 TEST_CASE("a guest meets its disk quota as ENOSPC, and gets back what it deletes", "[boundary]") {

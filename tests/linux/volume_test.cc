@@ -97,6 +97,7 @@ TEST_CASE("a branch in the middle of writes gets a volume of its own", "[volume]
     const std::string finish =
         "touch stop; until test -e stopped; do sleep 0.1; done; sync; echo 3 >/proc/sys/vm/drop_caches; "
         "seq 9999 | cmp - busy && cat file";
+    CHECK_THROWS_WITH(Guest(api().inspect(clone.id()).snapshot_id()), Catch::Contains("with volumes mounted"));
     in_volume(clone, "echo clone >>file");
     in_volume(parent, "echo parent >>file");
     CHECK(in_volume(clone, finish) == "both\nclone");

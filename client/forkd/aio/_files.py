@@ -14,6 +14,7 @@ from ._connection import Call, Session
 from ._process import DEFAULT_MAX_BYTES
 from ._streams import Stream, accepted
 
+_MAX_LIST_BYTES = 256 << 20
 _Request = proto.FileRequest
 
 
@@ -143,7 +144,11 @@ async def _send_items(call: Call, items: list[proto.FileItem], *, end: bool = Fa
 
 async def _entries_of(call: Call, most: int, *, may_be_empty: bool = False) -> list[FileInfo]:
     entries: list[FileInfo] = []
+    size = 0
     while (reply := await call.receive()) is not None:
+        size += reply.ByteSize()
+        if size > _MAX_LIST_BYTES:
+            raise errors.ExhaustedError(f"the guest's list is larger than {_MAX_LIST_BYTES} bytes")
         entries += [_messages.file_info(item.entry) for item in reply.file_items.items]
         if len(entries) > most:
             raise errors.ExhaustedError(f"the guest sent more than {most} entries")
