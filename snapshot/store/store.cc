@@ -200,6 +200,13 @@ uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::str
     for (const Record* each : {&record, record.root.get()}) {
       for (const Space space : both_spaces) {
         if (each == nullptr) break;
+        // An imported index can be far larger than the layers that it shares with others.
+        const std::string index = index_name(each->manifest.id(), space);
+        if (const auto file = each->files.find(index); file != each->files.end() && !sizes.contains(index)) {
+          std::error_code missing;
+          const uint64_t bytes = std::filesystem::file_size(file->second->path(), missing);
+          sizes[index] = missing ? 0 : bytes;
+        }
         for (const proto::Layer& layer : each->layers(space)) sizes[layer_name(layer.id(), space)] = layer.bytes();
       }
     }
