@@ -95,6 +95,7 @@ class ControlRelay final : public GuestRelay {
     reply.mutable_commands()->set_more(message.commands().more());
     for (const proto::DetachedCommand& from : message.commands().commands()) {
       if (from.pid() <= std::exchange(last_pid_, from.pid())) return Verdict::breach;
+      if (constexpr int max_words = 64; from.argv_size() > max_words) return Verdict::breach;
       proto::DetachedCommand& to = *reply.mutable_commands()->add_commands();
       to.set_pid(from.pid());
       to.set_command_line(from.command_line());

@@ -2,6 +2,7 @@
 
 #include "forkd/boot_upload.h"
 #include "forkd/disk_quota.h"
+#include "proto/build_cache.h"
 #include "snapshot/transfer/incoming.h"
 #include "snapshot/transfer/outgoing.h"
 
@@ -111,6 +112,10 @@ Task<> TransferService::require_room(const Tenant& caller, uint64_t bytes) {
 
 Task<> TransferService::receive(Call& call, const Tenant& caller, const proto::ImportSnapshotRequest& request) {
   const std::string name = SnapshotService::own_name(caller, request.name());
+  // A builder would run its next step, with that step's secrets, on whatever has such a name.
+  if (is_build_cache_name(name)) {
+    fail(ErrorCode::invalid_argument, "that name belongs to the build cache; give another NAME");
+  }
   check_snapshot_origin(request.origin());
   proto::TransferPart part = co_await next_transfer_part(call, proto::TransferPart::kBundle);
   proto::Bundle bundle;

@@ -268,7 +268,13 @@ void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::s
   if (fields.empty() && !moves_contents) return;
   add_caller(fields, *trail, by);
   if (moves_contents) return call.watch(std::make_unique<FileWatcher>(trail, std::move(fields), files));
-  const Write write = [trail](Fields all) { trail->write("call", std::move(all)); };
+  // Whoever may only visit a port must not be able to rotate the log away.
+  const bool visitor = call.peer().scope && call.peer().scope->reach != daemon::Scope::Reach::sandbox;
+  if (visitor) fields["visitor"] = true;
+  const Write write = [trail, visitor](Fields all) {
+    if (visitor) return trail->write_or_count("call", std::move(all));
+    trail->write("call", std::move(all));
+  };
   call.watch(std::make_unique<OutcomeWatcher>(write, std::move(fields)));
 }
 

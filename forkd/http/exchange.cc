@@ -127,6 +127,7 @@ Task<> Exchange::end() {
 
 Task<> Exchange::switch_protocols(Fields fields) {
   begun_ = switched_ = true;
+  keep_alive_ = false;
   on_abandoned(nullptr);
   const std::string head = format_head(status_line(Status::switching_protocols), fields);
   co_await socket_.write(head, settings_.stall_timeout);

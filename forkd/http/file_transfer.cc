@@ -34,7 +34,7 @@ class Upload {
       request.mutable_file_items()->add_items()->set_contents(piece.data(), piece.size());
       const size_t cost = files::window_cost(request.file_items());
       while (window_ < cost) {
-        const proto::Reply reply = co_await context_.link.next();
+        const proto::Reply reply = co_await context_.link.next_within(context_.settings.stall_timeout);
         window_ += reply.credit().bytes();
       }
       window_ -= cost;

@@ -56,6 +56,12 @@ Task<proto::Reply> Link::next() {
   co_return std::move(reply.value());
 }
 
+Task<proto::Reply> Link::next_within(Clock::duration limit) {
+  std::optional<proto::Reply> reply = co_await next_by(Clock::now() + limit);
+  if (!reply) fail(ErrorCode::timeout, "the sandbox has stopped taking input");
+  co_return std::move(*reply);
+}
+
 Task<proto::Reply> Link::call(proto::Request request) {
   co_await open(std::move(request));
   proto::Reply reply = co_await next();

@@ -22,6 +22,8 @@ class Link {
   // These throw the daemon's errors. The first gives nothing at the deadline.
   Task<std::optional<proto::Reply>> next_by(Clock::time_point deadline);
   Task<proto::Reply> next();
+  // For an answer that a guest can withhold.
+  Task<proto::Reply> next_within(Clock::duration limit);
   // For a call with one reply, or with a SandboxList in parts.
   Task<proto::Reply> call(proto::Request request);
   // Throws ErrorCode::not_found for one that has ended.

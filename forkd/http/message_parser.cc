@@ -134,6 +134,8 @@ std::string MessageParser::feed(std::string& input) {
     }
     if (error) refuse(Status::bad_request, "the message is not well-formed HTTP/1.1: ", error.message());
   }
+  // Beast applies its limit anew to each piece that it is given.
+  if (!had_head && (head_bytes_ += input.size() - rest.size()) > max_head_bytes) refuse_large_head();
   input.erase(0, input.size() - rest.size());
   if (has_head() && !had_head) check_framing(head());
   return std::exchange(engine_->body, {});

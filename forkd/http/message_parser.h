@@ -57,6 +57,7 @@ class MessageParser {
 
  private:
   std::unique_ptr<Engine> engine_;
+  size_t head_bytes_ = 0;
 };
 
 std::string format_head(std::string_view first_line, const Fields& fields);

@@ -102,7 +102,10 @@ Task<proto::CommandList> list_commands(Rpc& rpc) {
     const proto::Reply reply = co_await rpc.context.link.call(request);
     all.MergeFrom(reply.commands());
     if (!reply.commands().more()) co_return all;
-    bytes += reply.commands().commands_size() * sizeof(proto::DetachedCommand) + reply.ByteSizeLong();
+    bytes += reply.ByteSizeLong();
+    for (const proto::DetachedCommand& command : reply.commands().commands()) {
+      bytes += sizeof command + command.argv_size() * sizeof(std::string);
+    }
     request.mutable_list_commands()->set_after_pid(all.commands().rbegin()->pid());
   }
   refuse(Status::too_many_requests, "the sandbox has more commands than can be listed");
@@ -171,7 +174,8 @@ Task<> pass_input(Rpc& rpc, uint32_t pid, Members message) {
   size_t sent = 0;
   do {
     request.mutable_steer()->set_input(bytes.substr(sent, max_data_bytes));
-    co_await rpc.context.link.call(request);
+    co_await rpc.context.link.open(request);
+    co_await rpc.context.link.next_within(rpc.context.settings.stall_timeout);
     sent += max_data_bytes;
   } while (sent < bytes.size());
 }

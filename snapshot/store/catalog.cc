@@ -129,7 +129,9 @@ void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>
   Reference reference{.records = {snapshot->record()}, .open = snapshot, .note = std::string(note)};
   if (const auto old = get(Kind::name, name); old && !old->unreadable) {
     for (const auto& earlier : old->records) {
-      const bool worth_keeping = earlier != snapshot->record() && !earlier->unreadable;
+      // Nobody would roll back from a whole snapshot to a bare disk.
+      const bool was_rebaked = snapshot->has_memory() && earlier->manifest.description().machine_state().empty();
+      const bool worth_keeping = earlier != snapshot->record() && !earlier->unreadable && !was_rebaked;
       if (worth_keeping && reference.records.size() <= history_) reference.records.push_back(earlier);
     }
   }

@@ -219,7 +219,8 @@ proto::Snapshot Layers::run_step(const proto::Snapshot& disk, const Step& step, 
   } else {
     workshop.run(as_part_of(what, [&] { return prepare_command(workshop, step, secrets, disk.defaults()); }), what);
   }
-  return as_part_of(what, [&] { return store(workshop, key, secrets); });
+  // A copy lists no secret, but its folder may hold the file of one.
+  return as_part_of(what, [&] { return store(workshop, key, step.is_copy() ? options_.secrets : secrets); });
 }
 
 }  // namespace forkd::builder

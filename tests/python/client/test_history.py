@@ -1,4 +1,4 @@
-"""What the daemon remembers."""
+"""The audit log, and the history of a snapshot's name."""
 
 from datetime import datetime, timedelta
 
@@ -12,3 +12,11 @@ def test_the_audit_log_is_read_by_sandbox_label_kind_and_time(client):
     )
     assert (commands[-1]["sandbox"], commands[-1]["argv"]) == (sandbox.id, ["ping"])
     assert list(client.audit(since=datetime.now() + timedelta(hours=1))) == []
+
+
+def test_a_name_is_rolled_back(client):
+    with client.sandbox("probe") as sandbox:
+        first, second = sandbox.commit("moving"), sandbox.commit("moving")
+    assert client.snapshots.inspect("moving").id == second.id
+    assert client.snapshots.rollback("moving").id == first.id != second.id
+    client.snapshots.remove("moving")
