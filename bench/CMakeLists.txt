@@ -8,7 +8,7 @@ add_executable(forkd-bench
   branch.cc
   burst.cc
   cold_start.cc
-  density.cc
+  density.cc gateway.cc
   latency.cc
   load.cc
   main.cc

@@ -25,4 +25,13 @@ void measure_density(size_t sandboxes, Report& report);
 void measure_burst(size_t requests, Report& report);
 void measure_pool_sizing(double arrivals_per_second, Report& report);
 
+// This one starts nothing, and is a client of a fleet that runs.
+struct GatewayOptions {
+  std::string gateway_socket;
+  std::string node_socket;
+  std::string snapshot = "probe";
+  size_t requests = 500;
+};
+void measure_gateway(const GatewayOptions& options, Report& report);
+
 }  // namespace forkd::bench

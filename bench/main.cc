@@ -14,6 +14,7 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   bool json = false;
   std::string memory = "256M", interval = "10ms", only;
   LatencyOptions latency_options;
+  GatewayOptions gateway_options;
   size_t paging_runs = 7, branch_runs = 21, clones = 100, sandboxes = 2000, burst_requests = 1000;
   double arrivals_per_second = 15;
 
@@ -36,6 +37,11 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   burst->add_option("--requests", burst_requests, "How many")->check(CLI::Range(2, 4000));
   CLI::App* pool = app.add_subcommand("pool", "How a warm pool follows a tenfold step in arrivals");
   pool->add_option("--rate", arrivals_per_second, "Arrivals a second before the step")->check(CLI::Range(1, 10'000));
+  CLI::App* gateway = app.add_subcommand("gateway", "What a running fleet's gateway adds to a direct request");
+  gateway->add_option("--gateway", gateway_options.gateway_socket, "A gateway's socket")->required();
+  gateway->add_option("--node", gateway_options.node_socket, "A node's socket")->required();
+  gateway->add_option("--snapshot", gateway_options.snapshot, "Of the probe guest");
+  gateway->add_option("--requests", gateway_options.requests, "For each of the two")->check(CLI::PositiveNumber);
   for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
   app.parse(argc, argv);
 
@@ -56,6 +62,7 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   if (*density) measure_density(sandboxes, report);
   if (*burst) measure_burst(burst_requests, report);
   if (*pool) measure_pool_sizing(arrivals_per_second, report);
+  if (*gateway) measure_gateway(gateway_options, report);
   std::cout << (json ? report.json() : report.table());
 }
 

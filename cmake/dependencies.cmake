@@ -8,7 +8,7 @@ find_package(fmt REQUIRED)
 find_package(tomlplusplus REQUIRED)
 # Only for its header: forkctl loads it when it talks to a registry.
 find_package(CURL REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto SSL)
 
 # These are linked by name, so that a static program gets the archive and any other the shared library.
 foreach(library protobuf-lite libzstd libxxhash liburing libseccomp)

@@ -1,5 +1,6 @@
 add_subdirectory(audit)
 add_subdirectory(emulated)
+add_subdirectory(fleet)
 add_subdirectory(http)
 add_subdirectory(network)
 
@@ -43,7 +44,7 @@ add_executable(forkd
   volumes/volume_file.cc
   workspace.cc)
 target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
-target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_http forkd_network)
+target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_http forkd_fleet forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc

@@ -2,6 +2,7 @@
 
 #include "forkd/command_relay.h"
 #include "forkd/file_relay.h"
+#include "forkd/fleet/reporter.h"
 #include "forkd/recovery.h"
 #include "forkd/volumes/calls.h"
 
@@ -49,6 +50,10 @@ void Api::disconnected(uint64_t connection_number) {
   for (const SandboxPtr& sandbox : table_.owned_by(connection_number)) {
     spawn(host_.executor, lifecycle_.remove(sandbox, proto::Sandbox::DISCONNECT, "its client disconnected"));
   }
+}
+
+void Api::report_to(fleet::SharedBulletin bulletin) {
+  spawn(host_.executor, fleet::write_reports(host_, table_, std::move(bulletin)));
 }
 
 Task<> Api::wind_down(OnStop on_stop) {
@@ -142,6 +147,7 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
   proto::Reply reply;
   switch (request.body_case()) {
     case proto::Request::kCreate:
+      if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
       made = co_await creator_.create(call, caller, request.create());
       co_return request.create().count() == 0 ? describe(made.front()) : list_in_parts(call, made);
     case proto::Request::kBranch:
@@ -151,7 +157,14 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       sandbox = co_await creator_.boot(call, caller, request.boot());
       co_return describe(sandbox);
     case proto::Request::kListSandboxes:
-      co_return list_in_parts(call, table_.matching(caller, request.list_sandboxes().labels()));
+      made = request.list_sandboxes().idempotency_key().empty()
+                 ? table_.matching(caller, request.list_sandboxes().labels())
+                 : table_.made_with_key(caller, request.list_sandboxes().idempotency_key());
+      co_return list_in_parts(call, made);
+    case proto::Request::kKeep:
+      for (const std::string& id : request.keep().sandboxes()) table_.keep(*table_.find(caller, id));
+      reply.mutable_done();
+      co_return reply;
     case proto::Request::kInspect:
       sandbox = table_.find(caller, request.inspect().id());
       if (const auto& vm = sandbox->vm; vm && !vm->stop_reason()) {
@@ -252,6 +265,7 @@ Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& r
       break;
     case proto::Request::kSetPool:
       caller.require_admin("change pools");
+      co_await puller_.ensure(caller, request.set_pool().snapshot());
       *reply.mutable_pool() = co_await host_.pools.set(request.set_pool());
       break;
     case proto::Request::kListPools: {

@@ -4,6 +4,8 @@
 #include "forkd/connection.h"
 #include "forkd/creator.h"
 #include "forkd/events.h"
+#include "forkd/fleet/node_port.h"
+#include "forkd/fleet/puller.h"
 #include "forkd/monitor.h"
 #include "forkd/network/service.h"
 #include "forkd/timeouts.h"
@@ -19,6 +21,8 @@ class Api final : public Service {
 
   Task<> serve(CallPtr call, proto::Request request) override;
   void disconnected(uint64_t connection_number) override;
+
+  void report_to(fleet::SharedBulletin bulletin);
 
   // Refuses all further calls, and does with the sandboxes what `on_stop` says.
   Task<> wind_down(OnStop on_stop);
@@ -46,6 +50,7 @@ class Api final : public Service {
   Monitor monitor_{host_, table_, lifecycle_};
   // But for commands, which can outlast the daemon.
   std::set<CallPtr> open_calls_;
+  fleet::Puller puller_{host_, snapshots_};
   bool stopping_ = false;
 };
 

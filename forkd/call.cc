@@ -74,6 +74,13 @@ void Call::when_writable(std::function<void()> callback) {
   }
 }
 
+Task<> Call::until_writable() {
+  while (!ended_ && congested()) {
+    on_writable_ = [self = shared_from_this()] { self->changed_.notify_all(); };
+    co_await changed_.wait();
+  }
+}
+
 void Call::deliver(proto::Request request) {
   connection_->hold_input(queue_cost(request));
   inbox_.push_back(std::move(request));

@@ -23,7 +23,7 @@ struct Peer {
 };
 
 // One request of a client, from its arrival to its last reply.
-class Call {
+class Call : public std::enable_shared_from_this<Call> {
  public:
   // Sees the requests that continue a call, and each reply.
   class Watcher {
@@ -62,6 +62,8 @@ class Call {
   // Runs the callback once the client has read most of what it was sent, which may be at once. It replaces an
   // earlier one that has not run.
   void when_writable(std::function<void()> callback);
+  // The same for a task. It also returns when the call ends.
+  Task<> until_writable();
   // Runs the callback if the client cancels the call or goes.
   void on_cancel(std::function<void()> callback) { on_cancel_ = std::move(callback); }
 

@@ -17,6 +17,12 @@ std::string list_text(const toml::array& list) {
   return words;
 }
 
+bool takes_a_list(const std::vector<std::string>& key) {
+  using Path = std::vector<std::string>;
+  return key == Path{"network", "limit"} || key == Path{"http", "allow"} || key == Path{"fleet", "registries"} ||
+         (key.front() == "tenants" && key.back() == "keys");
+}
+
 void apply_table(const std::string& path, const toml::table& table, std::vector<std::string> key, Settings& settings) {
   key.emplace_back();
   for (const auto& [name, node] : table) {
@@ -26,8 +32,7 @@ void apply_table(const std::string& path, const toml::table& table, std::vector<
       continue;
     }
     try {
-      const bool is_list = node.is_array() && (key == std::vector<std::string>{"network", "limit"} ||
-                                               key == std::vector<std::string>{"http", "allow"});
+      const bool is_list = node.is_array() && takes_a_list(key);
       settings.set(key, is_list ? list_text(*node.as_array()) : value_text(node));
     } catch (const Error& error) {
       std::string dotted;

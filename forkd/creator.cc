@@ -3,7 +3,6 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
-#include "base/random.h"
 #include "forkd/boot_upload.h"
 #include "forkd/disk_quota.h"
 #include "forkd/sandbox_defaults.h"
@@ -22,6 +21,7 @@ uint32_t checked_count(uint32_t count) {
 // The same for a retry, whatever the order of its labels or its patience.
 std::string digest_of(proto::CreateRequest request) {
   request.mutable_options()->clear_wait_ms();
+  request.clear_at_once();
   std::string bytes;
   {
     google::protobuf::io::StringOutputStream sink(&bytes);
@@ -38,10 +38,10 @@ std::string digest_of(proto::CreateRequest request) {
 Task<> Creator::lease_volumes(Order& order) {
   if (order.options.volumes().empty() || !order.shares.empty()) co_return;
   for (proto::VolumeMount& mount : *order.options.mutable_volumes()) mount.clear_private_copy();
-  const auto deadline = order.arrival + checked_wait(order.options.wait_ms());
+  const auto deadline = order.deadline();
   std::vector<volumes::Attachment> leased = co_await volumes::Attachment::lease(host_.volumes, order.call, order.tenant,
                                                                                 order.options, order.count, deadline);
-  for (volumes::Attachment& each : leased) order.shares.push_back({random_id(), std::move(each)});
+  for (volumes::Attachment& each : leased) order.shares.push_back({host_.launcher.new_id(), std::move(each)});
 }
 
 Task<> Creator::prepare(Order& order, size_t index, const pool::Launched& launched) {
@@ -55,7 +55,7 @@ Task<> Creator::prepare(Order& order, size_t index, const pool::Launched& launch
 Task<> Creator::admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes) {
   const uint32_t count = order.count;
   const pool::Holding wanted{count, count, count * vcpus, count * memory_bytes};
-  const auto wait = std::max(order.arrival + checked_wait(order.options.wait_ms()) - Clock::now(), Clock::duration());
+  const auto wait = std::max(order.deadline() - Clock::now(), Clock::duration());
   order.room = co_await host_.gate.enter(order.call, order.tenant, wanted, cache_bytes, wait);
 }
 
@@ -63,6 +63,7 @@ Task<std::vector<SandboxPtr>> Creator::create(Call& call, Tenant& tenant, const 
   constexpr size_t max_key_bytes = 256;
   check_options(request.options(), host_.cgroups);
   Order order{call, tenant, request.options(), checked_count(request.count()), request.snapshot()};
+  order.at_once = request.at_once();
   const std::pair<const Tenant*, std::string> key(&tenant, request.idempotency_key());
   if (key.second.empty()) co_return co_await create_anew(order);
 
@@ -131,7 +132,7 @@ Task<pool::SnapshotPtr> Creator::capture_parent(Order& order, SandboxPtr parent)
   co_await lifecycle_.use(order.call, parent);
   for (proto::VolumeMount& mount : *order.options.mutable_volumes()) mount.set_private_copy(!mount.read_only());
   while (!parent->volumes.empty() && order.shares.size() < order.count) {
-    const std::string id = random_id();
+    const std::string id = host_.launcher.new_id();
     order.shares.push_back({id, parent->volumes.derive(host_.volumes, order.tenant.name, id)});
   }
   if (!parent->volumes.has_writable()) co_return co_await lifecycle_.capture(order.call, order.tenant, parent);
@@ -189,7 +190,7 @@ Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot)
   pool::Launcher::Meanwhile meanwhile;
   if (drafts_early) meanwhile = [&](const pool::Launched& starting) { draft(order, starting, snapshot); };
   if (!claim.launched) {
-    std::string id = order.shares.empty() ? random_id() : order.shares[index].sandbox_id;
+    std::string id = order.shares.empty() ? host_.launcher.new_id() : order.shares[index].sandbox_id;
     claim.launched = co_await host_.launcher.fork(snapshot, std::move(id), order.purpose, meanwhile);
   }
   if (has_workspace(order.options)) co_await prepare(order, index, *claim.launched);

@@ -31,6 +31,9 @@ class Creator {
 
   // One request, and the sandboxes that are being made for it.
   struct Order {
+    // For leases and room together.
+    Clock::time_point deadline() const { return arrival + checked_wait(at_once ? 0 : options.wait_ms()); }
+
     Call& call;
     Tenant& tenant;
     proto::SandboxOptions options;
@@ -39,6 +42,7 @@ class Creator {
     std::string branched_from;
     proto::Origin origin;
     pool::Purpose purpose = pool::Purpose::serve;
+    bool at_once = false;
     Ticket room;
     std::vector<Share> shares;  // One for each sandbox, if they have volumes.
     Clock::time_point arrival = Clock::now();

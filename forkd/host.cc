@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "base/descriptor_limit.h"
+#include "forkd/fleet/node_tag.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::daemon {
@@ -62,7 +63,7 @@ Host::Host(const Executor& event_loop, Settings daemon_settings)
       gate(executor, within_descriptor_limit(settings.limits), metrics),
       cgroups(settings.cgroups, settings.state_dir),
       shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir),
-      launcher(shells, foreground, pages),
+      launcher(shells, foreground, pages, settings.fleet.listen.empty() ? "" : fleet::node_tag(settings.fleet.name)),
       pools(executor, launcher, foreground, store, workers, settings.state_dir + "/pools",
             [this](const snapshot::Snapshot& snapshot) { return has_room_to_park(*this, snapshot); }) {}
 

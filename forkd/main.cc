@@ -10,6 +10,7 @@
 #include "forkd/daemon.h"
 #include "forkd/emulated/daemon_launch.h"
 #include "forkd/emulated/kvm_check.h"
+#include "forkd/fleet/gateway.h"
 #include "forkd/http/server.h"
 #include "forkd/metrics_server.h"
 
@@ -59,6 +60,7 @@ Invocation parse_flags(CLI::App& app, int argc, char** argv) {
   for (const SettingFlag& flag : setting_flags)
     app.add_option(flag.name)->description(flag.description)->type_name(flag.type);
   app.add_flag("--no-io-uring", no_io_uring, "Reads snapshots with plain reads");
+  app.add_flag("--gateway", invocation.settings.fleet.gateway, "Runs no VMs, and serves the APIs from a fleet's nodes");
   app.add_flag("--inside-emulated-host", invocation.settings.inside_emulated_host)->group("");
   app.parse(argc, argv);
 
@@ -100,6 +102,10 @@ int run_emulated(const Invocation& invocation) {
     fail(ErrorCode::unsupported,
          "the emulated host cannot tell users apart, so its socket cannot be opened to a group");
   }
+  if (!settings.fleet.listen.empty() || !settings.fleet.registries.empty()) {
+    fail(ErrorCode::unsupported,
+         "an emulated host can neither be a node of a fleet nor pull by itself; use --host kvm");
+  }
   if (settings.on_stop == OnStop::keep) {
     fail(ErrorCode::unsupported, "sandboxes cannot keep running when the emulated host stops; use --on-stop pause");
   }
@@ -113,13 +119,17 @@ int run_emulated(const Invocation& invocation) {
 int run_invocation(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   spdlog::set_level(spdlog::level::from_str(settings.log_level));
-  const bool emulate = needs_emulation(settings.host);
+  if (settings.fleet.gateway && !(settings.socket_group.empty() && settings.metrics_address.empty())) {
+    fail(ErrorCode::invalid_argument, "a gateway takes neither socket_group nor metrics: its nodes know the tenants");
+  }
+  const bool emulate = !settings.fleet.gateway && needs_emulation(settings.host);
   if (!settings.metrics_address.empty() && !settings.inside_emulated_host) {
     start_metrics_server(settings.metrics_address, settings.socket_path);
   }
   if (!settings.http.address.empty() && !settings.inside_emulated_host) {
     forkd::http::start_server(settings.http, [path = settings.socket_path] { return connect_unix(path); });
   }
+  if (settings.fleet.gateway) fleet::run_gateway(settings);
   if (emulate) return run_emulated(invocation);
   serve_until_stopped(settings);
 }

@@ -112,6 +112,17 @@ void SandboxTable::detach(Sandbox& sandbox, const Error& reason) {
   std::exchange(sandbox.residence, {});
 }
 
+void SandboxTable::keep(Sandbox& sandbox) {
+  if (sandbox.owner == 0 && sandbox.state() != proto::Sandbox::ENDED && !sandbox.removed) return;
+  sandbox.running_vm();
+  if (sandbox.pausing) fail(ErrorCode::conflict, "sandbox ", sandbox.id(), " is pausing");
+  proto::SandboxRecord record = sandbox.record();
+  record.mutable_options()->clear_remove_on_disconnect();
+  write_down(sandbox, std::move(record));
+  sandbox.options.clear_remove_on_disconnect();
+  remove_from(by_owner_, std::exchange(sandbox.owner, 0), sandbox.id());
+}
+
 void SandboxTable::start(const SandboxPtr& sandbox, proto::Event::Kind kind) {
   sandbox->description.set_state(proto::Sandbox::RUNNING);
   sandbox->description.clear_cause();

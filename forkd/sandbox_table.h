@@ -41,6 +41,9 @@ class SandboxTable {
   // Notes a change to a running sandbox in the journal.
   void write_down(const Sandbox& sandbox, proto::SandboxRecord record);
 
+  // Frees a running sandbox from the connection that it is tied to.
+  void keep(Sandbox& sandbox);
+
   void start(const SandboxPtr& sandbox, proto::Event::Kind kind);
   // From now on the sandbox ends if its VM does. start() includes this.
   void watch(const SandboxPtr& sandbox);

@@ -1,7 +1,10 @@
 #include "forkd/settings.h"
 
+#include <sys/utsname.h>
+
 #include <charconv>
 #include <functional>
+#include <iterator>
 #include <sstream>
 
 #include "base/install_paths.h"
@@ -52,6 +55,11 @@ bool flag_from(Text text) {
 std::string filled(Text text) {
   if (text.empty()) fail(ErrorCode::invalid_argument, "it is empty");
   return text;
+}
+
+std::vector<std::string> words_in(Text text) {
+  std::istringstream words(text);
+  return {std::istream_iterator<std::string>(words), {}};
 }
 
 uint64_t size_from(Text text, uint64_t least = 0) {
@@ -158,8 +166,8 @@ Setters http_setters(forkd::http::Settings& to) {
       {"domain", [&](Text text) { to.domain = filled(text); }},
       {"allow",
        [&](Text text) {
-         std::istringstream words(text);
-         for (std::string word; words >> word; to.allow.push_back(word)) network::Rule::parse(word);
+         to.allow = words_in(text);
+         for (const std::string& rule : to.allow) network::Rule::parse(rule);
        }},
       {"public_ports", [&](Text text) { to.public_ports = flag_from(text); }},
       {"connections",
@@ -167,6 +175,56 @@ Setters http_setters(forkd::http::Settings& to) {
       {"idle_timeout", [&to, timeout_from](Text text) { to.idle_timeout = timeout_from(text); }},
       {"stall_timeout", [&to, timeout_from](Text text) { to.stall_timeout = timeout_from(text); }},
   };
+}
+
+Setters fleet_setters(fleet::Settings& to) {
+  const auto name_from = [](Text text) {
+    if (!snapshot::is_name_part(text)) fail(ErrorCode::invalid_argument, "it takes letters, digits, '.', '_' and '-'");
+    return text;
+  };
+  return {
+      {"listen", [&](Text text) { to.listen = filled(text); }},
+      {"name", [&](Text text) { to.name = filled(text); }},
+      {"authority", [&](Text text) { to.authority = filled(text); }},
+      {"certificate", [&](Text text) { to.certificate = filled(text); }},
+      {"key", [&](Text text) { to.key = filled(text); }},
+      {"nomad", [&](Text text) { to.nomad = filled(text); }},
+      {"nomad_namespace", [&to, name_from](Text text) { to.nomad_namespace = name_from(text); }},
+      {"service", [&to, name_from](Text text) { to.service = name_from(text); }},
+      {"registries",
+       [&](Text text) {
+         to.registries = words_in(text);
+         for (const std::string& each : to.registries) {
+           if (each.find("://") != std::string::npos || each.ends_with('/'))
+             fail(ErrorCode::invalid_argument, "write each as in registry.example.com/team");
+         }
+       }},
+      {"insecure_registries", [&](Text text) { to.insecure_registries = flag_from(text); }},
+      {"refresh",
+       [&](Text text) {
+         to.refresh = parse_duration(text);
+         if (to.refresh < std::chrono::seconds(1)) fail(ErrorCode::invalid_argument, "it must be at least 1s");
+       }},
+  };
+}
+
+Setters pool_setters(fleet::PoolSize& to) {
+  return {
+      {"min", [&](Text text) { to.min = number_from<uint32_t>(text, 0, largest_count); }},
+      {"max", [&](Text text) { to.max = number_from<uint32_t>(text, 0, largest_count); }},
+  };
+}
+
+std::string digest_from(Text text) {
+  constexpr size_t digits = 64;
+  const std::string hex = lower_case(text);
+  // The message leaves the text out, since it may be the key itself.
+  if (hex.size() != digits || hex.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    fail(ErrorCode::invalid_argument, "each must be the SHA-256 of a key, as 64 hexadecimal digits");
+  }
+  std::string digest;
+  for (size_t at = 0; at < digits; at += 2) digest += static_cast<char>(std::stoi(hex.substr(at, 2), nullptr, 16));
+  return digest;
 }
 
 Setters quota_setters(pool::Quota& to) {
@@ -185,6 +243,9 @@ Setters tenant_setters(Settings& settings, Text name) {
   TenantSettings& to = settings.tenants[name];
   Setters setters = quota_setters(to.quota);
   setters["admin"] = [&](Text text) { to.admin = flag_from(text); };
+  setters["keys"] = [&](Text text) {
+    for (const std::string& word : words_in(text)) to.key_digests.push_back(digest_from(word));
+  };
   setters["uid"] = [&](Text text) {
     const auto uid = number_from<uid_t>(text, 0, UINT32_MAX - 1);
     for (const auto& [other, tenant] : settings.tenants) {
@@ -202,11 +263,15 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   if (table == Path{"network"}) return network_setters(settings.network);
   if (table == Path{"audit"}) return audit_setters(settings.audit);
   if (table == Path{"http"}) return http_setters(settings.http);
+  if (table == Path{"fleet"}) return fleet_setters(settings.fleet);
+  if (table.size() == 3 && table[0] == "fleet" && table[1] == "pools") {
+    return pool_setters(settings.fleet.pools[snapshot::canonical_name(table[2])]);
+  }
   if (table == Path{"jail"}) return jail_setters(settings.cgroups);
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
   fail(ErrorCode::invalid_argument,
-       "there is no such table; there are limits, jail, network, audit, http, default_quota and tenants.NAME");
+       "there is no such table; there are limits, jail, network, audit, http, fleet, default_quota and tenants.NAME");
 }
 
 }  // namespace
@@ -218,7 +283,11 @@ void check_tenant_name(const std::string& name) {
   }
 }
 
-Settings::Settings() : state_dir(default_state_dir()), socket_path(default_socket_path()) {}
+Settings::Settings() : state_dir(default_state_dir()), socket_path(default_socket_path()) {
+  utsname names{};
+  check(::uname(&names), "read the host name");
+  fleet.name = names.nodename;
+}
 
 void Settings::set(const std::vector<std::string>& key, const std::string& value) {
   if (key.size() == 3 && key[0] == "network" && key[1] == "hosts") return network.pin(key[2], value);

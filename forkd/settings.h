@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "forkd/fleet/settings.h"
 #include "forkd/http/settings.h"
 #include "forkd/network/settings.h"
 #include "pool/admission.h"
@@ -20,6 +21,7 @@ enum class OnStop : uint8_t { pause, keep, remove };
 struct TenantSettings {
   std::optional<uid_t> uid;
   bool admin = false;
+  std::vector<std::string> key_digests;
   pool::Quota quota;
 };
 
@@ -53,6 +55,7 @@ struct Settings {
   network::Settings network;
   forkd::http::Settings http;
   AuditSettings audit;
+  fleet::Settings fleet;
   pool::Quota default_quota;
   std::map<std::string, TenantSettings> tenants;
 

@@ -20,6 +20,10 @@ pool::Quota on_top_of(pool::Quota own, const pool::Quota& defaults) {
   return own;
 }
 
+bool is_configured(const proto::Key& key) {
+  return key.created_unix_ns() == 0;
+}
+
 }  // namespace
 
 std::string sha256(std::string_view bytes) {
@@ -47,6 +51,16 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
   names_by_uid_[0] = names_by_uid_[::geteuid()] = admin_tenant;
   const auto stored = snapshot::read_message_file<proto::StoredKeys>(keys_path_, keys_type, "create the keys again");
   for (const auto& key : stored.keys()) keys_[key.sha256()] = key.key();
+  for (const auto& [name, tenant] : settings.tenants) {
+    for (const std::string& digest : tenant.key_digests) {
+      // The same on each node, as tokens need.
+      proto::Key& key = keys_[digest];
+      if (!key.id().empty())
+        fail(ErrorCode::invalid_argument, "a key of tenant ", name, " is also ", key.tenant(), "'s");
+      key.set_id(to_hex(sha256(digest).substr(0, sizeof(uint64_t))));
+      key.set_tenant(name);
+    }
+  }
 }
 
 Tenant& Tenants::identify(const Peer& peer) {
@@ -111,6 +125,10 @@ Task<proto::Key> Tenants::create_key(std::string tenant) {
 
 Task<> Tenants::remove_key(std::string id) {
   const auto pass = co_await keys_writer_.enter();
+  for (const auto& [digest, key] : keys_) {
+    if (key.id() == id && is_configured(key))
+      fail(ErrorCode::conflict, "that key is in the configuration; remove it there");
+  }
   Keys keys = keys_;
   if (std::erase_if(keys, [&](const auto& entry) { return entry.second.id() == id; }) == 0) {
     fail(ErrorCode::not_found, "there is no key with that ID; see `forkctl key ls`");
@@ -121,6 +139,7 @@ Task<> Tenants::remove_key(std::string id) {
 Task<> Tenants::replace_keys(Keys keys) {
   proto::StoredKeys stored;
   for (const auto& [digest, key] : keys) {
+    if (is_configured(key)) continue;
     proto::StoredKey& entry = *stored.add_keys();
     entry.set_sha256(digest);
     *entry.mutable_key() = key;

@@ -56,6 +56,10 @@ std::optional<std::string> Launcher::why_unusable(const proto::SnapshotDescripti
   return cpu_mismatch(description.shape().cpu(), shells_.host().cpu(), shells_.host().tsc_scaling());
 }
 
+std::string Launcher::new_id() const {
+  return id_prefix_ + random_id();
+}
+
 void Launcher::forget_closed_snapshots() {
   std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
 }
@@ -122,7 +126,7 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
 
 Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start) {
   const proto::SnapshotDescription& description = files.disk->description();
-  Launched launched{.id = random_id()};
+  Launched launched{.id = new_id()};
   launched.vm = co_await shells_.build(description.shape());
   Vm& vm = *launched.vm;
   on_start(launched.vm);

@@ -37,8 +37,11 @@ struct BootFiles {
 // Turns shells into running guests.
 class Launcher {
  public:
-  Launcher(ShellStock& shells, Foreground& foreground, snapshot::PageServer& pages)
-      : shells_(shells), foreground_(foreground), pages_(pages) {}
+  Launcher(ShellStock& shells, Foreground& foreground, snapshot::PageServer& pages, std::string id_prefix = "")
+      : shells_(shells), foreground_(foreground), pages_(pages), id_prefix_(std::move(id_prefix)) {}
+
+  // For a sandbox.
+  std::string new_id() const;
 
   // `id` becomes the guest's host name. `meanwhile` runs while the guest has yet to answer.
   using Meanwhile = std::function<void(const Launched&)>;
@@ -66,6 +69,7 @@ class Launcher {
   ShellStock& shells_;
   Foreground& foreground_;
   snapshot::PageServer& pages_;
+  std::string id_prefix_;
   std::map<std::string, std::shared_ptr<const Recipe>> recipes_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include "base/random.h"
 #include "snapshot/format/message_file.h"
 
 namespace forkd::pool {
@@ -236,7 +235,7 @@ Task<> WarmPools::park_one(std::shared_ptr<Pool> pool) {
   try {
     if (snapshot) {
       co_await foreground_.give_way();
-      Launched launched = co_await launcher_.fork(snapshot, random_id(), Purpose::park);
+      Launched launched = co_await launcher_.fork(snapshot, launcher_.new_id(), Purpose::park);
       co_await pause_vcpus(*launched.vm);
       pool->sizer.note_refill(Clock::now() - start);
       pool->last_error.clear();

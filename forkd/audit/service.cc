@@ -75,11 +75,6 @@ void check_query(const daemon::Tenant& caller, const proto::AuditRequest& reques
   }
 }
 
-// Returns once the client has read most of what it was sent, or the call has ended.
-Task<> let_client_catch_up(daemon::Call& call) {
-  while (!call.ended() && call.congested()) co_await call.ends_by(Clock::now() + std::chrono::milliseconds(10));
-}
-
 }  // namespace
 
 Service::Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecycle& lifecycle,
@@ -218,7 +213,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto:
     }
     if (!more && problem.empty()) co_return call->finish(std::move(reply));
     if (!records.lines().empty()) call->send(std::move(reply));
-    co_await let_client_catch_up(*call);
+    co_await call->until_writable();
   }
   call->finish(Error(ErrorCode::exhausted, cat("the latest records are not shown. ", problem)));
 }

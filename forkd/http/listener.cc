@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <boost/asio/use_awaitable.hpp>
 #include <charconv>
 #include <csignal>
 #include <thread>
@@ -9,7 +10,6 @@
 #include "base/error.h"
 
 namespace forkd::http {
-namespace {
 
 asio::ip::tcp::endpoint parse_endpoint(const std::string& address, std::string_view purpose) {
   const size_t colon = address.rfind(':');
@@ -28,8 +28,6 @@ asio::ip::tcp::endpoint parse_endpoint(const std::string& address, std::string_v
   return {ip, port};
 }
 
-}  // namespace
-
 asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& address, std::string_view purpose) {
   try {
     asio::ip::tcp::acceptor acceptor(loop, parse_endpoint(address, purpose));
@@ -37,6 +35,17 @@ asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& add
     return acceptor;
   } catch (const boost::system::system_error& error) {
     fail_errno(error.code().value(), cat("listen on ", address));
+  }
+}
+
+Task<Fd> next_client(asio::ip::tcp::acceptor& acceptor) {
+  set_nonblocking(acceptor.native_handle());
+  for (;;) {
+    co_await acceptor.async_wait(asio::socket_base::wait_read, asio::use_awaitable);
+    Fd client(::accept4(acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (client) co_return client;
+    // The client stays in the socket's queue until a descriptor is free.
+    if (errno != EAGAIN && errno != ECONNABORTED) co_await sleep_for(std::chrono::milliseconds(100));
   }
 }
 

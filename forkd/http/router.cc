@@ -103,8 +103,9 @@ Task<> serve_agent(Context& context) {
 }  // namespace
 
 bool is_sandbox_id(std::string_view text) {
-  constexpr size_t digits = 16;
-  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+  constexpr size_t digits = 16, digits_in_a_fleet = 24;
+  return (text.size() == digits || text.size() == digits_in_a_fleet) &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 void require_sandbox_id(std::string_view text) {

@@ -3,8 +3,6 @@
 #include <netinet/tcp.h>
 #include <spdlog/spdlog.h>
 
-#include <boost/asio/use_awaitable.hpp>
-
 #include "base/descriptor_limit.h"
 #include "base/error.h"
 #include "forkd/http/listener.h"
@@ -32,16 +30,9 @@ class Server {
   // It never returns, so `self` lives for as long as its clients do.
   static Task<> accept(std::unique_ptr<Server> self, asio::ip::tcp::acceptor acceptor) {
     const Executor executor = acceptor.get_executor();
-    set_nonblocking(acceptor.native_handle());
     for (;;) {
-      co_await acceptor.async_wait(asio::socket_base::wait_read, asio::use_awaitable);
-      Fd client(::accept4(acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (client) {
-        spawn(executor, self->serve(executor, std::move(client)));
-      } else if (errno != EAGAIN && errno != ECONNABORTED) {
-        // The client stays in the socket's queue until a descriptor is free.
-        co_await sleep_for(100ms);
-      }
+      Fd client = co_await next_client(acceptor);
+      spawn(executor, self->serve(executor, std::move(client)));
     }
   }
 

@@ -85,14 +85,9 @@ Task<> VolumeCall::send_data(const proto::VolumeRef& request) const {
   proto::Reply reply;
   *reply.mutable_volume() = Catalog::describe(caller, held.volume());
 
-  const auto changed = std::make_shared<Notifier>();
-  call.on_cancel([changed] { changed->notify_all(); });
   for (uint64_t offset = 0;;) {
     call.send(std::exchange(reply, {}));
-    while (call.congested() && !call.ended()) {
-      call.when_writable([changed] { changed->notify_all(); });
-      co_await changed->wait();
-    }
+    co_await call.until_writable();
     call.throw_if_ended();
     proto::VolumeData& data = *reply.mutable_volume_data();
     co_await host.workers.run([&] { data = read_volume_data(file.get(), offset, size); });

@@ -56,7 +56,7 @@ def test_the_default_configuration_shows_every_key_with_a_value_that_is_accepted
     tables = known("[wrong]\nwrong = 1")
     assert set(shown) == known("wrong = 1") | tables
     for table in tables - {"tenants"}:
-        assert set(shown[table]) - {"hosts"} == known(f"[{table}]\nwrong = 1")
+        assert set(shown[table]) - {"hosts", "pools"} == known(f"[{table}]\nwrong = 1")
 
     # The daemon reads all of its file before it looks at a flag's value.
     wrong.write_text(text)

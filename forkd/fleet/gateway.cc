@@ -1,0 +1,84 @@
+#include "forkd/fleet/gateway.h"
+
+#include <spdlog/spdlog.h>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <filesystem>
+
+#include "base/descriptor_limit.h"
+#include "base/unix_socket.h"
+#include "forkd/connection.h"
+#include "forkd/fleet/routes.h"
+#include "forkd/fleet/surveys.h"
+
+namespace forkd::fleet {
+namespace {
+
+void finish_in_parts(daemon::Call& call, proto::Reply reply) {
+  if (reply.has_sandboxes() && reply.ByteSizeLong() > max_frame_bytes / 2) {
+    proto::Reply whole = std::exchange(reply, {});
+    size_t bytes = 0;
+    for (proto::Sandbox& sandbox : *whole.mutable_sandboxes()->mutable_sandboxes()) {
+      if (bytes > max_frame_bytes / 2) {
+        call.send(std::exchange(reply, {}));
+        bytes = 0;
+      }
+      bytes += sandbox.ByteSizeLong();
+      *reply.mutable_sandboxes()->add_sandboxes() = std::move(sandbox);
+    }
+  }
+  call.finish(std::move(reply));
+}
+
+class Gateway final : public daemon::Service {
+ public:
+  Gateway(const Executor& executor, const Settings& settings) : members_(executor, settings) {}
+
+  Task<> serve(daemon::CallPtr call, proto::Request request) override {
+    // Its connection may have gone before this began.
+    call->throw_if_ended();
+    const SessionPtr session = session_for(call->connection_number(), request);
+    if (request.has_events()) co_return co_await merge_events(session, call);
+    proto::Reply reply = co_await route(*session, call, std::move(request));
+    finish_in_parts(*call, std::move(reply));
+  }
+
+  void disconnected(uint64_t connection_number) override {
+    const auto ended = sessions_.extract(connection_number);
+    if (!ended) return;
+    for (const SessionPtr& session : ended.mapped()) session->close();
+  }
+
+ private:
+  // Earlier identities keep their links, to which calls and sandboxes may be tied.
+  SessionPtr session_for(uint64_t connection_number, const proto::Request& request) {
+    std::vector<SessionPtr>& sessions = sessions_[connection_number];
+    if (request.has_authenticate()) sessions.push_back(std::make_shared<Session>(members_, request.authenticate()));
+    if (sessions.empty()) sessions.push_back(std::make_shared<Session>(members_, std::nullopt));
+    return sessions.back();
+  }
+
+  Members members_;
+  std::map<uint64_t, std::vector<SessionPtr>> sessions_;
+};
+
+}  // namespace
+
+void run_gateway(const daemon::Settings& settings) {
+  raise_descriptor_limit();
+  asio::io_context loop(1);
+  Gateway gateway(loop.get_executor(), settings.fleet);
+  std::filesystem::create_directories(std::filesystem::absolute(settings.socket_path).parent_path());
+  std::optional<UnixListener> listener(settings.socket_path);
+  spawn(loop.get_executor(), daemon::accept_connections(duplicate(listener->fd()), gateway));
+  asio::signal_set stop_signals(loop, SIGTERM, SIGINT);
+  stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
+  spdlog::info("forkd {} is a gateway on {}", FORKD_VERSION, settings.socket_path);
+  loop.run();
+  listener.reset();
+  // Other threads still serve HTTP, and there is nothing to save.
+  std::_Exit(EXIT_SUCCESS);
+}
+
+}  // namespace forkd::fleet

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "forkd/fleet/session.h"
+
+// Finds the nodes that have a snapshot or a volume.
+namespace forkd::fleet {
+
+// By asking them all. The newest comes first, and a tenant's own name hides the public one.
+Task<std::vector<NodePtr>> nodes_with_snapshot(Session& session, std::string name);
+// Null if no node that answers has it.
+Task<NodePtr> node_with_volume(Session& session, std::string name);
+// The same, but it throws.
+Task<NodePtr> require_volume(Session& session, std::string name);
+
+// Orders the nodes in a way that depends on the key, is the same on every gateway, and changes little with the fleet.
+void order_by_key(std::vector<NodePtr>& nodes, const std::string& key);
+
+// Throws if none is left.
+std::vector<NodePtr> taking_work(std::vector<NodePtr> nodes);
+
+}  // namespace forkd::fleet

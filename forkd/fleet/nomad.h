@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "forkd/fleet/settings.h"
+#include "pool/async.h"
+
+// What a gateway asks of Nomad's HTTP API. Any server may answer, so a lost quorum stops nothing.
+namespace forkd::fleet {
+
+// From the IP:PORT of each registered node to Nomad's ID for its machine.
+Task<std::map<std::string, std::string>> registered_nodes(const Settings& settings);
+// The IDs of the machines that are draining, or otherwise not eligible for work.
+Task<std::set<std::string>> ineligible_machines(const Settings& settings);
+
+}  // namespace forkd::fleet

@@ -1,0 +1,146 @@
+#include "forkd/fleet/routes.h"
+
+#include "forkd/command_relay.h"
+#include "forkd/fleet/locator.h"
+#include "forkd/fleet/node_tag.h"
+#include "forkd/fleet/placer.h"
+#include "forkd/fleet/surveys.h"
+#include "snapshot/store/snapshot_name.h"
+
+namespace forkd::fleet {
+namespace {
+
+using proto::Request;
+
+const std::string* sandbox_named_by(const Request& request) {
+  switch (request.body_case()) {
+    case Request::kExec:
+      return &request.exec().sandbox();
+    case Request::kInspect:
+      return &request.inspect().id();
+    case Request::kRemove:
+      return &request.remove().id();
+    case Request::kLogs:
+      return &request.logs().id();
+    case Request::kCommit:
+      return &request.commit().sandbox();
+    case Request::kBranch:
+      return &request.branch().sandbox();
+    case Request::kPause:
+      return &request.pause().id();
+    case Request::kResume:
+      return &request.resume().id();
+    case Request::kUpdate:
+      return &request.update().sandbox();
+    case Request::kFiles:
+      return &request.files().sandbox();
+    case Request::kConnectPort:
+      return &request.connect_port().sandbox();
+    case Request::kTokens:
+      return &request.tokens().sandbox();
+    case Request::kAudit:
+      return request.audit().sandbox().size() >= node_tag_length ? &request.audit().sandbox() : nullptr;
+    default:
+      return daemon::sandbox_of_detached_call(request);
+  }
+}
+
+const std::string* snapshot_named_by(const Request& request) {
+  switch (request.body_case()) {
+    case Request::kInspectSnapshot:
+      return &request.inspect_snapshot().name();
+    case Request::kTagSnapshot:
+      return &request.tag_snapshot().snapshot();
+    case Request::kRollbackSnapshot:
+      return &request.rollback_snapshot().name();
+    case Request::kExportSnapshot:
+      return &request.export_snapshot().snapshot();
+    case Request::kBoot:
+      return request.boot().snapshot().empty() ? nullptr : &request.boot().snapshot();
+    default:
+      return nullptr;
+  }
+}
+
+bool concerns_every_node(const Request& request) {
+  return request.has_list_sandboxes() || request.has_list_snapshots() || request.has_list_pools() ||
+         request.has_list_volumes() || request.has_set_pool() || request.has_remove_pool() ||
+         request.has_remove_snapshot() || request.has_verify_snapshot() || request.has_collect_garbage();
+}
+
+Task<NodePtr> node_for_new_volume(Session& session, std::string name) {
+  // That node then says that it exists.
+  NodePtr holder = co_await node_with_volume(session, name);
+  if (holder) co_return holder;
+  // Names that are the same up to a dot go to the same node, so that one sandbox can mount several.
+  const proto::Status identity = co_await session.known_identity();
+  std::vector<NodePtr> nodes = taking_work(session.members().up());
+  const size_t dot = name.find('.');
+  order_by_key(nodes, cat(identity.tenant(), "@", name.substr(0, dot)));
+  co_return nodes.front();
+}
+
+Task<NodePtr> node_for(Session& session, const Request& request) {
+  if (const std::string* sandbox = sandbox_named_by(request)) co_return session.members().node_of(*sandbox);
+  if (const std::string* name = snapshot_named_by(request)) {
+    if (session.home && snapshot::is_snapshot_id(*name)) co_return session.home;
+    const std::vector<NodePtr> nodes = co_await nodes_with_snapshot(session, *name);
+    if (nodes.empty()) snapshot::fail_no_such_snapshot(*name);
+    co_return nodes.front();
+  }
+  switch (request.body_case()) {
+    case Request::kBoot:
+    case Request::kImportSnapshot:
+      co_return session.home ? session.home : least_busy(session.members().up());
+    case Request::kCreateVolume:
+      co_return co_await node_for_new_volume(session, request.create_volume().name());
+    case Request::kImportVolume:
+      co_return co_await node_for_new_volume(session, request.import_volume().name());
+    case Request::kRemoveVolume:
+      co_return co_await require_volume(session, request.remove_volume().name());
+    case Request::kExportVolume:
+      co_return co_await require_volume(session, request.export_volume().name());
+    case Request::kListKeys:
+      co_return session.members().up().front();
+    case Request::kCreateKey:
+    case Request::kRemoveKey:
+      fail(ErrorCode::unsupported, "a fleet's keys are in its nodes' configuration; see docs/fleet.md");
+    case Request::kMetrics:
+      fail(ErrorCode::unsupported, "a gateway has no metrics: scrape each node's");
+    case Request::kPublishPort:
+    case Request::kUnpublishPort:
+      fail(ErrorCode::unsupported, "a port would be published on its node; reach it through the API or HTTP instead");
+    default:
+      fail(ErrorCode::unsupported, "the gateway of forkd " FORKD_VERSION " does not know this request");
+  }
+}
+
+// A new name is to work at once, and not only from the node's next report.
+void note_names(Node& node, const proto::Snapshot& snapshot) {
+  for (const std::string& name : snapshot.names())
+    (*node.report.mutable_snapshots())[name] = snapshot.created_unix_ns();
+}
+
+}  // namespace
+
+Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request) {
+  if (request.has_authenticate()) {
+    co_await session.identity();
+    proto::Reply reply;
+    reply.mutable_done();
+    co_return reply;
+  }
+  if (request.has_status()) co_return co_await fleet_status(session);
+  if (request.has_create()) co_return co_await place(session, *call, request.create());
+  if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
+  if (request.has_audit() && sandbox_named_by(request) == nullptr) {
+    co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
+  }
+  const NodePtr node = co_await node_for(session, request);
+  if (request.has_boot()) session.home = node;
+  proto::Reply last = co_await session.relay(std::move(call), node, std::move(request));
+  if (last.has_snapshot()) note_names(*node, last.snapshot());
+  co_return last;
+}
+
+}  // namespace forkd::fleet

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/fd.h"
+#include "base/frame.h"
+#include "forkd/fleet/settings.h"
+#include "pool/async.h"
+
+namespace forkd::fleet {
+
+constexpr uint32_t fleet_protocol_version = 1;
+// A peer that has been silent for so long counts as gone.
+constexpr std::chrono::seconds silence_limit{10};
+
+enum class Role : uint8_t { node, gateway };
+
+// Our certificate, and what we demand of the peer's: the fleet's authority, and the name of the other role. So the key
+// of a node that was broken into commands no other node.
+class TlsIdentity {
+ public:
+  TlsIdentity(Role role, const Settings& settings);
+  ~TlsIdentity();
+
+ private:
+  friend class TlsStream;
+  struct Context;
+  std::unique_ptr<Context> context_;
+};
+
+// For one reading and one writing task. Each failure is ErrorCode::unavailable.
+class TlsStream {
+ public:
+  TlsStream(const Executor& executor, const TlsIdentity& identity);
+  ~TlsStream();
+
+  // `address` is IP:PORT.
+  Task<> connect(std::string address);
+  Task<> accept(Fd socket);
+
+  // The view lasts until the next read.
+  Task<std::string_view> read_frame();
+  Task<> write(std::string_view bytes);
+  Task<> write_frame(std::string payload);
+
+  // Fails what waits, and all that follows.
+  void cut();
+  // Cuts the stream then, unless this is called again first.
+  void cut_at(Clock::time_point deadline);
+
+ private:
+  Task<> handshake(bool as_server);
+
+  struct State;
+  std::shared_ptr<State> state_;
+  FrameDecoder decoder_;
+};
+
+}  // namespace forkd::fleet

@@ -1,0 +1,227 @@
+"""One Nomad server, three clients and a registry on loopback, running the jobs of tools/nomad as they are shipped."""
+
+import hashlib
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import forkd
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = Path(os.environ.get("FORKD_BUILD", ROOT / "build")) / "bin"
+NODES = ["ash", "birch", "cedar"]
+NOMAD = "http://127.0.0.1:4646"
+REGISTRY = "127.0.0.1:5000/team"
+KEYS = {"owner": "key-of-owner", "other": "key-of-other", "small": "key-of-small"}
+# Only a fault should reach it.
+HANG_LIMIT = 120
+
+CLOUDS = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+AGENT = """
+name = "{name}"
+data_dir = "{folder}/nomad-{name}"
+bind_addr = "127.0.0.1"
+disable_update_check = true
+ports {{
+  http = {port}
+  rpc = {rpc}
+  serf = {serf}
+}}
+advertise {{
+  http = "127.0.0.1"
+  rpc = "127.0.0.1"
+  serf = "127.0.0.1"
+}}
+consul {{
+  auto_advertise = false
+  server_auto_join = false
+  client_auto_join = false
+}}
+"""
+SERVER = """
+server {
+  enabled = true
+  bootstrap_expect = 1
+  min_heartbeat_ttl = "2m"
+}
+"""
+CLIENT = f"""
+client {{
+  enabled = true
+  servers = ["127.0.0.1:4647"]
+  network_interface = "lo"
+  preferred_address_family = "ipv4"
+  cpu_total_compute = 4000
+  max_kill_timeout = "10m"
+  min_dynamic_port = FIRST_PORT
+  max_dynamic_port = LAST_PORT
+  options {{
+    "fingerprint.denylist" = "{CLOUDS}"
+    "driver.allowlist" = "raw_exec"
+  }}
+}}
+plugin "raw_exec" {{
+  config {{
+    enabled = true
+  }}
+}}
+"""
+
+
+def eventually(condition):
+    """Returns the first true value. Until there is one, a server that is not there yet counts as false."""
+    deadline = time.monotonic() + HANG_LIMIT
+    while True:
+        try:
+            if value := condition():
+                return value
+            assert time.monotonic() < deadline, "the condition did not come true"
+        except (OSError, forkd.UnavailableError):
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
+
+
+def nomad_get(path):
+    with urllib.request.urlopen(NOMAD + path, timeout=HANG_LIMIT) as response:
+        return json.load(response)
+
+
+def run(*words):
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=HANG_LIMIT, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def listener_pid(path):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path))
+        return struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def node_of(sandbox_id):
+    return next(name for name in NODES if sandbox_id.startswith(hashlib.sha256(name.encode()).hexdigest()[:8]))
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = {}
+        self.builder = folder / "builder.sock"
+        self.gateways = [folder / f"gateway-{index}.sock" for index in range(2)]
+        self.sockets = {name: folder / f"{name}.sock" for name in NODES}
+
+    def start(self):
+        run(ROOT / "tools/nomad/make-certificates", self.folder / "tls")
+        (self.folder / "registry.yml").write_text(
+            f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {self.folder}/registry}}}}\n"
+            "http: {addr: '127.0.0.1:5000'}\nlog: {level: error}\n"
+        )
+        self.spawn("registry", "docker-registry", "serve", self.folder / "registry.yml")
+        self.spawn(
+            "builder", PROGRAMS / "forkd", "--host", "kvm", "--state-dir", self.folder / "builder", "--socket", self.builder
+        )
+        self.start_server()
+        for index, name in enumerate(NODES, 1):
+            first = 20000 + 1000 * index
+            self.start_agent(name, index, CLIENT.replace("FIRST_PORT", str(first)).replace("LAST_PORT", str(first + 999)))
+        eventually(lambda: [node["Status"] for node in nomad_get("/v1/nodes")] == ["ready"] * len(NODES))
+
+        config = [
+            f'fleet.registries = ["{REGISTRY}"]',
+            "fleet.insecure_registries = true",
+            'fleet.refresh = "2s"',
+            "fleet.pools.pooled.min = 2",
+            "shells = 1",
+            "limits.memory_pressure = 100",
+            "limits.memory_overcommit = 100",
+            "limits.vcpu_overcommit = 1000",
+            "tenants.small.sandboxes = 1",
+            *(f'tenants.{name}.keys = ["{hashlib.sha256(key.encode()).hexdigest()}"]' for name, key in KEYS.items()),
+        ]
+        own = f"{self.folder}/${{node.unique.name}}"
+        self.run_job("node", state_dir=own, socket=own + ".sock", config="\n".join(config))
+        self.run_job("gateway", socket_dir=self.folder)
+        self.await_nodes(NODES)
+
+    def stop(self):
+        """The tasks end with the namespace."""
+        for name in list(self.processes):
+            self.kill(name)
+
+    def spawn(self, name, *words):
+        with open(self.folder / f"{name}.log", "ab") as log:
+            self.processes[name] = subprocess.Popen(words, stdout=log, stderr=log)
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        process.kill()
+        process.wait()
+
+    def start_server(self):
+        self.start_agent("server", 0, SERVER)
+        eventually(lambda: nomad_get("/v1/status/leader"))
+
+    def start_agent(self, name, index, role):
+        port = 4646 + 10 * index
+        config = self.folder / f"{name}.hcl"
+        config.write_text(AGENT.format(name=name, folder=self.folder, port=port, rpc=port + 1, serf=port + 2) + role)
+        self.spawn(name, "nomad", "agent", "-config", config)
+
+    def nomad(self, group, command, *words):
+        return run("nomad", group, command, f"-address={NOMAD}", *words)
+
+    def run_job(self, name, **variables):
+        variables |= {"forkd": PROGRAMS / "forkd", "tls_dir": self.folder / "tls"}
+        flags = [f"-var={key}={value}" for key, value in variables.items()]
+        self.nomad("job", "run", "-detach", *flags, ROOT / f"tools/nomad/{name}.nomad.hcl")
+
+    def machine(self, name):
+        return next(node["ID"] for node in nomad_get("/v1/nodes") if node["Name"] == name)
+
+    def features(self, gateway=0):
+        with forkd.Client(self.gateways[gateway]) as client:
+            return {feature.name: feature for feature in client.status().features}
+
+    def await_nodes(self, names):
+        """Until exactly these take work, for both gateways."""
+
+        def working(gateway):
+            return {name for name, feature in self.features(gateway).items() if feature.available} - {"Nomad"}
+
+        eventually(lambda: working(0) == working(1) == {f"node {name}" for name in names})
+
+    def forkctl(self, socket_path, *words):
+        return run(PROGRAMS / "forkctl", "--socket", socket_path, *words).strip()
+
+    def publish(self, name, seed):
+        """Pushes a snapshot whose first pages follow from the seed, and returns their checksum."""
+        with forkd.Client(self.builder) as client:
+            if not client.snapshots.list():
+                self.forkctl(self.builder, "build", "probe", "--probe", "--memory", "128M")
+            with client.sandbox("probe") as sandbox:
+                sandbox.run(["write", "0", "64", str(seed)], check=True)
+                sandbox.commit(name)
+                self.forkctl(self.builder, "snapshot", "push", "--insecure", name, f"{REGISTRY}/{name}")
+                return checksum(sandbox)
+
+    def kill_machine(self, name):
+        with forkd.Client(self.sockets[name]) as client:
+            self.kill(name)
+            vmms = [sandbox.info.vmm_pid for sandbox in client.list() if sandbox.info.vmm_pid]
+        for pid in [listener_pid(self.sockets[name]), *vmms]:
+            os.kill(pid, signal.SIGKILL)
+
+    def logs(self):
+        files = [*self.folder.glob("*.log"), *self.folder.glob("nomad-*/alloc/*/alloc/logs/*.stderr.0")]
+        return "\n".join(f"--- {file}\n{file.read_text()[-1500:]}" for file in files)
+
+
+def checksum(sandbox):
+    return sandbox.run(["checksum", "0", "64"], check=True).text

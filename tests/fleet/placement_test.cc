@@ -1,0 +1,41 @@
+#include "forkd/fleet/placement.h"
+
+#include <algorithm>
+#include <array>
+#include <catch2/catch.hpp>
+
+#include "base/units.h"
+
+namespace forkd::fleet {
+namespace {
+
+constexpr Prospect idle{.headroom_bytes = 10 * gib, .max_sandboxes = 1000, .has_snapshot = true};
+
+TEST_CASE("a warm VM wins over an idle node, unless its own node is full") {
+  Prospect warm = idle;
+  warm.has_warm_vm = true;
+  warm.sandboxes = 999;
+  CHECK(placement_cost(warm) < placement_cost(idle));
+  warm.sandboxes = 1000;
+  CHECK(placement_cost(idle) < placement_cost(warm));
+}
+
+TEST_CASE("nodes fill by their headroom, and one pulls only when the others are busy") {
+  std::array nodes{idle, idle, idle};
+  nodes[1].headroom_bytes *= 2;
+  nodes[2].has_snapshot = false;
+  const auto place = [&](int count) {
+    for (; count > 0; --count) {
+      Prospect& chosen = *std::ranges::min_element(nodes, {}, placement_cost);
+      ++chosen.sandboxes;
+      chosen.has_snapshot = true;
+    }
+  };
+  place(30);
+  CHECK(nodes[2].sandboxes == 0);
+  place(370);
+  CHECK(std::array{nodes[0].sandboxes, nodes[1].sandboxes, nodes[2].sandboxes} == std::array{100U, 200U, 100U});
+}
+
+}  // namespace
+}  // namespace forkd::fleet

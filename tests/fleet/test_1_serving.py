@@ -1,0 +1,177 @@
+import json
+import socket
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cluster import KEYS, NODES, PROGRAMS, checksum, eventually, node_of, nomad_get, run
+
+import forkd
+
+
+def test_600_sandboxes_spread_over_the_nodes_from_one_push(cluster, client, second):
+    with ThreadPoolExecutor(8) as threads:
+        made = list(threads.map(lambda n: (client, second)[n % 2].create("app"), range(600)))
+    spread = Counter(node_of(sandbox.id) for sandbox in made)
+    print(spread)
+    assert all(spread[name] >= 150 for name in NODES)
+    assert {checksum(sandbox) for sandbox in second.list()} == {cluster.app_checksum}
+    assert {sandbox.id for sandbox in client.list()} == {sandbox.id for sandbox in made}
+    eventually(lambda: client.status().sandboxes == 600)
+
+    log = (cluster.folder / "registry.log").read_text().splitlines()
+    downloads = Counter(line.split()[6] for line in log if '"GET /v2/team/app/blobs/' in line)
+    assert max(downloads.values()) == len(NODES)
+
+
+def test_a_tag_that_moves_rolls_each_pool(cluster, client):
+    def each_pool_serves(expected):
+        for path in cluster.sockets.values():
+            with forkd.Client(path) as node:
+                if not any(pool.parked for pool in node.pools.list()):
+                    return False
+                with node.sandbox("pooled") as sandbox:
+                    if sandbox.info.tier != forkd.proto.Sandbox.CLAIM or checksum(sandbox) != expected:
+                        return False
+        return True
+
+    for seed in (2, 3):
+        expected = cluster.publish("pooled", seed)
+        eventually(lambda: each_pool_serves(expected))  # noqa: B023
+    eventually(lambda: client.pools.list()[0].parked == 2 * len(NODES))
+    assert checksum(client.create("pooled")) == expected
+
+
+def test_a_name_that_no_registry_has_is_not_found(client):
+    with pytest.raises(forkd.NotFoundError, match="could not be pulled"):
+        client.create("nothing")
+
+
+def test_a_refusal_moves_on_to_another_node(cluster):
+    with forkd.Client(cluster.gateways[0], api_key=KEYS["small"]) as small:
+        made = [small.create("app") for _ in NODES]
+        assert {node_of(sandbox.id) for sandbox in made} == set(NODES)
+        with pytest.raises(forkd.ExhaustedError) as refusal:
+            small.create("app", wait=0.05)
+        assert refusal.value.resource == "tenant_sandboxes"
+
+
+def test_a_retry_through_any_gateway_gives_the_same_sandbox(client, second):
+    with ThreadPoolExecutor(6) as threads:
+        made = threads.map(lambda n: (client, second)[n % 2].create("app", idempotency_key=f"k{n // 6}"), range(60))
+        assert len({sandbox.id for sandbox in made}) == len(client.list()) == 10
+
+
+def test_a_sandbox_lives_a_whole_life_through_either_gateway(cluster, client, second):
+    with second.events() as events:
+        parent = client.create("app")
+        assert events.read().sandbox.id == parent.id
+    parent.run(["write", "0", "64", "9"], check=True)
+    expected = checksum(parent)
+    second.get(parent.id[:12]).pause()
+    parent.resume()
+    assert checksum(second.get(parent.branch().id)) == expected
+    assert any(record["sandbox"] == parent.id for record in second.audit())
+
+    with forkd.Client(cluster.gateways[1]) as brief:
+        tied = brief.create("app", remove_on_disconnect=True)
+    eventually(lambda: client.get(tied.id).info.state == forkd.proto.Sandbox.ENDED)
+
+    cluster.forkctl(cluster.gateways[0], "build", "built", "--probe", "--memory", "128M")
+    assert cluster.forkctl(cluster.gateways[0], "run", "built", "--", "ping") == "pong"
+
+
+def test_tenants_stay_apart_and_find_their_own_snapshots_and_volumes(cluster):
+    with (
+        forkd.Client(cluster.gateways[0], api_key=KEYS["owner"]) as owner,
+        forkd.Client(cluster.gateways[1], api_key=KEYS["owner"]) as again,
+        forkd.Client(cluster.gateways[1], api_key=KEYS["other"]) as other,
+    ):
+        sandbox = owner.create("app")
+        sandbox.commit("mine")
+        assert {node_of(again.create("mine").id) for _ in range(6)} == {node_of(sandbox.id)}
+        assert other.list() == []
+        for attempt in (lambda: other.get(sandbox.id), lambda: other.create("mine")):
+            with pytest.raises(forkd.NotFoundError):
+                attempt()
+
+        for name in ("a", "b", "c", "c.cache"):
+            owner.volumes.create(name, "16M")
+        for name in "abc":
+            holder = again.create("app", volumes=[forkd.Mount(name, "/work")])
+            with pytest.raises(forkd.ConflictError, match=holder.id):
+                owner.create("app", volumes=[forkd.Mount(name, "/work")])
+            holder.remove()
+        owner.create("app", volumes=[forkd.Mount("c", "/work"), forkd.Mount("c.cache", "/cache")])
+        assert len(again.volumes.list()) == 4
+        assert other.volumes.list() == []
+    with pytest.raises(forkd.PermissionDeniedError), forkd.Client(cluster.gateways[0], api_key="wrong") as stranger:
+        stranger.list()
+
+
+def test_a_volume_streams_out_and_in(cluster):
+    forkctl = f"{PROGRAMS}/forkctl --socket {cluster.gateways[0]} volume"
+    run("bash", "-eo", "pipefail", "-c", f"{forkctl} create v; {forkctl} export v - | {forkctl} import - w")
+    assert run("bash", "-c", f"cmp <({forkctl} export v -) <({forkctl} export w -) && {forkctl} rm v w") == ""
+
+
+def test_the_http_api_is_served_by_each_gateway(client):
+    first, second = (f"http://{each['Address']}:{each['Port']}" for each in nomad_get("/v1/service/forkd-gateway"))
+
+    def call(method, url, tenant, body=None):
+        headers = {"X-API-Key": KEYS[tenant], "Content-Type": "application/json"}
+        request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
+        with urllib.request.urlopen(request) as response:
+            return json.loads(response.read() or "null")
+
+    made = call("POST", first + "/sandboxes", "owner", {"templateID": "app"})
+    path = "/sandboxes/" + made["sandboxID"]
+    assert call("GET", second + path, "owner")["sandboxID"] == made["sandboxID"]
+    headers = {"E2b-Sandbox-Id": made["sandboxID"], "E2b-Sandbox-Port": "49983", "X-Access-Token": made["envdAccessToken"]}
+    with urllib.request.urlopen(urllib.request.Request(second + "/health", headers=headers)) as response:
+        assert response.status < 300
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        call("GET", second + path, "other")
+    call("DELETE", second + path, "owner")
+    assert client.list() == []
+
+
+def test_only_a_gateways_certificate_opens_a_node(cluster):
+    node = nomad_get("/v1/service/forkd-node")[0]
+    run(PROGRAMS.parents[1] / "tools/nomad/make-certificates", cluster.folder / "foreign")
+
+    def first_report(certificate):
+        context = ssl.create_default_context(cafile=cluster.folder / "tls/authority.pem")
+        if certificate:
+            context.load_cert_chain(cluster.folder / f"{certificate}.pem", cluster.folder / f"{certificate}.key")
+        plain = socket.create_connection((node["Address"], node["Port"]))
+        try:
+            with context.wrap_socket(plain, server_hostname="node.forkd") as stream:
+                stream.sendall(b"\0\0\0\4\x08\x01\x10\x01")
+                return stream.recv(4)
+        except (ssl.SSLError, ConnectionError):
+            return b""
+
+    assert first_report("tls/gateway")
+    assert not any(map(first_report, [None, "tls/node", "foreign/gateway"]))
+
+
+def test_nomad_finds_each_node_healthy():
+    def statuses():
+        allocations = nomad_get("/v1/job/forkd-node/allocations")
+        checks = [nomad_get(f"/v1/client/allocation/{each['ID']}/checks") for each in allocations]
+        return [check["Status"] for each in checks for check in each.values()]
+
+    eventually(lambda: statuses() == ["success"] * len(NODES))
+
+
+def test_the_benchmark_compares_a_gateway_with_a_node(cluster):
+    command = [PROGRAMS / "forkd-bench", "gateway", "--json", "--requests", "100", "--snapshot", "app"]
+    sockets = ["--gateway", cluster.gateways[0], "--node", cluster.sockets[NODES[0]]]
+    output = subprocess.check_output(command + sockets, text=True)
+    print(output)
+    assert {"direct_create_us", "gateway_create_us", "gateway_connect_us"} <= json.loads(output).keys()

@@ -1,0 +1,115 @@
+# Runs forkd on each machine, and registers it for the gateways. docs/fleet.md has the steps.
+
+variable "forkd" {
+  description = "The program, which must be on each machine."
+  default     = "/usr/bin/forkd"
+}
+
+variable "tls_dir" {
+  description = "Holds authority.pem, node.pem and node.key on each machine."
+  default     = "/etc/forkd/tls"
+}
+
+variable "state_dir" {
+  description = "Outlives each allocation."
+  default     = "/var/lib/forkd"
+}
+
+variable "socket" {
+  default = "/run/forkd/forkd.sock"
+}
+
+variable "config" {
+  description = "More of forkd's configuration, as TOML with dotted keys: registries, pools, tenants and limits."
+  default     = ""
+}
+
+job "forkd-node" {
+  type = "system"
+
+  constraint {
+    attribute = "${attr.kernel.name}"
+    value     = "linux"
+  }
+
+  update {
+    max_parallel = 1
+    stagger      = "30s"
+  }
+
+  group "forkd" {
+    network {
+      port "fleet" {}
+      port "metrics" {}
+    }
+
+    # A machine that cannot reach Nomad's servers keeps its sandboxes.
+    disconnect {
+      lost_after = "168h"
+    }
+
+    restart {
+      attempts = 10
+      interval = "1m"
+      delay    = "1s"
+      mode     = "delay"
+    }
+
+    service {
+      name     = "forkd-node"
+      provider = "nomad"
+      port     = "fleet"
+
+      # It answers only while the daemon does.
+      check {
+        type     = "http"
+        port     = "metrics"
+        path     = "/metrics"
+        interval = "10s"
+        timeout  = "5s"
+
+        check_restart {
+          limit = 12
+          grace = "2m"
+        }
+      }
+    }
+
+    # forkd jails its VMs itself, which it needs root for.
+    task "forkd" {
+      driver = "raw_exec"
+
+      config {
+        command = var.forkd
+        args = [
+          "--config", "${NOMAD_SECRETS_DIR}/forkd.toml", "--host", "kvm", "--state-dir", var.state_dir,
+          "--socket", var.socket, "--metrics", "${NOMAD_ADDR_metrics}",
+        ]
+      }
+
+      template {
+        destination = "secrets/forkd.toml"
+        perms       = "600"
+        data        = <<-TOML
+          fleet.name = "{{ env "node.unique.name" }}"
+          fleet.listen = "{{ env "NOMAD_ADDR_fleet" }}"
+          fleet.authority = "${var.tls_dir}/authority.pem"
+          fleet.certificate = "${var.tls_dir}/node.pem"
+          fleet.key = "${var.tls_dir}/node.key"
+          ${var.config}
+        TOML
+      }
+
+      # On SIGTERM it pauses its sandboxes. The client's max_kill_timeout must allow this much.
+      kill_signal  = "SIGTERM"
+      kill_timeout = "10m"
+
+      # For the daemon alone, where forkd can put VMs in cgroups of their own.
+      resources {
+        cpu        = 500
+        memory     = 512
+        memory_max = -1
+      }
+    }
+  }
+}
