@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "base/file.h"
+#include "base/proc_fields.h"
 #include "base/text.h"
 
 namespace forkd::daemon {
@@ -80,6 +82,8 @@ std::string Metrics::render(const proto::Status& status, size_t running, const p
   out.single("queued_requests", "Requests that wait for room.", status.queued());
   out.single("shells", "Empty VMs that are ready.", status.shells());
   out.single("private_memory_bytes", "Of all VMs, parked ones included.", status.private_memory_bytes());
+  out.single("daemon_peak_memory_bytes", "The most that the daemon has had resident.",
+             proc_field(read_file("/proc/self/status"), "VmHWM") * kib);
   out.single("shared_memory_bytes", "In the caches of snapshots.", pages.cache_bytes);
   out.single("headroom_bytes", "Memory for more sandboxes, after all reserves.", status.headroom_bytes());
   out.single("available_disk_bytes", "Where the state folder is.", status.available_disk_bytes());

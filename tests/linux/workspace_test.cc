@@ -77,7 +77,11 @@ TEST_CASE("a file of 1 GiB goes in and out unchanged, and memory stays flat", "[
   client::Client client = api();
   client::Files files(client.connection(), guest.id());
   const auto agent_peak = [&] { return proc_field(files.read("/proc/1/status"), "VmHWM") * kib; };
-  const uint64_t agent_before = agent_peak();
+  const auto daemon_peak = [&] {
+    const std::string metrics = client.metrics(), name = "\nforkd_daemon_peak_memory_bytes ";
+    return std::stoull(metrics.substr(metrics.find(name) + name.size()));
+  };
+  const uint64_t agent_before = agent_peak(), daemon_before = daemon_peak();
   // A VM's private memory includes the guest's page cache, which a file of this size fills.
   const uint64_t vm_limit = client.inspect(guest.id()).memory_bytes() + 32 * mib;
 
@@ -97,6 +101,7 @@ TEST_CASE("a file of 1 GiB goes in and out unchanged, and memory stays flat", "[
   CHECK((compared == pieces && piece.empty()));
   CHECK(guest.private_bytes() < vm_limit);
   CHECK(agent_peak() < agent_before + 2 * mib);
+  CHECK(daemon_peak() < daemon_before + 16 * mib);
 }
 
 }  // namespace
