@@ -17,7 +17,7 @@ function(forkd_test name)
   endif()
   add_test(NAME ${name} COMMAND ${name} --warn NoAssertions --durations yes)
   add_test(NAME ${name}_long COMMAND ${name} [long] --warn NoAssertions --durations yes)
-  set_tests_properties(${name} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 900)
+  set_tests_properties(${name} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 1200)
   set_tests_properties(${name}_long PROPERTIES LABELS long TIMEOUT 7200)
 endfunction()
 

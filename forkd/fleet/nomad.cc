@@ -58,7 +58,7 @@ std::string text_at(const boost::json::value& object, std::string_view key) {
 }  // namespace
 
 Task<std::map<std::string, std::string>> registered_nodes(const Settings& settings) {
-  std::string path = cat("/v1/service/", settings.service, "?stale&namespace=", settings.nomad_namespace);
+  std::string path = cat("/v1/service/", settings.service, "?namespace=", settings.nomad_namespace);
   const boost::json::array services = co_await get_list(settings, std::move(path));
   std::map<std::string, std::string> nodes;
   for (const boost::json::value& service : services) {
@@ -70,7 +70,7 @@ Task<std::map<std::string, std::string>> registered_nodes(const Settings& settin
 }
 
 Task<std::set<std::string>> ineligible_machines(const Settings& settings) {
-  std::string path = "/v1/nodes?stale";
+  std::string path = "/v1/nodes";
   const boost::json::array machines = co_await get_list(settings, std::move(path));
   std::set<std::string> found;
   for (const boost::json::value& machine : machines) {

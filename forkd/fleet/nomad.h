@@ -7,7 +7,8 @@
 #include "forkd/fleet/settings.h"
 #include "pool/async.h"
 
-// What a gateway asks of Nomad's HTTP API. Any server may answer, so a lost quorum stops nothing.
+// What a gateway asks of Nomad's HTTP API. The leader must answer: a server that has just started would allow
+// a stale read, and list nothing.
 namespace forkd::fleet {
 
 // From the IP:PORT of each registered node to Nomad's ID for its machine.

@@ -188,6 +188,7 @@ Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
   }
   if (reply.has_error()) co_return reply;
   node->created += count;
+  if (from_reports_) node->report.mutable_snapshots()->insert({stored_name_, 0});
   co_await free_from_link(link, ids_in(reply), reply);
   co_return reply;
 }

@@ -62,6 +62,8 @@ TlsIdentity::TlsIdentity(Role role, const Settings& settings) : context_(std::ma
   if (X509_VERIFY_PARAM_set1_host(demands, role == Role::node ? "gateway.forkd" : "node.forkd", 0) != 1) {
     fail(ErrorCode::internal, "cannot set up TLS");
   }
+  // The peer has the authority already, and each certificate that it parses adds to the handshake.
+  SSL_CTX_set_mode(ssl.native_handle(), SSL_MODE_NO_AUTO_CHAIN);
   SSL_CTX_set_num_tickets(ssl.native_handle(), 0);
 }
 

@@ -18,7 +18,7 @@ PROGRAMS = Path(os.environ.get("FORKD_BUILD", ROOT / "build")) / "bin"
 NODES = ["ash", "birch", "cedar"]
 NOMAD = "http://127.0.0.1:4646"
 REGISTRY = "127.0.0.1:5000/team"
-KEYS = {"owner": "key-of-owner", "other": "key-of-other", "small": "key-of-small"}
+KEYS = {"owner": "forkd_owner", "other": "forkd_other", "small": "forkd_small"}
 # Only a fault should reach it.
 HANG_LIMIT = 120
 

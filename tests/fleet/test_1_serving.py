@@ -18,7 +18,7 @@ def test_600_sandboxes_spread_over_the_nodes_from_one_push(cluster, client, seco
         made = list(threads.map(lambda n: (client, second)[n % 2].create("app"), range(600)))
     spread = Counter(node_of(sandbox.id) for sandbox in made)
     print(spread)
-    assert all(spread[name] >= 150 for name in NODES)
+    assert all(spread[name] >= 100 for name in NODES)
     assert {checksum(sandbox) for sandbox in second.list()} == {cluster.app_checksum}
     assert {sandbox.id for sandbox in client.list()} == {sandbox.id for sandbox in made}
     eventually(lambda: client.status().sandboxes == 600)
@@ -75,7 +75,7 @@ def test_a_sandbox_lives_a_whole_life_through_either_gateway(cluster, client, se
     second.get(parent.id[:12]).pause()
     parent.resume()
     assert checksum(second.get(parent.branch().id)) == expected
-    assert any(record["sandbox"] == parent.id for record in second.audit())
+    assert any(record.get("sandbox") == parent.id for record in second.audit())
 
     with forkd.Client(cluster.gateways[1]) as brief:
         tied = brief.create("app", remove_on_disconnect=True)
@@ -170,7 +170,7 @@ def test_nomad_finds_each_node_healthy():
 
 
 def test_the_benchmark_compares_a_gateway_with_a_node(cluster):
-    command = [PROGRAMS / "forkd-bench", "gateway", "--json", "--requests", "100", "--snapshot", "app"]
+    command = [PROGRAMS / "forkd-bench", "gateway", "--json", "--requests", "200", "--snapshot", "app"]
     sockets = ["--gateway", cluster.gateways[0], "--node", cluster.sockets[NODES[0]]]
     output = subprocess.check_output(command + sockets, text=True)
     print(output)

@@ -36,7 +36,7 @@ def load(*clients):
     with ThreadPoolExecutor(4) as threads:
         workers = [threads.submit(create, clients[index % len(clients)]) for index in range(4)]
         try:
-            eventually(lambda: len(made) > 30)
+            eventually(lambda: len(made) > 30 and set(map(node_of, made)) == set(NODES))
             yield made
             before = len(made)
             eventually(lambda: len(made) > before + 60)
