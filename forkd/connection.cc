@@ -129,6 +129,10 @@ void Connection::dispatch(std::string_view frame) {
   }
   if (open != calls_.end()) fail(ErrorCode::invalid_argument, "call ", id, " is still open, so its ID is not free");
 
+  // A service must see each change of identity, or later calls could run under the old one.
+  if (request.has_authenticate() && (calls_.size() >= max_open_calls || frame.size() > max_request_bytes)) {
+    fail(ErrorCode::invalid_argument, "`authenticate` is too large, or came with too many calls open");
+  }
   // Here, so that the requests right behind it have the new identity.
   if (request.has_authenticate()) {
     peer_.key_digest = sha256(request.authenticate().key());

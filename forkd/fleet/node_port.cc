@@ -95,11 +95,14 @@ class NodePort {
   }
 
   static Task<> pass_replies(http::Socket& daemon, TlsStream& gateway) {
-    const OnExit end([&gateway] { gateway.cut(); });
+    const OnExit end([&daemon, &gateway] {
+      gateway.cut();
+      daemon.cut();
+    });
     for (;;) {
-      const std::optional<std::string> bytes = co_await daemon.read(Clock::time_point::max());
-      if (!bytes || bytes->empty()) co_return;
-      co_await gateway.write(*bytes);
+      const std::optional<std::string> bytes = co_await daemon.read(Clock::now() + silence_limit);
+      if (bytes ? bytes->empty() : gateway.peer_has_gone()) co_return;
+      if (bytes) co_await gateway.write(*bytes);
     }
   }
 

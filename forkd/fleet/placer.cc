@@ -44,6 +44,14 @@ std::vector<std::string> ids_in(const proto::Reply& reply) {
   return ids;
 }
 
+void remove_all(NodeLink& link, const std::vector<std::string>& ids) {
+  proto::Request request;
+  for (const std::string& id : ids) {
+    request.mutable_remove()->set_id(id);
+    link.tell(request);
+  }
+}
+
 class Placement {
  public:
   Placement(Session& session, daemon::Call& call, proto::CreateRequest request)
@@ -53,7 +61,7 @@ class Placement {
 
  private:
   Task<std::vector<NodePtr>> candidates();
-  std::vector<NodePtr> reported_candidates(const std::string& tenant);
+  std::vector<NodePtr> reported_candidates(const proto::Status& caller);
   Task<NodePtr> earlier_node(std::vector<NodePtr> nodes);
   Task<proto::Reply> try_in_turn(std::vector<NodePtr> nodes);
   Task<proto::Reply> try_node(NodePtr node, uint64_t wait_ms);
@@ -67,11 +75,12 @@ class Placement {
 };
 
 // A private name is on the node where it was last committed. A public one is the same wherever it is, or can be pulled.
-std::vector<NodePtr> Placement::reported_candidates(const std::string& tenant) {
+std::vector<NodePtr> Placement::reported_candidates(const proto::Status& caller) {
   const std::vector<NodePtr> nodes = session_.members().up();
   const std::string name = snapshot::try_canonical_name(request_.snapshot()).value_or("");
   const bool names_owner = !snapshot::owner_of(name).empty();
-  const std::string private_name = names_owner ? name : cat(tenant, "@", name);
+  if (names_owner && !caller.admin() && snapshot::owner_of(name) != caller.tenant()) return {};
+  const std::string private_name = names_owner ? name : cat(caller.tenant(), "@", name);
   std::vector<NodePtr> found;
   uint64_t newest = 0;
   for (const NodePtr& node : nodes) {
@@ -102,7 +111,7 @@ Task<std::vector<NodePtr>> Placement::candidates() {
   if (!nodes.empty()) co_return nodes;
 
   const proto::Status identity = co_await session_.known_identity();
-  nodes = reported_candidates(identity.tenant());
+  nodes = reported_candidates(identity);
   from_reports_ = !nodes.empty();
   if (nodes.empty()) nodes = co_await nodes_with_snapshot(session_, request_.snapshot());
   if (nodes.empty()) snapshot::fail_no_such_snapshot(request_.snapshot());
@@ -194,20 +203,16 @@ Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
 }
 
 Task<> Placement::free_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply) {
-  proto::Request request;
-  if (call_.ended() && request_.idempotency_key().empty()) {
-    for (const std::string& id : ids) {
-      request.mutable_remove()->set_id(id);
-      link->tell(request);
-    }
-    co_return;
-  }
+  if (call_.ended() && request_.idempotency_key().empty()) co_return remove_all(*link, ids);
   if (request_.options().remove_on_disconnect()) co_return;
+  proto::Request request;
   request.mutable_keep()->mutable_sandboxes()->Add(ids.begin(), ids.end());
   try {
-    NodeCall keeping(std::move(link), std::move(request));
+    NodeCall keeping(link, std::move(request));
     proto::Reply kept = co_await keeping.whole();
-    if (kept.has_error()) reply = std::move(kept);
+    if (!kept.has_error()) co_return;
+    remove_all(*link, ids);
+    reply = std::move(kept);
   } catch (const LinkLost& error) {
     // They may exist, so the client gets their IDs, as if the node had gone a moment later.
     spdlog::warn("sandbox {} may be lost: {}", ids.front(), error.what());

@@ -82,6 +82,9 @@ Task<NodePtr> node_for_new_volume(Session& session, std::string name) {
 
 Task<NodePtr> node_for(Session& session, const Request& request) {
   if (const std::string* sandbox = sandbox_named_by(request)) co_return session.members().node_of(*sandbox);
+  if (!request.boot().options().volumes().empty()) {
+    co_return co_await require_volume(session, request.boot().options().volumes(0).name());
+  }
   if (const std::string* name = snapshot_named_by(request)) {
     if (session.home && snapshot::is_snapshot_id(*name)) co_return session.home;
     const std::vector<NodePtr> nodes = co_await nodes_with_snapshot(session, *name);
@@ -91,7 +94,7 @@ Task<NodePtr> node_for(Session& session, const Request& request) {
   switch (request.body_case()) {
     case Request::kBoot:
     case Request::kImportSnapshot:
-      co_return session.home ? session.home : least_busy(session.members().up());
+      co_return session.home&& session.home->takes_work() ? session.home : least_busy(session.members().up());
     case Request::kCreateVolume:
       co_return co_await node_for_new_volume(session, request.create_volume().name());
     case Request::kImportVolume:
@@ -130,6 +133,7 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
     reply.mutable_done();
     co_return reply;
   }
+  if (session.home && !session.home->up) session.home.reset();
   if (request.has_status()) co_return co_await fleet_status(session);
   if (request.has_create()) co_return co_await place(session, *call, request.create());
   if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
@@ -137,7 +141,7 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
     co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
   }
   const NodePtr node = co_await node_for(session, request);
-  if (request.has_boot()) session.home = node;
+  if (request.has_boot()) session.home = taking_work({node}).front();
   proto::Reply last = co_await session.relay(std::move(call), node, std::move(request));
   if (last.has_snapshot()) note_names(*node, last.snapshot());
   co_return last;

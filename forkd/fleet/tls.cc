@@ -2,6 +2,7 @@
 
 #include <netinet/tcp.h>
 #include <openssl/x509v3.h>
+#include <poll.h>
 
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/redirect_error.hpp>
@@ -99,6 +100,11 @@ TlsStream::TlsStream(const Executor& executor, const TlsIdentity& identity)
     : state_(std::make_shared<State>(executor, identity.context_->ssl)) {}
 
 TlsStream::~TlsStream() = default;
+
+bool TlsStream::peer_has_gone() {
+  pollfd socket{.fd = state_->stream.next_layer().native_handle(), .events = POLLRDHUP};
+  return ::poll(&socket, 1, 0) > 0;
+}
 
 void TlsStream::cut() {
   state_->cut();

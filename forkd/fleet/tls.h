@@ -44,6 +44,8 @@ class TlsStream {
   Task<> write(std::string_view bytes);
   Task<> write_frame(std::string payload);
 
+  // For when nothing reads, and so nothing else would show it.
+  bool peer_has_gone();
   // Fails what waits, and all that follows.
   void cut();
   // Cuts the stream then, unless this is called again first.

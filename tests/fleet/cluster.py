@@ -94,7 +94,9 @@ def nomad_get(path):
 
 
 def run(*words):
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=HANG_LIMIT, check=False)
+    done = subprocess.run(
+        [str(word) for word in words], capture_output=True, text=True, timeout=HANG_LIMIT, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -125,12 +127,21 @@ class Cluster:
         )
         self.spawn("registry", "docker-registry", "serve", self.folder / "registry.yml")
         self.spawn(
-            "builder", PROGRAMS / "forkd", "--host", "kvm", "--state-dir", self.folder / "builder", "--socket", self.builder
+            "builder",
+            PROGRAMS / "forkd",
+            "--host",
+            "kvm",
+            "--state-dir",
+            self.folder / "builder",
+            "--socket",
+            self.builder,
         )
         self.start_server()
         for index, name in enumerate(NODES, 1):
             first = 20000 + 1000 * index
-            self.start_agent(name, index, CLIENT.replace("FIRST_PORT", str(first)).replace("LAST_PORT", str(first + 999)))
+            self.start_agent(
+                name, index, CLIENT.replace("FIRST_PORT", str(first)).replace("LAST_PORT", str(first + 999))
+            )
         eventually(lambda: [node["Status"] for node in nomad_get("/v1/nodes")] == ["ready"] * len(NODES))
 
         config = [

@@ -95,7 +95,11 @@ def test_tenants_stay_apart_and_find_their_own_snapshots_and_volumes(cluster):
         sandbox.commit("mine")
         assert {node_of(again.create("mine").id) for _ in range(6)} == {node_of(sandbox.id)}
         assert other.list() == []
-        for attempt in (lambda: other.get(sandbox.id), lambda: other.create("mine")):
+        for attempt in (
+            lambda: other.get(sandbox.id),
+            lambda: other.create("mine"),
+            lambda: other.create("owner@mine"),
+        ):
             with pytest.raises(forkd.NotFoundError):
                 attempt()
 
@@ -131,7 +135,11 @@ def test_the_http_api_is_served_by_each_gateway(client):
     made = call("POST", first + "/sandboxes", "owner", {"templateID": "app"})
     path = "/sandboxes/" + made["sandboxID"]
     assert call("GET", second + path, "owner")["sandboxID"] == made["sandboxID"]
-    headers = {"E2b-Sandbox-Id": made["sandboxID"], "E2b-Sandbox-Port": "49983", "X-Access-Token": made["envdAccessToken"]}
+    headers = {
+        "E2b-Sandbox-Id": made["sandboxID"],
+        "E2b-Sandbox-Port": "49983",
+        "X-Access-Token": made["envdAccessToken"],
+    }
     with urllib.request.urlopen(urllib.request.Request(second + "/health", headers=headers)) as response:
         assert response.status < 300
     with pytest.raises(urllib.error.HTTPError, match="404"):

@@ -25,3 +25,5 @@ forkd_test(linux_test LABEL linux
 target_link_libraries(linux_test PRIVATE forkd_network_policy forkd_test_audit)
 add_dependencies(linux_test forkctl)
 set_source_files_properties(mocks.cc PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+# It takes the longest, so it starts first.
+set_tests_properties(linux_test PROPERTIES COST 1000)

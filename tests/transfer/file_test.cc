@@ -112,6 +112,14 @@ TEST_CASE("A snapshot that needs another CPU is refused before its data, and its
   hosts.succeeds("two export app - | one import - disk; one verify disk");
 }
 
+TEST_CASE("A disk that is pulled alone is rebaked and runs, and nothing imported enters the build cache") {
+  TwoHosts hosts;
+  const std::string app = hosts.serve_registry() + "/app";
+  hosts.succeeds(cat("one push probe ", app, "; two pull --disk-only ", app, " app:disk; two rebake app:disk app"));
+  CHECK(hosts.second.run(hosts.second.create("app").id(), {"ping"}).out == "pong\n");
+  CHECK_THAT(hosts.fails(cat("two pull ", app, " admin@build-cache:key")), Contains("belongs to the build cache"));
+}
+
 TEST_CASE("A tenant gets no use of another's layers, and stays within its quota") {
   TwoHosts hosts("tenants.frugal.disk = \"3M\"");
   hosts.first.publish("small", 2 * pages_per_mib, 1);
