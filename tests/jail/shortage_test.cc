@@ -36,7 +36,9 @@ TEST_CASE("idle VMs that all grow beyond the host's memory are ended by the daem
   CAPTURE(cgroups);
   constexpr uint64_t count = 24, growth_bytes = 24 * mib;
   ProbeDaemon daemon;
-  daemon.start_with_probe(daemon.configured(cat(despite_pressure, "[jail]\ncgroup = '", cgroups, "'")));
+  // On a slow run the bystander would count as idle, be paused, and find no room to resume.
+  const std::string config = cat(despite_pressure, "idle_after = '1h'\n[jail]\ncgroup = '", cgroups, "'");
+  daemon.start_with_probe(daemon.configured(config));
   client::Client client = daemon.connect();
   REQUIRE(count * growth_bytes > client.status().host_memory_bytes());
   const uint64_t oom_kills = counter_in("/proc/vmstat", "oom_kill");
