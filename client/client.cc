@@ -141,6 +141,13 @@ proto::Sandbox Client::inspect(const std::string& sandbox) {
   return call(std::move(request), Reply::kSandbox).sandbox();
 }
 
+proto::Sandbox Client::inspect_steps(const std::string& sandbox) {
+  Request request;
+  request.mutable_inspect()->set_id(sandbox);
+  request.mutable_inspect()->set_with_steps(true);
+  return call(std::move(request), Reply::kSandbox).sandbox();
+}
+
 void Client::remove(const std::string& sandbox) {
   Request request;
   request.mutable_remove()->set_id(sandbox);

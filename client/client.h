@@ -49,6 +49,8 @@ class Client {
   proto::Sandbox boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload);
   std::vector<proto::Sandbox> list_sandboxes(const std::map<std::string, std::string>& labels = {});
   proto::Sandbox inspect(const std::string& sandbox);
+  // The same, with the steps that led from the request for it to the reply.
+  proto::Sandbox inspect_steps(const std::string& sandbox);
   void remove(const std::string& sandbox);
   // The guest chose these bytes.
   std::string logs(const std::string& sandbox);

@@ -5,6 +5,7 @@
 #include "forkd/fleet/reporter.h"
 #include "forkd/recovery.h"
 #include "forkd/volumes/calls.h"
+#include "pool/start_trace.h"
 
 // GCC 12 gives this warning for coroutines into which it has inlined only one half of Asio's allocator.
 #pragma GCC diagnostic ignored "-Wmismatched-new-delete"
@@ -110,7 +111,13 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
   if (!request.has_exec() && !request.has_attach()) open_calls_.insert(call);
   const OnExit forget([this, &call] { open_calls_.erase(call); });
   co_await audit_.admit(*call, caller, request);
-  if (request.has_exec()) {
+  if (request.has_create()) {
+    if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
+    const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
+      call->finish(request.create().count() == 0 ? describe(made.front()) : list_in_parts(*call, made));
+    };
+    co_await creator_.create(*call, caller, request.create(), answer);
+  } else if (request.has_exec()) {
     const SandboxPtr sandbox = table_.find(caller, request.exec().sandbox());
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     proto::Command command = sandbox->complete(request.exec().command());
@@ -146,10 +153,6 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
   std::vector<SandboxPtr> made;
   proto::Reply reply;
   switch (request.body_case()) {
-    case proto::Request::kCreate:
-      if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
-      made = co_await creator_.create(call, caller, request.create());
-      co_return request.create().count() == 0 ? describe(made.front()) : list_in_parts(call, made);
     case proto::Request::kBranch:
       made = co_await creator_.branch(call, caller, request.branch());
       co_return list_in_parts(call, made);
@@ -170,7 +173,11 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       if (const auto& vm = sandbox->vm; vm && !vm->stop_reason()) {
         sandbox->note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
       }
-      co_return describe(sandbox);
+      reply = describe(sandbox);
+      if (request.inspect().with_steps() && sandbox->requested) {
+        co_await pool::describe_start(sandbox->vm, *sandbox->requested, *reply.mutable_sandbox());
+      }
+      co_return reply;
     case proto::Request::kRemove:
       sandbox = table_.find(caller, request.remove().id());
       // Only a second request is a mistake: a client cannot know whether its sandbox has just ended.

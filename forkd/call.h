@@ -37,6 +37,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void watch(std::unique_ptr<Watcher> watcher) { watcher_ = std::move(watcher); }
 
   uint64_t connection_number() const;
+  Clock::time_point arrival() const { return arrival_; }
   // As of the call's arrival.
   const Peer& peer() const { return peer_; }
 
@@ -77,6 +78,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::shared_ptr<Connection> connection_;
   uint64_t id_;
   Peer peer_;
+  Clock::time_point arrival_ = Clock::now();
   bool ended_ = false;
   std::deque<proto::Request> inbox_;
   Notifier changed_;

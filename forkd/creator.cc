@@ -57,13 +57,15 @@ Task<> Creator::admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint6
   const pool::Holding wanted{count, count, count * vcpus, count * memory_bytes};
   const auto wait = std::max(order.deadline() - Clock::now(), Clock::duration());
   order.room = co_await host_.gate.enter(order.call, order.tenant, wanted, cache_bytes, wait);
+  order.admitted = Clock::now();
 }
 
-Task<std::vector<SandboxPtr>> Creator::create(Call& call, Tenant& tenant, const proto::CreateRequest& request) {
+Task<> Creator::create(Call& call, Tenant& tenant, const proto::CreateRequest& request, Answer answer) {
   constexpr size_t max_key_bytes = 256;
   check_options(request.options(), host_.cgroups);
   Order order{call, tenant, request.options(), checked_count(request.count()), request.snapshot()};
   order.at_once = request.at_once();
+  order.answer = std::move(answer);
   const std::pair<const Tenant*, std::string> key(&tenant, request.idempotency_key());
   if (key.second.empty()) co_return co_await create_anew(order);
 
@@ -78,17 +80,17 @@ Task<std::vector<SandboxPtr>> Creator::create(Call& call, Tenant& tenant, const 
       fail(ErrorCode::conflict, "the idempotency key belongs to another request, which made sandbox ",
            earlier.front()->id());
     }
-    co_return earlier;
+    co_return order.answer(earlier);
   }
   keys_in_flight_.insert(key);
   const OnExit settle([this, &key] {
     keys_in_flight_.erase(key);
     key_settled_.notify_all();
   });
-  co_return co_await create_anew(order);
+  co_await create_anew(order);
 }
 
-Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
+Task<> Creator::create_anew(Order& order) {
   pool::SnapshotPtr snapshot = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
   const uint32_t vcpus = snapshot->description().shape().vcpus();
   const uint64_t memory_bytes = snapshot->description().shape().memory_bytes();
@@ -105,7 +107,7 @@ Task<std::vector<SandboxPtr>> Creator::create_anew(Order& order) {
     snapshot = std::move(current);
   }
   apply_sandbox_defaults(snapshot->description(), host_, order.options);
-  co_return co_await fork_all(order, std::move(snapshot));
+  co_await fork_all(order, std::move(snapshot));
 }
 
 Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, const proto::BranchRequest& request) {
@@ -182,19 +184,24 @@ Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr 
 Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot) {
   const auto pass = co_await order.tenant.launches.enter();
   check_still_wanted(order);
-  pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot);
-  if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
   // A lone sandbox is drafted while its guest starts, which the client need not wait for. Of several, the next
   // daemon should find all or none.
-  const bool drafts_early = !claim.launched && order.count == 1 && !has_workspace(order.options);
+  const bool drafts_early = order.count == 1 && !has_workspace(order.options);
   pool::Launcher::Meanwhile meanwhile;
-  if (drafts_early) meanwhile = [&](const pool::Launched& starting) { draft(order, starting, snapshot); };
+  if (drafts_early) {
+    meanwhile = [&](const pool::Launched& starting) {
+      drop_drafts(order);  // That of a parked VM which then failed.
+      draft(order, starting, snapshot);
+    };
+  }
+  pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot, meanwhile);
+  if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
   if (!claim.launched) {
-    std::string id = order.shares.empty() ? host_.launcher.new_id() : order.shares[index].sandbox_id;
+    std::string id = order.shares.empty() ? "" : order.shares[index].sandbox_id;
     claim.launched = co_await host_.launcher.fork(snapshot, std::move(id), order.purpose, meanwhile);
   }
   if (has_workspace(order.options)) co_await prepare(order, index, *claim.launched);
-  host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.arrival);
+  host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.began);
   if (!drafts_early) order.launched.push_back(std::move(*claim.launched));
 }
 
@@ -229,8 +236,8 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   description.mutable_labels()->swap(*sandbox.options.mutable_labels());
   sandbox.origin = order.origin;
   if (order.options.remove_on_disconnect()) sandbox.owner = order.call.connection_number();
-  sandbox.existence = order.room.split(one_sandbox);
-  sandbox.residence = order.room.split(sandbox.residence_holding());
+  sandbox.requested = order.call.arrival();
+  launched.vm->start_times().mark(StartStep::admitted, order.admitted);
   if (order.options.cpu_millis() != 0) limit_cpu(*launched.vm, order.options, description.vcpus());
   table_.attach(sandbox, launched.vm, base);
 }
@@ -239,7 +246,12 @@ std::vector<SandboxPtr> Creator::enrol(Order& order, const pool::SnapshotPtr& ba
   check_still_wanted(order);
   for (const pool::Launched& launched : std::exchange(order.launched, {})) draft(order, launched, base);
   std::vector<SandboxPtr> sandboxes = std::exchange(order.drafts, {});
-  for (const SandboxPtr& sandbox : sandboxes) table_.start(sandbox, proto::Event::CREATED);
+  for (const SandboxPtr& sandbox : sandboxes) {
+    sandbox->existence = order.room.split(one_sandbox);
+    sandbox->residence = order.room.split(sandbox->residence_holding());
+    sandbox->vm->start_times().mark(StartStep::enrolled);
+  }
+  table_.start_new(sandboxes, [&] { order.answer(sandboxes); });
   return sandboxes;
 }
 

@@ -15,7 +15,9 @@ class Creator {
   Creator(Host& host, SandboxTable& table, SnapshotService& snapshots, Lifecycle& lifecycle)
       : host_(host), table_(table), snapshots_(snapshots), lifecycle_(lifecycle) {}
 
-  Task<std::vector<SandboxPtr>> create(Call& call, Tenant& tenant, const proto::CreateRequest& request);
+  // `answer` is called at the earliest moment, ahead of bookkeeping that the client need not wait for.
+  using Answer = std::function<void(const std::vector<SandboxPtr>&)>;
+  Task<> create(Call& call, Tenant& tenant, const proto::CreateRequest& request, Answer answer);
   Task<std::vector<SandboxPtr>> branch(Call& call, const Tenant& caller, const proto::BranchRequest& request);
   Task<SandboxPtr> boot(Call& call, Tenant& tenant, const proto::BootRequest& request);
 
@@ -32,7 +34,7 @@ class Creator {
   // One request, and the sandboxes that are being made for it.
   struct Order {
     // For leases and room together.
-    Clock::time_point deadline() const { return arrival + checked_wait(at_once ? 0 : options.wait_ms()); }
+    Clock::time_point deadline() const { return began + checked_wait(at_once ? 0 : options.wait_ms()); }
 
     Call& call;
     Tenant& tenant;
@@ -45,7 +47,9 @@ class Creator {
     bool at_once = false;
     Ticket room;
     std::vector<Share> shares;  // One for each sandbox, if they have volumes.
-    Clock::time_point arrival = Clock::now();
+    Answer answer = [](const std::vector<SandboxPtr>&) {};
+    Clock::time_point began = Clock::now();
+    Clock::time_point admitted;
     std::vector<pool::Launched> launched;  // Not yet drafted.
     std::vector<SandboxPtr> drafts;        // In the journal, but not yet in the table.
   };
@@ -54,7 +58,7 @@ class Creator {
   Task<pool::SnapshotPtr> capture_parent(Order& order, SandboxPtr parent);
   static Task<> prepare(Order& order, size_t index, const pool::Launched& launched);
   Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
-  Task<std::vector<SandboxPtr>> create_anew(Order& order);
+  Task<> create_anew(Order& order);
   Task<std::vector<SandboxPtr>> fork_all(Order& order, pool::SnapshotPtr snapshot);
   Task<> fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot);
   void check_still_wanted(const Order& order) const;

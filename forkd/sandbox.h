@@ -34,7 +34,8 @@ struct Sandbox {
   // While it runs.
   Ticket residence;
   std::shared_ptr<pool::Vm> vm;
-  pool::SnapshotPtr base;  // What the VM started from.
+  pool::SnapshotPtr base;                      // What the VM started from.
+  std::optional<Clock::time_point> requested;  // If this VM is the one that the request made.
   Clock::time_point last_active = Clock::now();
   std::chrono::milliseconds cpu_accounted{0};  // The part of its CPU time that `last_active` reflects.
 

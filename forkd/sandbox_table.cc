@@ -90,6 +90,7 @@ void SandboxTable::attach(Sandbox& sandbox, std::shared_ptr<pool::Vm> vm, pool::
   sandbox.base = std::move(base);
   write_down(sandbox, sandbox.record());
   sandbox.vm->outlive_daemon();
+  sandbox.vm->start_times().mark(StartStep::journalled);
 }
 
 void SandboxTable::write_down(const Sandbox& sandbox, proto::SandboxRecord record) {
@@ -108,6 +109,7 @@ void SandboxTable::detach(Sandbox& sandbox, const Error& reason) {
   }
   journal_.erase(sandbox.id());
   sandbox.base.reset();
+  sandbox.requested.reset();
   sandbox.description.clear_vmm_pid();
   std::exchange(sandbox.residence, {});
 }
@@ -124,6 +126,21 @@ void SandboxTable::keep(Sandbox& sandbox) {
 }
 
 void SandboxTable::start(const SandboxPtr& sandbox, proto::Event::Kind kind) {
+  mark_running(sandbox);
+  announce(kind, sandbox);
+  watch(sandbox);
+}
+
+void SandboxTable::start_new(const std::vector<SandboxPtr>& sandboxes, const std::function<void()>& reply) {
+  for (const SandboxPtr& sandbox : sandboxes) mark_running(sandbox);
+  reply();
+  for (const SandboxPtr& sandbox : sandboxes) {
+    announce(proto::Event::CREATED, sandbox);
+    watch(sandbox);
+  }
+}
+
+void SandboxTable::mark_running(const SandboxPtr& sandbox) {
   sandbox->description.set_state(proto::Sandbox::RUNNING);
   sandbox->description.clear_cause();
   sandbox->description.set_vmm_pid(sandbox->vm->pid());
@@ -132,8 +149,6 @@ void SandboxTable::start(const SandboxPtr& sandbox, proto::Event::Kind kind) {
   sandbox->last_active = Clock::now();
   sandbox->cpu_accounted = {};
   add(sandbox);
-  announce(kind, sandbox);
-  watch(sandbox);
 }
 
 void SandboxTable::watch(const SandboxPtr& sandbox) {

@@ -45,6 +45,8 @@ class SandboxTable {
   void keep(Sandbox& sandbox);
 
   void start(const SandboxPtr& sandbox, proto::Event::Kind kind);
+  // The same, but the client gets its reply before the observers hear, which no other request can come between.
+  void start_new(const std::vector<SandboxPtr>& sandboxes, const std::function<void()>& reply);
   // From now on the sandbox ends if its VM does. start() includes this.
   void watch(const SandboxPtr& sandbox);
   void mark_paused(const SandboxPtr& sandbox, std::string snapshot_id, proto::Sandbox::Cause cause);
@@ -52,6 +54,7 @@ class SandboxTable {
   void announce(proto::Event::Kind kind, const SandboxPtr& sandbox) const;
 
  private:
+  void mark_running(const SandboxPtr& sandbox);
   void add(const SandboxPtr& sandbox);
 
   Journal& journal_;

@@ -26,18 +26,20 @@ add_library(forkd_agent STATIC
   tcp_stream.cc)
 target_link_libraries(forkd_agent PUBLIC forkd_files)
 
+# From the initramfs to a root file system.
+add_library(forkd_guest_boot STATIC modules.cc root_tree.cc)
+target_link_libraries(forkd_guest_boot PUBLIC forkd_agent)
+
 add_executable(forkd-init
   cgroup_workload.cc
   disk_quota.cc
   interception.cc
   main.cc
   memory_overlay.cc
-  modules.cc
   path_boundaries.cc
   privileges.cc
   renewal.cc
-  root_tree.cc
   volume_mounts.cc)
-target_link_libraries(forkd-init PRIVATE forkd_agent)
+target_link_libraries(forkd-init PRIVATE forkd_guest_boot)
 # The whole file stays in the memory of every guest.
 target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections $<$<CONFIG:Release>:-s>)

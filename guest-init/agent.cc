@@ -161,7 +161,7 @@ class Agent {
     cloned_state_.set_clock(request.unix_time_ns());
     if (!request.keep_identity()) cloned_state_.replace_identity(request.hostname());
     if (!request.keep_identity() && !request.keep_boundaries()) workload_.lift_boundaries();
-    if (!request.stay_frozen()) freezer_.thaw();
+    freezer_.thaw();
   }
 
   Workload& workload_;

@@ -16,6 +16,7 @@ add_library(forkd_pool STATIC
   pool_sizer.cc
   process_memory.cc
   shell_stock.cc
+  start_trace.cc
   vm.cc
   vm_process.cc
   warm_pools.cc

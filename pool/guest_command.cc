@@ -3,18 +3,24 @@
 #include "proto/errors.h"
 
 namespace forkd::pool {
+namespace {
 
-Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::chrono::seconds limit) {
+// A command's own timeout is kept by the guest, which may not be trusted to.
+constexpr std::chrono::seconds own_command_limit{60};
+
+struct Outcome {
+  std::optional<proto::GuestMessage> last;
+  std::string output;
+  Notifier ended;
+};
+
+Task<std::shared_ptr<Outcome>> run_to_end(Vm& vm, proto::Command command, std::string what,
+                                          std::chrono::seconds limit) {
   command.set_detach(false);
   command.set_open_stdin(false);
   proto::HostMessage request;
   *request.mutable_exec() = std::move(command);
 
-  struct Outcome {
-    std::optional<proto::GuestMessage> last;
-    std::string output;
-    Notifier ended;
-  };
   const auto outcome = std::make_shared<Outcome>();
   vm.agent().open(std::move(request), [outcome, &agent = vm.agent()](proto::GuestMessage& message) {
     constexpr size_t quoted_bytes = 512;
@@ -31,6 +37,21 @@ Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::
   });
   if (!outcome->last) co_await outcome->ended.wait(Clock::now() + limit);
   if (!outcome->last) fail(ErrorCode::timeout, what, " ran for more than ", limit.count(), " seconds");
+  co_return outcome;
+}
+
+proto::Command with_defaults(const proto::SnapshotDescription& description) {
+  proto::Command command;
+  *command.mutable_env() = description.defaults().env();
+  command.set_user(description.defaults().user());
+  command.set_workdir(description.defaults().workdir());
+  return command;
+}
+
+}  // namespace
+
+Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::chrono::seconds limit) {
+  const auto outcome = co_await run_to_end(vm, std::move(command), what, limit);
   if (outcome->last->has_error()) {
     const Error error = from_proto(outcome->last->error());
     fail(error.code(), what, " failed: ", printable(error.what()));
@@ -43,15 +64,17 @@ Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::
 }
 
 Task<> run_after_fork(Vm& vm, const proto::SnapshotDescription& description) {
-  // The command's own timeout is kept by the guest, which may not be trusted to.
-  constexpr std::chrono::seconds after_fork_limit{60};
-  proto::Command command;
-  *command.mutable_env() = description.defaults().env();
-  command.set_user(description.defaults().user());
-  command.set_workdir(description.defaults().workdir());
+  proto::Command command = with_defaults(description);
   command.MergeFrom(description.after_fork());
   std::string what = "the snapshot's after-fork command";
-  co_await run_guest_command(vm, std::move(command), std::move(what), after_fork_limit);
+  co_await run_guest_command(vm, std::move(command), std::move(what), own_command_limit);
+}
+
+Task<> run_empty_command(Vm& vm, const proto::SnapshotDescription& description) {
+  proto::Command command = with_defaults(description);
+  command.add_argv("true");
+  std::string what = "`true`";
+  co_await run_to_end(vm, std::move(command), std::move(what), own_command_limit);
 }
 
 }  // namespace forkd::pool

@@ -10,5 +10,7 @@ Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::
 
 // For a clone that has been renewed and thawed.
 Task<> run_after_fork(Vm& vm, const proto::SnapshotDescription& description);
+// Runs `true`, for the pages that it touches. An image need not have it: this throws only if the guest hangs.
+Task<> run_empty_command(Vm& vm, const proto::SnapshotDescription& description);
 
 }  // namespace forkd::pool

@@ -4,24 +4,13 @@
 #include "base/random.h"
 #include "pool/cpu_compatibility.h"
 #include "pool/guest_command.h"
+#include "pool/kernel_arguments.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::pool {
 namespace {
 
 constexpr auto boot_limit = std::chrono::seconds(180);
-
-constexpr std::string_view base_kernel_arguments =
-    // Each byte on the console is an exit, so only errors go there. A panic resets, which ends the VM.
-    "console=ttyS0 quiet panic=-1 "
-    // With hardware-reduced ACPI, Linux would reset through EFI or else the BIOS, and spin where there is neither.
-    "reboot=acpi "
-    // Hardware that the board lacks, and whose probes stall the boot or leave timers running.
-    "pci=off nomce initcall_blacklist=cmos_init no_timer_check nmi_watchdog=0 cryptomgr.notests "
-    // A huge page would turn a clone's one-byte write into 2 MiB of private memory.
-    "transparent_hugepage=madvise "
-    // Report free memory from 128 KiB up; the default of 2 MiB leaves much of it behind.
-    "page_reporting.page_reporting_order=5";
 
 Fd make_plan(const snapshot::MemoryImage& image) {
   const proto::SnapshotDescription& description = image.snapshot()->description();
@@ -31,6 +20,7 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   plan.set_memory_files(image.files().size());
   plan.set_disk_bytes(description.disk_bytes());
   *plan.mutable_map_for_writing() = description.working_set().fork_writes();
+  *plan.mutable_map_for_reading() = description.working_set().fork_reads();
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }
 
@@ -85,6 +75,7 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
   std::vector<int> descriptors{recipe.plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
   std::ranges::copy(image->snapshot()->disk_descriptors(), std::back_inserter(descriptors));
+  vm.start_times().mark(StartStep::vmm_told);
   vm.tell(request, descriptors);
   if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
 }
@@ -108,18 +99,19 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
   if (!launched.vm || launched.vm->stop_reason()) {
     launched.tier = proto::Sandbox::SCRATCH;
     launched.vm = co_await shells_.build(recipe->shape.shape);
+    launched.vm->start_times().mark(StartStep::shell_built);
     restore(*launched.vm, *recipe, image, purpose);
   }
-  // A clone that is to be parked thaws for its after-fork command now, so that its claim need not wait for that.
-  const bool after_fork = snapshot->description().has_after_fork() && purpose != Purpose::resume;
-  const bool freezes_again = after_fork && purpose == Purpose::park;
-  const auto renewed = renew(*launched.vm, launched.id, freezes_again ? Purpose::serve : purpose);
+  // Only now, while the VMM wakes.
+  if (launched.id.empty()) launched.id = new_id();
+  Vm& vm = *launched.vm;
+  const auto renewed = renew(vm, launched.id, purpose);
+  vm.start_times().mark(StartStep::agent_told);
   if (meanwhile) meanwhile(launched);
   co_await renewed.get(agent_answer_limit);
-  if (after_fork) co_await run_after_fork(*launched.vm, snapshot->description());
-  if (freezes_again) {
-    const auto frozen = freeze(*launched.vm);
-    co_await frozen.get(agent_answer_limit);
+  vm.start_times().mark(StartStep::answer_read);
+  if (snapshot->description().has_after_fork() && purpose != Purpose::resume) {
+    co_await run_after_fork(vm, snapshot->description());
   }
   co_return launched;
 }
@@ -168,7 +160,6 @@ AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
   renewal.set_entropy(random_bytes(min_renew_entropy_bytes));
   renewal.set_unix_time_ns(unix_time_ns());
   renewal.set_hostname(id);
-  renewal.set_stay_frozen(purpose == Purpose::park);
   renewal.set_keep_identity(purpose == Purpose::resume);
   renewal.set_keep_boundaries(purpose == Purpose::branch);
   return vm.agent().ask(std::move(request));

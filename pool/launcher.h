@@ -24,7 +24,7 @@ enum class Purpose : uint8_t {
   branch,  // The same, and the guest keeps its boundaries.
   resume,  // The same, and the guest keeps its identity too.
   trace,   // To see which pages it touches.
-  park,    // For the warm pool: it stays frozen, and leaves the shells in stock to clients.
+  park,    // For the warm pool: it leaves the shells in stock to clients.
 };
 
 struct BootFiles {
@@ -43,7 +43,8 @@ class Launcher {
   // For a sandbox.
   std::string new_id() const;
 
-  // `id` becomes the guest's host name. `meanwhile` runs while the guest has yet to answer.
+  // `id`, or a new one if it is empty, becomes the guest's host name. `meanwhile` runs while the guest has yet to
+  // answer.
   using Meanwhile = std::function<void(const Launched&)>;
   Task<Launched> fork(SnapshotPtr snapshot, std::string id, Purpose purpose, Meanwhile meanwhile = nullptr);
   // `on_start` gets the VM as soon as there is one, so that the caller can stop a boot that is no longer wanted.

@@ -15,10 +15,14 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
 
   void await_input() {
     socket_.async_wait(Socket::wait_read, [self = shared_from_this()](const boost::system::error_code&) {
-      // A peer that floods gets its turn like any other.
-      constexpr size_t packets_per_turn = 16;
-      self->receive(packets_per_turn);
-      if (self->socket_.is_open()) self->await_input();
+      self->receive(1);
+      // Whoever waited for that packet goes on first. Most often there is no other.
+      post_to(self->socket_.get_executor(), [self] {
+        // A peer that floods gets its turn like any other.
+        constexpr size_t packets_per_turn = 16;
+        self->receive(packets_per_turn);
+        if (self->socket_.is_open()) self->await_input();
+      });
     });
   }
 

@@ -10,6 +10,7 @@
 #include "pool/agent_link.h"
 #include "pool/cgroups.h"
 #include "pool/vm_process.h"
+#include "proto/start_steps.h"
 #include "snapshot/store/page_server.h"
 
 namespace forkd::pool {
@@ -38,6 +39,9 @@ class Vm : public std::enable_shared_from_this<Vm> {
   pid_t pid() const { return static_cast<pid_t>(record_.pid()); }
   int pidfd() const { return pidfd_.get(); }
   const std::shared_ptr<const Fd>& disk_writes() const { return disk_writes_; }
+
+  // The daemon's own steps.
+  StartTimes& start_times() { return start_times_; }
 
   // Null if the host has no cgroups.
   const VmCgroup* cgroup() const { return cgroup_.get(); }
@@ -90,6 +94,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
   std::optional<Error> stop_reason_;
   std::function<void()> on_stop_;
   std::string last_console_;
+  StartTimes start_times_;
 };
 
 }  // namespace forkd::pool

@@ -66,6 +66,12 @@ uint64_t start_ticks_of(pid_t pid) {
   return stat_field(read_if_alive(pid, "stat"), start_time);
 }
 
+uint64_t page_faults_of(pid_t pid) {
+  constexpr int minor_faults = 10, major_faults = 12;
+  const std::string stat = read_if_alive(pid, "stat");
+  return stat_field(stat, minor_faults) + stat_field(stat, major_faults);
+}
+
 Fd find_process(const proto::VmRecord& record) {
   const auto pid = static_cast<pid_t>(record.pid());
   Fd pidfd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));

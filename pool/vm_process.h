@@ -24,6 +24,7 @@ proto::FileIdentity identity_of(int fd);
 bool same_file(const proto::FileIdentity& left, const proto::FileIdentity& right);
 // Zero if there is no such process.
 uint64_t start_ticks_of(pid_t pid);
+uint64_t page_faults_of(pid_t pid);
 
 // A pidfd of the recorded process. Empty if that has ended, even if another has its ID now.
 Fd find_process(const proto::VmRecord& record);

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "pool/guest_command.h"
 #include "snapshot/format/message_file.h"
 
 namespace forkd::pool {
@@ -15,6 +16,16 @@ constexpr auto rest_after_shedding = std::chrono::seconds(5);
 
 std::string pool_name(const std::string& name_or_id) {
   return snapshot::is_snapshot_id(name_or_id) ? name_or_id : snapshot::canonical_name(name_or_id);
+}
+
+// A clone pays a fault for each page that it touches first. This pays for those that a claim and any first command
+// will touch, and leaves the guest's processes frozen.
+Task<> rehearse_claim(Vm& vm, const proto::SnapshotDescription& description) {
+  const auto thawed = thaw(vm);
+  co_await thawed.get(agent_answer_limit);
+  co_await run_empty_command(vm, description);
+  const auto frozen = freeze(vm);
+  co_await frozen.get(agent_answer_limit);
 }
 
 }  // namespace
@@ -33,7 +44,7 @@ WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foregrou
   for (const auto& setting : settings.pools()) apply(setting);
 }
 
-Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot) {
+Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, Launcher::Meanwhile meanwhile) {
   Claim claim;
   std::shared_ptr<Pool> pool;
   for (const auto& [name, each] : pools_) {
@@ -42,6 +53,7 @@ Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot) {
   if (!pool) co_return claim;
   claim.has_pool = true;
   pool->sizer.note_arrival(Clock::now());
+  const OnExit refill([&pool] { pool->changed.notify_all(); });
 
   while (!claim.launched && pool->snapshot == snapshot && !pool->parked.empty()) {
     Launched claimed = std::move(pool->parked.back().launched);
@@ -49,10 +61,17 @@ Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot) {
     claimed.vm->on_stop(nullptr);
     claimed.tier = proto::Sandbox::CLAIM;
     const auto hold = foreground_.hold();
+    StartTimes& times = claimed.vm->start_times();
+    // First, since the VMM takes longer to wake than the rest takes to send.
+    times.mark(StartStep::vmm_told);
+    resume_vcpus(*claimed.vm);
+    if (claimed.vm->stop_reason()) continue;
+    const auto thawed = thaw(*claimed.vm);
+    times.mark(StartStep::agent_told);
+    if (meanwhile) meanwhile(claimed);
     try {
-      const auto thawed = thaw(*claimed.vm);
-      resume_vcpus(*claimed.vm);
       co_await thawed.get(agent_answer_limit);
+      times.mark(StartStep::answer_read);
       claim.launched = std::move(claimed);
     } catch (const Error& error) {
       spdlog::warn("a parked VM of {} failed when claimed: {}", pool->setting.snapshot(), error.what());
@@ -60,7 +79,6 @@ Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot) {
       if (error.code() == ErrorCode::timeout) break;
     }
   }
-  pool->changed.notify_all();
   co_return claim;
 }
 
@@ -235,7 +253,8 @@ Task<> WarmPools::park_one(std::shared_ptr<Pool> pool) {
   try {
     if (snapshot) {
       co_await foreground_.give_way();
-      Launched launched = co_await launcher_.fork(snapshot, launcher_.new_id(), Purpose::park);
+      Launched launched = co_await launcher_.fork(snapshot, "", Purpose::park);
+      co_await rehearse_claim(*launched.vm, snapshot->description());
       co_await pause_vcpus(*launched.vm);
       pool->sizer.note_refill(Clock::now() - start);
       pool->last_error.clear();

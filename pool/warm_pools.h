@@ -25,8 +25,8 @@ class WarmPools {
     bool has_pool = false;
     std::optional<Launched> launched;
   };
-  // Wakes a parked VM of exactly this snapshot, if there is one that answers.
-  Task<Claim> claim(SnapshotPtr snapshot);
+  // Wakes a parked VM of exactly this snapshot, if there is one that answers. `meanwhile` runs for each that is tried.
+  Task<Claim> claim(SnapshotPtr snapshot, Launcher::Meanwhile meanwhile = nullptr);
 
   // The settings are durable when these return.
   Task<proto::Pool> set(proto::SetPoolRequest request);

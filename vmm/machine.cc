@@ -32,6 +32,7 @@ Machine::Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket)
               .interrupt = [this](uint32_t gsi) { vm_.interrupt(gsi); },
               .agent_socket = agent_socket,
               .wake_disk_thread = [this] { disk_thread_.wake(); }}),
+      can_map_ahead_(kvm.can_pre_fault()),
       disk_thread_([this] {
         try {
           board_.serve_disk();
@@ -41,6 +42,8 @@ Machine::Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket)
       }),
       other_vcpus_(std::span(vcpus_).subspan(1), board_,
                    [this](std::exception_ptr failure) { report_failure(std::move(failure)); }) {
+  // What KVM prepares depends on the paging mode, and any guest will be in this one.
+  set_long_mode_registers(vcpus_.front(), GuestAddress{});
   vcpus_.front().prepare_to_run();
   throw_reported_failure();
 }
@@ -58,6 +61,26 @@ void Machine::restore(const proto::MachineState& state) {
   start();
 }
 
+void Machine::map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs) {
+  for (const proto::PageRun& run : runs) {
+    if (!can_map_ahead_) return;
+    const uint64_t offset = uint64_t{run.first()} * page_bytes;
+    const uint64_t address = offset < layout::hole_start ? offset : offset - layout::hole_start + layout::hole_end;
+    can_map_ahead_ = vcpus_.front().pre_fault(GuestAddress{address}, uint64_t{run.count()} * page_bytes);
+  }
+}
+
+void Machine::begin_trace() {
+  times_ = {};
+  mark(StartStep::vmm_woken);
+  board_.forget_first_answer();
+}
+
+StartTimes Machine::trace() {
+  times_.mark(StartStep::guest_answered, board_.first_answer());
+  return times_;
+}
+
 proto::MachineState Machine::save_empty() {
   paused_clock_ = save_clock(vm_, vcpus_);
   return save();
@@ -69,10 +92,13 @@ void Machine::load(const proto::MachineState& state) {
   }
   int index = 0;
   for (Vcpu& vcpu : vcpus_) vcpu.restore(state.vcpus(index++));
+  mark(StartStep::vcpus_loaded);
   // After the LAPICs, to which the IOAPIC delivers what it has pending.
   vm_.restore_irqchips(state);
   restore_clock(vm_, vcpus_, state.clock(), cpu_.tsc_khz());
+  mark(StartStep::clocks_started);
   board_.restore(state);
+  mark(StartStep::devices_loaded);
 }
 
 void Machine::start() {
@@ -83,6 +109,7 @@ void Machine::start() {
 void Machine::run() {
   throw_reported_failure();
   board_.pump_agent_socket();
+  if (!times_.has(StartStep::guest_entered)) mark(StartStep::guest_entered);
   vcpus_.front().run(board_);
 }
 
@@ -96,7 +123,10 @@ void Machine::pause() {
 }
 
 void Machine::resume(PausedTime time) {
-  if (time == PausedTime::skipped) restore_clock(vm_, vcpus_, paused_clock_, cpu_.tsc_khz());
+  if (time == PausedTime::skipped) {
+    restore_clock(vm_, vcpus_, paused_clock_, cpu_.tsc_khz());
+    mark(StartStep::clocks_started);
+  }
   start();
 }
 

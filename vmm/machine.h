@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "proto/start_steps.h"
 #include "vmm/boot/kernel_loader.h"
 #include "vmm/devices/board.h"
 #include "vmm/disk_thread.h"
@@ -25,9 +26,16 @@ class Machine {
   bool running() const { return phase_ == Phase::running; }
   bool empty() const { return phase_ == Phase::empty; }
 
+  // A trace of the steps up to the guest's next answer.
+  void begin_trace();
+  void mark(StartStep step) { times_.mark(step); }
+  StartTimes trace();
+
   // Memory must be mapped and the disk attached first.
   void boot(const BootImage& image);
   void restore(const proto::MachineState& state);
+  // Spares the restored guest an exit for each of these pages, where KVM can. They must be in memory.
+  void map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs);
 
   // For a machine that is still empty, which neither of them starts.
   proto::MachineState save_empty();
@@ -60,6 +68,8 @@ class Machine {
   Board board_;
   Phase phase_ = Phase::empty;
   proto::ClockState paused_clock_;
+  bool can_map_ahead_;
+  StartTimes times_;
   Locked<std::exception_ptr> failure_;
   DiskThread disk_thread_;
   VcpuThreads other_vcpus_;

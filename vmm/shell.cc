@@ -1,5 +1,8 @@
 #include "vmm/shell.h"
 
+#include <elf.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -22,19 +25,35 @@ void send_event(int control, const proto::VmmEvent& event, std::span<const int> 
   send_packet(control, event.SerializeAsString(), Wait::yes, descriptors);
 }
 
-proto::RestorePlan read_plan(int file) {
-  std::string bytes(file_size(file), '\0');
-  read_at(file, std::as_writable_bytes(std::span(bytes)), 0, "the restore plan");
-  proto::RestorePlan plan;
-  if (!plan.ParseFromString(bytes)) fail(ErrorCode::internal, "the restore plan is malformed");
-  return plan;
+// fork(2) leaves the pages of files unmapped. One call costs less than the faults, and no client waits for it.
+void map_own_program() {
+  const auto* headers = reinterpret_cast<const Elf64_Phdr*>(::getauxval(AT_PHDR));  // NOLINT(performance-no-int-to-ptr)
+  const uintptr_t base = ::getauxval(AT_PHDR) / page_bytes * page_bytes;
+  for (const Elf64_Phdr& segment : std::span(headers, ::getauxval(AT_PHNUM))) {
+    if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) != 0) continue;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    ::madvise(reinterpret_cast<void*>(base + segment.p_vaddr), segment.p_memsz, MADV_POPULATE_READ);
+  }
 }
 
-proto::MachineState state_in(const proto::RestorePlan& plan) {
-  proto::MachineState state;
-  if (!state.ParseFromString(plan.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
-  return state;
+void report_start(const StartTimes& times, proto::VmmStartTimes& report) {
+  for (const auto time : times.all())
+    report.add_monotonic_ns(std::chrono::nanoseconds(time.time_since_epoch()).count());
 }
+
+// A restore plan and the state within it. Reading a second one reuses the memory of the first.
+struct Plan {
+  void read(int file) {
+    bytes.resize(file_size(file));
+    read_at(file, std::as_writable_bytes(std::span(bytes)), 0, "the restore plan");
+    if (!message.ParseFromString(bytes)) fail(ErrorCode::internal, "the restore plan is malformed");
+    if (!state.ParseFromString(message.machine_state())) fail(ErrorCode::damaged, "the saved state is malformed");
+  }
+
+  std::string bytes;
+  proto::RestorePlan message;
+  proto::MachineState state;
+};
 
 class Shell {
  public:
@@ -46,6 +65,7 @@ class Shell {
         machine_(inheritance.kvm, shape, agent_.get()) {
     kick_on_activity(control_);
     kick_on_activity(agent_.get());
+    map_own_program();
     rehearse_restore();
 
     const Fd pidfd = open_pidfd(::getpid());
@@ -93,6 +113,7 @@ class Shell {
       case proto::VmmRequest::kAttachVolumes:
         return attach_volumes(request.attach_volumes(), packet.descriptors);
       case proto::VmmRequest::kResume:
+        machine_.begin_trace();
         if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
         return;
       case proto::VmmRequest::kReleaseSaved:
@@ -115,18 +136,25 @@ class Shell {
       case proto::VmmRequest::kReadConsole:
         reply.set_console(console());
         break;
+      case proto::VmmRequest::kReadStartTimes:
+        report_start(machine_.trace(), *reply.mutable_start_times());
+        break;
       default:
         *reply.mutable_error() = to_proto(Error(ErrorCode::unsupported, "this sandbox's VMM is too old for that"));
     }
     send_event(control_, reply);
   }
 
-  // Takes the empty machine through most of a restore, so that the real one finds its code and heap mapped.
+  // Takes the empty machine through most of a restore, so that the real one finds its heap ready.
   void rehearse_restore() {
     proto::RestorePlan plan;
     plan.set_machine_state(machine_.save_empty().SerializeAsString());
-    const proto::RestorePlan copy = read_plan(make_sealed_file("rehearsal", plan.SerializeAsString()).get());
-    machine_.load(state_in(copy));
+    // A real plan is a little longer, and must not make these grow.
+    const size_t room = plan.ByteSizeLong() + 2 * kib;
+    plan_.bytes.resize(room);
+    plan_.message.mutable_machine_state()->resize(room);
+    plan_.read(make_sealed_file("rehearsal", plan.SerializeAsString()).get());
+    machine_.load(plan_.state);
   }
 
   void boot(const proto::Boot& request, std::span<Fd> descriptors) {
@@ -138,12 +166,20 @@ class Shell {
   }
 
   void restore(const proto::Restore& request, std::span<Fd> descriptors) {
-    const proto::RestorePlan plan = read_plan(descriptors[0].get());
-    const proto::MachineState state = state_in(plan);
+    machine_.begin_trace();
+    plan_.read(descriptors[0].get());
+    const proto::RestorePlan& plan = plan_.message;
+    machine_.mark(StartStep::plan_read);
     // Memory comes first: KVM writes to it while it takes some MSRs.
     machine_.backing().map(request, plan, descriptors.subspan(1, plan.memory_files()), userfaultfd_.get());
+    machine_.mark(StartStep::memory_mapped);
     attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
-    machine_.restore(state);
+    machine_.mark(StartStep::disk_attached);
+    machine_.restore(plan_.state);
+    if (!request.lazy() && !request.trace()) {
+      machine_.map_ahead(plan.map_for_writing());
+      machine_.map_ahead(plan.map_for_reading());
+    }
     std::ranges::move(descriptors.subspan(1, plan.memory_files()), std::back_inserter(memory_files_));
   }
 
@@ -197,6 +233,7 @@ class Shell {
   // For the next daemon, which goes on filling them.
   std::vector<Fd> memory_files_;
   Machine machine_;
+  Plan plan_;
   std::optional<MemoryHolder> holder_;
   std::array<char, 2 * page_bytes> request_buffer_{};
 };

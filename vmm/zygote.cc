@@ -4,6 +4,7 @@
 #include <linux/sched.h>
 #include <malloc.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -13,6 +14,7 @@
 #include <chrono>
 #include <optional>
 
+#include "base/mapping.h"
 #include "base/packet_socket.h"
 #include "proto/errors.h"
 #include "proto/vmm.pb.h"
@@ -58,7 +60,10 @@ class Zygote {
   }
 
   void serve() {
-    std::vector<char> buffer(max_vmm_message_bytes);
+    // Each page of this process that is in use counts for every VM too, and makes its fork(2) longer.
+    const Mapping untouched(max_vmm_message_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+    const std::span buffer(reinterpret_cast<char*>(untouched.bytes().data()), untouched.bytes().size());
+    ::malloc_trim(0);
     for (;;) {
       std::array<pollfd, 2> watched{{{socket_.get(), POLLIN}, {children_.get(), POLLIN}}};
       check(retry_interrupted([&] { return ::poll(watched.data(), watched.size(), -1); }), "wait for the daemon");

@@ -43,14 +43,11 @@ struct Control : AgentProcess {
 }  // namespace
 
 TEST_CASE_METHOD(Control, "A renewal reseeds first and thaws last") {
-  const bool stay_frozen = GENERATE(false, true);
   const bool keep_identity = GENERATE(false, true);
   proto::HostMessage request = renew_request();
-  request.mutable_renew()->set_stay_frozen(stay_frozen);
   request.mutable_renew()->set_keep_identity(keep_identity);
   CHECK(ask(request).done);
-  CHECK(journal() ==
-        cat("reseed ", entropy, "\nclock 42\n", keep_identity ? "" : "identity clone\n", stay_frozen ? "" : "thaw\n"));
+  CHECK(journal() == cat("reseed ", entropy, "\nclock 42\n", keep_identity ? "" : "identity clone\n", "thaw\n"));
 }
 
 TEST_CASE_METHOD(Control, "A renewal that fails does not thaw") {

@@ -26,6 +26,31 @@ TEST_CASE("An empty pool falls through to a fork") {
   EVENTUALLY(only_pool(rig).parked() == 2);
 }
 
+TEST_CASE("A sandbox tells the steps of its start, for as long as it has that VM") {
+  Rig rig;
+  const auto vmm_steps = [&](const std::string& id) {
+    const Sandbox sandbox = rig.admin().inspect_steps(id);
+    CHECK(std::is_sorted(sandbox.steps().begin(), sandbox.steps().end(),
+                         [](const auto& left, const auto& right) { return left.at_ns() < right.at_ns(); }));
+    std::string names;
+    for (const Sandbox::Step& step : sandbox.steps()) names += step.in_vmm() ? step.name() + " " : "";
+    return names;
+  };
+  const std::string forked = rig.create();
+  CHECK(vmm_steps(forked) ==
+        "vmm_woken plan_read memory_mapped disk_attached vcpus_loaded clocks_started devices_loaded guest_entered "
+        "guest_answered ");
+  CHECK(rig.admin().inspect(forked).steps().empty());
+
+  rig.admin().set_pool("probe", 1);
+  EVENTUALLY(only_pool(rig).parked() == 1);
+  CHECK(vmm_steps(rig.create()) == "vmm_woken clocks_started guest_entered guest_answered ");
+
+  rig.admin().pause(forked);
+  rig.admin().resume(forked);
+  CHECK(rig.admin().inspect_steps(forked).steps().empty());
+}
+
 TEST_CASE("Parked VMs use no CPU, and pool settings persist") {
   Rig rig;
   rig.admin().set_pool("probe", 3, 5);

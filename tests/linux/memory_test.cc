@@ -11,12 +11,25 @@ void end_holder(const Guest& guest, const std::string& answer) {
   guest.shell(cat("kill ", std::stoul(answer)));
 }
 
-TEST_CASE("a sandbox of the default image that has run Python holds at most 12 MiB of private memory") {
+TEST_CASE("a sandbox of the default image that has run Python holds at most 6 MiB of private memory") {
   const Guest guest(base_golden());
   guest.output({"python3", "-c", "pass"});
   const uint64_t held = guest.private_bytes();
   WARN("private memory after `python3 -c pass`: " << format_size(held));
-  CHECK(held <= 12 * mib);
+  CHECK(held <= 6 * mib);
+}
+
+TEST_CASE("a claimed sandbox has paid ahead for the pages that its first command touches") {
+  const auto growth = [](const Guest& guest) {
+    const uint64_t before = guest.private_bytes();
+    guest.output({"true"});
+    return guest.private_bytes() - before;
+  };
+  const Commit commit{Guest(one_vcpu_golden())};
+  const uint64_t forked = growth(Guest(commit.name()));
+  api().set_pool(commit.name(), 1);
+  REQUIRE(eventually([&] { return commit.parked() == 1; }));
+  CHECK(growth(Guest(commit.name())) <= forked / 4);
 }
 
 TEST_CASE("a child that changed 10 MiB stores under 30 MiB") {

@@ -25,12 +25,9 @@ void check_name(Client& client, const std::string& name) {
 }
 
 proto::Startup plain_startup(const std::string& source) {
-  // What commands commonly touch. Files that it reads end up in memory that all clones share.
-  constexpr const char* debian_warm_up =
-      "python3 -c 'import json, os, re, subprocess' && git --version >/dev/null && ls / >/dev/null";
   proto::Startup startup;
   // Nothing is known of what another image holds.
-  if (source.empty()) *startup.mutable_warm_up() = client::make_command({"bash", "-c", debian_warm_up});
+  if (source.empty()) *startup.mutable_warm_up() = client::make_command(default_warm_up());
   return startup;
 }
 
@@ -139,6 +136,11 @@ proto::Snapshot bake(Client& client, Plan plan, const std::string& new_workdir, 
 }
 
 }  // namespace
+
+std::vector<std::string> default_warm_up() {
+  return {"bash", "-c",
+          "python3 -c 'import json, os, re, subprocess' && git --version >/dev/null && ls / >/dev/null && env true"};
+}
 
 proto::Sandbox boot_probe(Client& client, const Options& options) {
   proto::BootRequest request = boot_request(probe_size, options);

@@ -33,6 +33,9 @@ struct Options {
   std::function<void(std::string_view)> output = [](std::string_view) {};    // Gets what commands print.
 };
 
+// Of the default image: what commands commonly touch. Files that it reads end up in memory that all clones share.
+std::vector<std::string> default_warm_up();
+
 // These return a running sandbox, which goes when `client` disconnects. `source` is a container image or a
 // root file system, in any form that docs/images.md lists, or empty for the default Debian image.
 proto::Sandbox boot_probe(client::Client& client, const Options& options = {});

@@ -294,7 +294,19 @@ void report(const proto::Status& status, Format format) {
 }
 
 void report(const proto::Sandbox& sandbox, Format format) {
-  print_record(describe(sandbox), format);
+  Record record = describe(sandbox);
+  std::vector<Record> steps;
+  for (const auto& step : sandbox.steps()) {
+    steps.push_back({{"name", step.name()}, {"in_vmm", step.in_vmm()}, {"at_ns", step.at_ns()}});
+  }
+  if (format == Format::json && !steps.empty()) record.push_back({"steps", steps});
+  print_record(record, format);
+  if (format == Format::json || steps.empty()) return;
+  print("steps:\n");
+  for (const auto& step : sandbox.steps()) {
+    print(
+        cat("  ", step.at_ns() / std::milli::den, " us  ", printable(step.name()), step.in_vmm() ? " (VMM)\n" : "\n"));
+  }
 }
 
 void report(const proto::Snapshot& snapshot, Format format) {

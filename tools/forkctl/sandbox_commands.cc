@@ -14,7 +14,7 @@ struct SandboxArguments {
   std::vector<std::string> ids;
   uint32_t count = 0;
   bool quiet = false, interactive = false, tty = false, detach = false;
-  bool allow_none = false;
+  bool allow_none = false, steps = false;
 };
 
 void print_ids(const CommandLine& line, const std::vector<proto::Sandbox>& sandboxes) {
@@ -96,8 +96,12 @@ void declare_existence_commands(CommandLine& line, SandboxArguments& given) {
   list.json().flag("-q,--quiet", given.quiet, "Print only the IDs");
 
   root.add("inspect", "Describe a sandbox", "inspect 3f2a",
-           [&] { report(line.daemon().inspect(given.id), line.format()); })
+           [&] {
+             report(given.steps ? line.daemon().inspect_steps(given.id) : line.daemon().inspect(given.id),
+                    line.format());
+           })
       .sandbox_id(given.id)
+      .flag("--steps", given.steps, "Add the time of each step of its start")
       .json();
   Command update = root.add("update", "Change a sandbox's lifetime, limits or labels", "update 3f2a --ttl 30m", [&] {
     proto::UpdateRequest request = given.flags->changes();

@@ -9,6 +9,9 @@
 namespace forkd::vmm {
 namespace {
 
+// The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
+constexpr std::array<uint64_t, 4> gdt{0, 0, 0x00af9b000000ffff, 0x00cf93000000ffff};
+
 void write_identity_map(const GuestMemory& memory) {
   constexpr uint64_t present_writable = 3, large = 1 << 7, mapped_gib = 4, large_page_bytes = 2 * mib;
   constexpr uint64_t top = layout::boot_page_tables, middle = top + page_bytes, leaves = middle + page_bytes;
@@ -23,13 +26,15 @@ void write_identity_map(const GuestMemory& memory) {
 }  // namespace
 
 void enter_long_mode(const GuestMemory& memory, Vcpu& vcpu, GuestAddress entry) {
-  // The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
-  constexpr std::array<uint64_t, 4> gdt{0, 0, 0x00af9b000000ffff, 0x00cf93000000ffff};
+  memory.write(GuestAddress{layout::boot_gdt}, gdt);
+  write_identity_map(memory);
+  set_long_mode_registers(vcpu, entry);
+}
+
+void set_long_mode_registers(Vcpu& vcpu, GuestAddress entry) {
   constexpr kvm_segment code{.limit = ~0U, .selector = 0x10, .type = 11, .present = 1, .s = 1, .l = 1, .g = 1};
   constexpr kvm_segment data{.limit = ~0U, .selector = 0x18, .type = 3, .present = 1, .db = 1, .s = 1, .g = 1};
   constexpr uint64_t long_mode_enabled = 1 << 8, long_mode_active = 1 << 10;
-  memory.write(GuestAddress{layout::boot_gdt}, gdt);
-  write_identity_map(memory);
 
   kvm_sregs special = vcpu.special_registers();
   special.gdt = {.base = layout::boot_gdt, .limit = sizeof gdt - 1};

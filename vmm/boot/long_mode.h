@@ -7,5 +7,7 @@ namespace forkd::vmm {
 
 // Points the boot vCPU at a loaded kernel, in 64-bit mode with the first 4 GiB identity-mapped.
 void enter_long_mode(const GuestMemory& memory, Vcpu& vcpu, GuestAddress entry);
+// The part of that which touches no memory.
+void set_long_mode_registers(Vcpu& vcpu, GuestAddress entry);
 
 }  // namespace forkd::vmm

@@ -39,6 +39,8 @@ class Board final : public Bus {
   [[noreturn]] void reset() override;
 
   void pump_agent_socket() { vsock_.lock()->pump(); }
+  std::chrono::steady_clock::time_point first_answer() { return vsock_.lock()->first_sent(); }
+  void forget_first_answer() { vsock_.lock()->forget_first_sent(); }
   // Returns once the disks' queues are empty, and no other thread has a request in hand.
   void serve_disk();
   std::string console() { return serial_.lock()->log(); }

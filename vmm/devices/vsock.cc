@@ -126,6 +126,7 @@ void Vsock::note_credit(const virtio_vsock_hdr& header) {
 
 bool Vsock::forward_to_host() {
   if (!connection_.from_guest_complete()) return true;
+  if (first_sent_.time_since_epoch().count() == 0) first_sent_ = std::chrono::steady_clock::now();
   if (send_packet(host_socket_, connection_.from_guest(), Wait::no) == Transfer::would_block) return false;
   connection_.clear_from_guest();
   connection_.set_from_guest_complete(false);

@@ -2,6 +2,7 @@
 
 #include <linux/virtio_vsock.h>
 
+#include <chrono>
 #include <deque>
 
 #include "base/mapping.h"
@@ -20,6 +21,10 @@ class Vsock final : public VirtioMmio {
 
   // Moves what can move, both ways. Call it when the host socket has input or room.
   void pump();
+
+  // When the first message since forget_first_sent() went to the host, or zero.
+  std::chrono::steady_clock::time_point first_sent() const { return first_sent_; }
+  void forget_first_sent() { first_sent_ = {}; }
 
   proto::VirtioState save() const override;
   void restore(const proto::VirtioState& state) override;
@@ -47,6 +52,7 @@ class Vsock final : public VirtioMmio {
   std::string_view to_guest_;  // In host_buffer_.
   std::deque<virtio_vsock_hdr> control_packets_;
   std::deque<uint32_t> unread_packets_;
+  std::chrono::steady_clock::time_point first_sent_;
 };
 
 }  // namespace forkd::vmm

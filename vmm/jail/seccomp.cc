@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/kvm_abi.h"
+#include "vmm/kvm/pre_fault.h"
 
 namespace forkd::vmm {
 namespace {
@@ -92,7 +93,7 @@ SeccompFilter::SeccompFilter() {
                                        KVM_SET_MP_STATE,  KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS,
                                        KVM_GET_IRQCHIP,   KVM_SET_IRQCHIP,     KVM_GET_CLOCK,
                                        KVM_SET_CLOCK,     KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR,
-                                       UFFDIO_REGISTER}) {
+                                       UFFDIO_REGISTER,   kvm_pre_fault_memory}) {
     rules.allow_if(SYS_ioctl, 1, request);
   }
   program_ = rules.compile();

@@ -44,10 +44,17 @@ void restrict_features(kvm_cpuid_entry2& leaf) {
   constexpr uint32_t sgx_enclaves = bit(2), shadow_stack = bit(7), sgx_launch = bit(30), branch_tracking = bit(20);
   constexpr uint32_t fred = bit(17), cet_components = bit(11) | bit(12);
   constexpr uint32_t svm = bit(2), core_counters = bit(23), invariant_tsc = bit(8);
+  // Of no use without performance counters, and yet a snapshot would need them of its next host.
+  constexpr uint32_t wide_debug_store = bit(2), debug_store = bit(21);
+  // AMX needs a permission that we do not ask for. Before Linux 6.4 KVM offers half of its state all the same, and a
+  // guest faults when it turns that on.
+  constexpr uint32_t amx = bit(22) | bit(24) | bit(25), amx_fp16 = bit(21), amx_complex = bit(8);
+  constexpr uint32_t tile_components = bit(17) | bit(18);
   switch (leaf.function) {
     case basic_features:
       leaf.ebx &= 0xffff;
-      leaf.ecx = (leaf.ecx & ~(vmx | perf_capabilities)) | tsc_deadline | hypervisor;
+      leaf.ecx = (leaf.ecx & ~(vmx | perf_capabilities | wide_debug_store)) | tsc_deadline | hypervisor;
+      leaf.edx &= ~debug_store;
       break;
     case intel_caches:
     case amd_caches:
@@ -57,12 +64,14 @@ void restrict_features(kvm_cpuid_entry2& leaf) {
       if (leaf.index == 0) {
         leaf.ebx &= ~sgx_enclaves;
         leaf.ecx &= ~(shadow_stack | sgx_launch);
-        leaf.edx &= ~branch_tracking;
+        leaf.edx &= ~(branch_tracking | amx);
       } else if (leaf.index == 1) {
-        leaf.eax &= ~fred;
+        leaf.eax &= ~(fred | amx_fp16);
+        leaf.edx &= ~amx_complex;
       }
       break;
     case xsave_components:
+      if (leaf.index == 0) leaf.eax &= ~tile_components;
       if (leaf.index == 1) leaf.ecx &= ~cet_components;
       break;
     case kvm_features:

@@ -10,6 +10,7 @@
 #include "vmm/kvm/cpuid.h"
 #include "vmm/kvm/flexible.h"
 #include "vmm/kvm/msr.h"
+#include "vmm/kvm/pre_fault.h"
 
 namespace forkd::vmm {
 namespace {
@@ -27,7 +28,10 @@ std::vector<uint32_t> state_msrs(int kvm) {
   }
   indices.push_back(msr::mtrr_default_type);
 
-  std::erase_if(indices, [](uint32_t index) { return index == msr::tsc || index == msr::tsc_deadline; });
+  // And so does Linux 6.1 with this one, without which a clone would have TSX turned back on.
+  if (std::ranges::count(indices, msr::tsx_control) == 0) indices.push_back(msr::tsx_control);
+
+  std::erase_if(indices, [](uint32_t index) { return !msr::is_vcpu_state(index); });
   return indices;
 }
 
@@ -45,6 +49,7 @@ Kvm::Kvm() : fd_(open_file("/dev/kvm", O_RDWR)) {
   xsave_bytes_ = std::max<size_t>(capability(KVM_CAP_XSAVE2), 4096);
   has_tsc_scaling_ = capability(KVM_CAP_TSC_CONTROL) != 0;
   can_disable_pmu_ = (capability(KVM_CAP_PMU_CAPABILITY) & KVM_PMU_CAP_DISABLE) != 0;
+  can_pre_fault_ = capability(kvm_cap_pre_fault_memory) != 0;
   msr_indices_ = state_msrs(fd_.get());
 
   constexpr size_t most_leaves = 256;

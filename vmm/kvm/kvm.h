@@ -18,12 +18,13 @@ class Kvm {
   void close() { fd_.reset(); }
 
   const proto::CpuModel& cpu() const { return cpu_; }
-  // Every MSR that is part of a vCPU's state, but for the TSC and its deadline.
+  // Every MSR that is part of a vCPU's state.
   const std::vector<uint32_t>& msr_indices() const { return msr_indices_; }
   size_t run_area_bytes() const { return run_area_bytes_; }
   size_t xsave_bytes() const { return xsave_bytes_; }
   bool has_tsc_scaling() const { return has_tsc_scaling_; }
   bool can_disable_pmu() const { return can_disable_pmu_; }
+  bool can_pre_fault() const { return can_pre_fault_; }
 
  private:
   int capability(int number) const;
@@ -35,6 +36,7 @@ class Kvm {
   size_t xsave_bytes_ = 0;
   bool has_tsc_scaling_ = false;
   bool can_disable_pmu_ = false;
+  bool can_pre_fault_ = false;
 };
 
 }  // namespace forkd::vmm

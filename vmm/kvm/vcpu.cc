@@ -2,6 +2,7 @@
 
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -9,6 +10,7 @@
 #include "vmm/kvm/cpuid.h"
 #include "vmm/kvm/flexible.h"
 #include "vmm/kvm/msr.h"
+#include "vmm/kvm/pre_fault.h"
 
 namespace forkd::vmm {
 namespace {
@@ -46,9 +48,17 @@ Vcpu::Vcpu(const Kvm& kvm, const Vm& vm, const proto::Shape& shape, uint32_t ind
 }
 
 void Vcpu::prepare_to_run() {
-  run_area().immediate_exit = 1;
+  // With `immediate_exit` KVM would turn back at the door. With a signal pending it first stocks its MMU with some
+  // eighty pages, which would otherwise be allocated and cleared while a client waits.
+  kick(::gettid());
   if (::ioctl(fd_.get(), KVM_RUN, 0) < 0 && errno != EINTR) fail_errno(errno, "prepare a vCPU");
-  run_area().immediate_exit = 0;
+  consume_kick();
+}
+
+bool Vcpu::pre_fault(GuestAddress address, uint64_t bytes) {
+  PreFaultMemory range{.gpa = static_cast<uint64_t>(address), .size = bytes};
+  // KVM stops short only for a signal that is not blocked, or at the end of a slot. The guest faults the rest in.
+  return ::ioctl(fd_.get(), kvm_pre_fault_memory, &range) == 0;
 }
 
 void Vcpu::run(Bus& bus) {
@@ -157,10 +167,16 @@ void Vcpu::restore_msrs(const proto::VcpuState& state) {
   std::vector<kvm_msr_entry> changed;
   for (int i = 0; i < state.msr_indices_size(); ++i) {
     const kvm_msr_entry saved{.index = state.msr_indices(i), .data = state.msr_values(i)};
+    if (!msr::is_vcpu_state(saved.index)) continue;
     const bool same_place = std::cmp_less(i, reset_msrs_.size()) && reset_msrs_[i].index == saved.index;
     const auto ours =
         same_place ? reset_msrs_.begin() + i : std::ranges::find(reset_msrs_, saved.index, &kvm_msr_entry::index);
-    if (saved.data != (ours == reset_msrs_.end() ? 0 : ours->data)) changed.push_back(saved);
+    const uint64_t at_reset = ours == reset_msrs_.end() ? 0 : ours->data;
+    if (saved.index == msr::arch_capabilities && msr::false_assurances(saved.data, at_reset) != 0) {
+      fail(ErrorCode::unsupported,
+           "the snapshot's kernel has no defence against flaws that this host's CPU has; rebake it here");
+    }
+    if (saved.data != at_reset) changed.push_back(saved);
   }
   write_msrs(changed);
 }

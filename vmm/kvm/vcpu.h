@@ -17,6 +17,8 @@ class Vcpu {
 
   // Does the one-time work of a first KVM_RUN, without entering the guest. Call it on the thread that will run.
   void prepare_to_run();
+  // Fills the nested page tables as a read by the guest would. Returns false if KVM does not.
+  bool pre_fault(GuestAddress address, uint64_t bytes);
 
   // Returns when the thread is kicked, with no instruction half done: KVM finishes a port or MMIO access at the
   // start of the next KVM_RUN, before it looks for signals.

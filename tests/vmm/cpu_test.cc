@@ -1,0 +1,32 @@
+#include <catch2/catch.hpp>
+
+#include "vmm/kvm/cpuid.h"
+#include "vmm/kvm/msr.h"
+
+namespace forkd::vmm {
+
+TEST_CASE("A guest is offered no part of AMX, not even by a host that offers half of it") {
+  constexpr uint32_t amx_tile = 1 << 24, serialize = 1 << 14;
+  // As Linux 6.1 answers on Sapphire Rapids.
+  const std::array<kvm_cpuid_entry2, 2> supported{
+      {{.function = 7, .edx = amx_tile | serialize}, {.function = 0xd, .eax = 0x202e7}}};
+  const proto::CpuModel model = guest_cpu_model(supported);
+  CHECK(model.cpuid(0).edx() == serialize);
+  CHECK(supported_xcr0(model) == 0x2e7);
+}
+
+TEST_CASE("MSRs of features that a guest never has are no part of its state") {
+  constexpr uint32_t hyper_v_time = 0x40000020, kvm_clock = 0x4b564d01;
+  CHECK_FALSE(msr::is_vcpu_state(hyper_v_time));
+  CHECK_FALSE(msr::is_vcpu_state(msr::perf_capabilities));
+  CHECK(msr::is_vcpu_state(kvm_clock));
+  CHECK(msr::is_vcpu_state(msr::tsx_control));
+}
+
+TEST_CASE("A guest may move to a CPU with fewer flaws, but not to one with more") {
+  constexpr uint64_t no_meltdown = 1, has_rsba = 1 << 2, no_mds = 1 << 5;
+  CHECK(msr::false_assurances(no_meltdown | has_rsba, no_meltdown | no_mds) == 0);
+  CHECK(msr::false_assurances(no_meltdown | no_mds, no_meltdown) == no_mds);
+}
+
+}  // namespace forkd::vmm
