@@ -1,4 +1,6 @@
 add_subdirectory(probe)
+add_subdirectory(compare)
+add_subdirectory(micro)
 
 add_library(forkd_own_daemon STATIC own_daemon.cc)
 target_link_libraries(forkd_own_daemon PUBLIC forkd_builder)
@@ -14,6 +16,7 @@ add_executable(forkd-bench
   main.cc
   pool_sizing.cc
   report.cc
-  sharing.cc)
-target_link_libraries(forkd-bench PRIVATE forkd_own_daemon CLI11::CLI11 fmt::fmt)
+  sharing.cc
+  trace.cc)
+target_link_libraries(forkd-bench PRIVATE forkd_compare forkd_own_daemon CLI11::CLI11 fmt::fmt)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

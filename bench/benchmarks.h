@@ -15,6 +15,7 @@ struct LatencyOptions {
   std::chrono::milliseconds interval{10};
 };
 void measure_latency(const LatencyOptions& options, Report& report);
+void trace_starts(size_t requests, Report& report);
 
 void measure_cold_starts(size_t runs, Report& report);
 void measure_sharing(size_t clones, Report& report);

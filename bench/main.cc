@@ -4,18 +4,36 @@
 #include <iostream>
 
 #include "bench/benchmarks.h"
+#include "bench/compare/compare.h"
 
 namespace forkd::bench {
 namespace {
 
 constexpr int exit_usage = 2;
 
-void run_benchmark(CLI::App& app, int argc, char** argv) {
+CLI::App* add_compare_command(CLI::App& app, CompareOptions& options) {
+  CLI::App* compare = app.add_subcommand("compare", "forkd beside QEMU, Firecracker and a bare recipe, on one guest");
+  CLI::Option* is_linux = compare->add_flag("--linux", options.linux_guest, "In place of the probe guest");
+  compare->add_option("--runs", options.runs, "Of each row: 100, or 5 for Linux")
+      ->check(CLI::PositiveNumber)
+      ->default_str("");
+  compare->add_option("--firecracker", options.firecracker, "A Firecracker program")->check(CLI::ExistingFile);
+  CLI::Option* project = compare->add_option("--project", options.project, "A Git repository for the guest to clone");
+  CLI::Option* task = compare->add_option("--task", options.task, "A shell command to run in the clone");
+  project->check(CLI::ExistingDirectory)->needs(is_linux)->needs(task);
+  task->needs(project);
+  compare->add_option("--files", options.files)->group("");
+  return compare;
+}
+
+int run_benchmark(CLI::App& app, int argc, char** argv) {
   bool json = false;
   std::string memory = "256M", interval = "10ms", only;
   LatencyOptions latency_options;
   GatewayOptions gateway_options;
-  size_t paging_runs = 7, branch_runs = 21, clones = 100, sandboxes = 2000, burst_requests = 1000;
+  CompareOptions compare_options;
+  size_t paging_runs = 7, branch_runs = 21, clones = 100, sandboxes = 2000, burst_requests = 1000,
+         traced_requests = 300;
   double arrivals_per_second = 15;
 
   app.require_subcommand(1);
@@ -25,6 +43,9 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   latency->add_option("--memory", memory, "Of the guest")->type_name("SIZE");
   latency->add_option("--requests", latency_options.requests, "For each tier")->check(CLI::PositiveNumber);
   latency->add_option("--interval", interval, "From one request to the next")->type_name("TIME");
+  CLI::App* trace = app.add_subcommand("trace", "When each step of a fork and of a claim ends");
+  trace->add_option("--requests", traced_requests, "For each of the two")->check(CLI::PositiveNumber);
+  CLI::App* compared = add_compare_command(app, compare_options);
   CLI::App* paging = app.add_subcommand("paging", "Cold starts from disk, and the memory that clones share");
   paging->add_option("--runs", paging_runs, "Of each kind of cold start")->check(CLI::PositiveNumber);
   paging->add_option("--clones", clones, "That read the same memory")->check(CLI::PositiveNumber);
@@ -45,8 +66,11 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
   app.parse(argc, argv);
 
+  if (needs_emulated_host(compare_options)) return compare_on_emulated_host(compare_options, {argv, argv + argc});
+
   Report report;
-  report.add("guest", "probe");
+  report.add("guest", compare_options.linux_guest ? "linux" : "probe");
+  if (*compared) report.add("host", compare_options.files.empty() ? "native" : "emulated");
   for (const char* module : {"kvm_intel", "kvm_amd", "kvm_pvm"}) {
     if (std::filesystem::exists(std::filesystem::path("/sys/module") / module / "parameters")) {
       report.add("kvm", module);
@@ -56,6 +80,8 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   latency_options.memory_bytes = parse_size(memory);
   latency_options.interval = parse_duration(interval);
   if (*latency) measure_latency(latency_options, report);
+  if (*trace) trace_starts(traced_requests, report);
+  if (*compared) compare(compare_options, report);
   if (*paging && only != "sharing") measure_cold_starts(paging_runs, report);
   if (*paging && only != "cold-start") measure_sharing(clones, report);
   if (*branch) measure_branch(branch_runs, report);
@@ -64,6 +90,7 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   if (*pool) measure_pool_sizing(arrivals_per_second, report);
   if (*gateway) measure_gateway(gateway_options, report);
   std::cout << (json ? report.json() : report.table());
+  return EXIT_SUCCESS;
 }
 
 }  // namespace
@@ -74,8 +101,7 @@ int main(int argc, char** argv) {
   std::signal(SIGINT, [](int) {});
   CLI::App app("Measures forkd with the probe guest, on a daemon of its own.", "forkd-bench");
   try {
-    forkd::bench::run_benchmark(app, argc, argv);
-    return EXIT_SUCCESS;
+    return forkd::bench::run_benchmark(app, argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : forkd::bench::exit_usage;
   } catch (const std::exception& error) {

@@ -13,20 +13,10 @@ namespace forkd::bench {
 
 using namespace std::chrono_literals;
 
-OwnDaemon::OwnDaemon(std::string host) : host_(std::move(host)) {
-  const char* parent = std::getenv("TMPDIR");
-  folder_ = cat(parent != nullptr ? parent : "/var/tmp", "/forkd.XXXXXX");
-  if (::mkdtemp(folder_.data()) == nullptr) fail_errno(errno, cat("create ", folder_));
-}
-
 OwnDaemon::~OwnDaemon() {
-  if (process_) {
-    process_->signal(SIGTERM);
-    process_->wait_for(60s);
-    process_.reset();
-  }
-  std::error_code ignored;
-  std::filesystem::remove_all(folder_, ignored);
+  if (!process_) return;
+  process_->signal(SIGTERM);
+  process_->wait_for(60s);
 }
 
 void OwnDaemon::start(const std::vector<std::string>& flags, std::vector<std::string> wrapper) {
@@ -35,7 +25,7 @@ void OwnDaemon::start(const std::vector<std::string>& flags, std::vector<std::st
   arguments.insert(arguments.end(), {sibling_program("forkd"), "--host", host_, "--state-dir", state_dir(), "--socket",
                                      socket_path(), "--on-stop", "remove"});
   arguments.insert(arguments.end(), flags.begin(), flags.end());
-  const Fd output = open_file(folder_ + "/log", O_WRONLY | O_CREAT | O_APPEND);
+  const Fd output = open_file(folder_ / "log", O_WRONLY | O_CREAT | O_APPEND);
   process_.emplace(arguments,
                    Child::Options{.descriptors = {{output.get(), STDOUT_FILENO}, {output.get(), STDERR_FILENO}}});
 
@@ -61,11 +51,11 @@ int OwnDaemon::stop(int signal) {
 }
 
 std::string OwnDaemon::log() const {
-  return read_file(folder_ + "/log");
+  return read_file(folder_ / "log");
 }
 
 std::string OwnDaemon::write_config(std::string_view toml) const {
-  std::string path = folder_ + "/config.toml";
+  std::string path = folder_ / "config.toml";
   replace_file(path, toml);
   return path;
 }

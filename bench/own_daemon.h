@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/child.h"
+#include "bench/work_folder.h"
 #include "client/client.h"
 
 namespace forkd::bench {
@@ -12,8 +13,8 @@ namespace forkd::bench {
 // A private daemon, for benchmarks and tests, with a state folder that goes when this object does.
 class OwnDaemon {
  public:
-  // The folder is made in $TMPDIR, or else in /var/tmp. `host` is the value of --host.
-  explicit OwnDaemon(std::string host = "kvm");
+  // `host` is the value of --host.
+  explicit OwnDaemon(std::string host = "kvm") : host_(std::move(host)) {}
   OwnDaemon(const OwnDaemon&) = delete;
   OwnDaemon& operator=(const OwnDaemon&) = delete;
   ~OwnDaemon();
@@ -26,8 +27,8 @@ class OwnDaemon {
 
   client::Client connect() const { return client::Client(socket_path()); }
   pid_t pid() const { return process_.value().pid(); }
-  std::string socket_path() const { return folder_ + "/socket"; }
-  std::string state_dir() const { return folder_ + "/state"; }
+  std::string socket_path() const { return folder_ / "socket"; }
+  std::string state_dir() const { return folder_ / "state"; }
   std::string log() const;
 
   // Returns the path to pass to --config.
@@ -37,7 +38,7 @@ class OwnDaemon {
 
  private:
   std::string host_;
-  std::string folder_;
+  WorkFolder folder_;
   std::optional<Child> process_;
 };
 

@@ -48,7 +48,7 @@ std::string Report::json() const {
 
 std::string Report::table() const {
   std::string lines;
-  for (const Row& row : rows_) lines += fmt::format("{:<28}{}\n", row.name, row.text);
+  for (const Row& row : rows_) lines += fmt::format("{:<34}{}\n", row.name, row.text);
   return lines;
 }
 

@@ -1,4 +1,4 @@
-add_executable(probe-guest start.S commands.cc main.cc vsock.cc)
+add_executable(probe-guest start.S commands.cc main.cc serial.cc vsock.cc)
 target_include_directories(probe-guest PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(probe-guest PRIVATE
   -O2 -mgeneral-regs-only -fno-pic -fno-stack-protector -fno-asynchronous-unwind-tables -fno-sanitize=all

@@ -2,6 +2,7 @@
 #include <asm/bootparam.h>
 
 #include "bench/probe/commands.h"
+#include "bench/probe/serial.h"
 #include "bench/probe/vsock.h"
 
 namespace forkd::probe {
@@ -111,6 +112,7 @@ uint64_t count_pages(const boot_params& parameters) {
 }  // namespace
 
 extern "C" [[noreturn]] void probe_main(const boot_params* parameters) {
+  if (!has_vsock_device()) answer_on_serial_port();
   guest.pages = count_pages(*parameters);
   connect_to_host();
   answer_number(0, hello_body, protocol_version, true);

@@ -3,6 +3,7 @@ ENTRY(start)
 SECTIONS {
   . = 1M;
   .text : { *(.text .text.* .rodata .rodata.*) }
+  .note.pvh : { *(.note.pvh) }
   . = ALIGN(4K);
   .data : { *(.data .data.*) }
   .bss : { *(.bss .bss.*) }

@@ -6,8 +6,11 @@
 #define USER_CODE (0x28 | 3)
 #define TASK 0x30
 #define GENERAL_PROTECTION 13
-#define VSOCK_VECTOR 32
+#define DEVICE_VECTOR 32
+#define SERIAL_GSI 4
 #define VSOCK_GSI 16
+#define PIC_MASK 0x21
+#define MSR_EFER 0xc0000080
 #define MAPPED_GIB 33
 // Present, writable, user, accessed. With the last set ahead, running the probe changes no page table.
 #define TABLE_FLAGS 0x27
@@ -26,7 +29,33 @@
         mov %ax, idt + \vector * 16 + 6
 .endm
 
+        // QEMU enters an ELF kernel where this note says (XEN_ELFNOTE_PHYS32_ENTRY), in 32-bit mode.
+        .section .note.pvh, "a", @note
+        .balign 4
+        .long 4, 8, 18
+        .asciz "Xen"
+        .quad start_32
+
         .text
+        .code32
+start_32:
+        movl $(middle_table + TABLE_FLAGS), top_table
+        movl $(leaf_tables + TABLE_FLAGS), middle_table
+        movl $LARGE_PAGE_FLAGS, leaf_tables
+        mov $top_table, %eax
+        mov %eax, %cr3
+        mov $0x20, %eax  // Physical address extension.
+        mov %eax, %cr4
+        mov $MSR_EFER, %ecx
+        rdmsr
+        or $0x100, %eax  // Long mode.
+        wrmsr
+        mov $0x80000011, %eax  // Paging.
+        mov %eax, %cr0
+        lgdt gdt_pointer
+        ljmp $KERNEL_CODE, $start
+
+        .code64
         .globl start
 start:  // Entered as Linux would be, with the boot parameters in %rsi.
         mov $kernel_stack_top, %esp
@@ -58,7 +87,7 @@ start:  // Entered as Linux would be, with the boot parameters in %rsi.
         ltr %ax
         // Any other exception finds no gate, and ends in a triple fault.
         set_gate GENERAL_PROTECTION, halt_for_ring_3
-        set_gate VSOCK_VECTOR, vsock_interrupt
+        set_gate DEVICE_VECTOR, device_interrupt
         lidt idt_pointer
 
         mov $MSR_APIC_BASE, %ecx
@@ -71,7 +100,11 @@ start:  // Entered as Linux would be, with the boot parameters in %rsi.
         wrmsr
         mov $IOAPIC, %ebx
         movl $(0x10 + 2 * VSOCK_GSI), (%rbx)
-        movl $VSOCK_VECTOR, 0x10(%rbx)
+        movl $DEVICE_VECTOR, 0x10(%rbx)
+        movl $(0x10 + 2 * SERIAL_GSI), (%rbx)
+        movl $DEVICE_VECTOR, 0x10(%rbx)
+        mov $0xff, %al  // The serial port's line reaches the PIC too.
+        out %al, $PIC_MASK
 
         mov %rsi, %rdi
         pushq $USER_DATA
@@ -94,7 +127,7 @@ halt_for_ring_3:
         jmp 1b
 2:      iretq
 
-vsock_interrupt:
+device_interrupt:
         push %rax
         push %rcx
         push %rdx
@@ -138,19 +171,22 @@ memset: mov %rdi, %r8
 gdt:    .quad 0, 0
         .quad 0x00af9b000000ffff, 0x00cf93000000ffff  // Ring 0 code and data.
         .quad 0x00cff3000000ffff, 0x00affb000000ffff  // Ring 3 data and code.
-        .quad 0x0000890000000067, 0                   // The task; start fills in its address.
+        .quad 0x00008900000000e8, 0                   // The task; start fills in its address.
 gdt_pointer:
         .word . - gdt - 1
         .quad gdt
         .balign 16
-idt:    .fill (VSOCK_VECTOR + 1) * 16
+idt:    .fill (DEVICE_VECTOR + 1) * 16
 idt_pointer:
         .word . - idt - 1
         .quad idt
         .balign 16
 task:   .long 0
         .quad kernel_stack_top
-        .fill 92
+        .fill 90
+        .word 104   // Where the map of ports begins,
+        .fill 128   // which opens the first 1,024 to ring 3.
+        .byte 0xff
 interrupted:
         .byte 0
 

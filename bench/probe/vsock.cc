@@ -89,6 +89,11 @@ const Packet& wait_for_packet() {
 
 }  // namespace
 
+bool has_vsock_device() {
+  constexpr uint32_t virtio_magic = 0x74726976;
+  return device(VIRTIO_MMIO_MAGIC_VALUE) == virtio_magic;
+}
+
 void connect_to_host() {
   constexpr uint32_t known = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
   device(VIRTIO_MMIO_STATUS) = known;

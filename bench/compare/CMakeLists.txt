@@ -1,0 +1,16 @@
+add_executable(peer-init peer_init.cc)
+target_link_libraries(peer-init PRIVATE forkd_guest_boot)
+target_link_options(peer-init PRIVATE -static -s LINKER:--gc-sections)
+set_target_properties(peer-init PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FORKD_SHARE_DIR})
+
+add_library(forkd_compare STATIC
+  bare_recipe.cc
+  census.cc
+  compare.cc
+  firecracker.cc
+  forkd.cc
+  linux_files.cc
+  peer_process.cc
+  qemu.cc)
+target_link_libraries(forkd_compare PUBLIC forkd_own_daemon PRIVATE forkd_emulated forkd_pool forkd_vmm)
+add_dependencies(forkd_compare forkd-emulated-host forkd-init peer-init)

@@ -1,0 +1,172 @@
+#include "bench/compare/compare.h"
+
+#include <filesystem>
+#include <thread>
+
+#include "base/child.h"
+#include "base/install_paths.h"
+#include "base/units.h"
+#include "bench/compare/census.h"
+#include "bench/compare/linux_files.h"
+#include "bench/work_folder.h"
+#include "forkd/emulated/kvm_check.h"
+
+namespace forkd::bench {
+namespace {
+
+struct Row {
+  std::string name;
+  Contender& contender;
+  HeadStart head_start;
+  std::map<std::string, Samples> samples;
+};
+
+class Field {
+ public:
+  Field(const GuestFiles& guest, const CompareOptions& options, Report& report) {
+    Contender& forkd = enter("forkd", make_forkd(guest), report);
+    rows.push_back({"forkd_fork", forkd, HeadStart::process});
+    rows.push_back({"forkd_claim", forkd, HeadStart::restore});
+    if (!guest.is_linux()) rows.push_back({"bare", enter("bare", make_bare_recipe(guest), report), HeadStart::none});
+    add_peer("qemu", make_qemu(guest), report);
+    if (!options.firecracker.empty()) add_peer("firecracker", make_firecracker(guest, options.firecracker), report);
+  }
+
+  std::vector<Row> rows;
+
+ private:
+  Contender& enter(const std::string& name, std::unique_ptr<Contender> contender, Report& report) {
+    report.add(name + "_version", contender->version());
+    return *contenders_.emplace_back(std::move(contender));
+  }
+
+  void add_peer(const std::string& name, std::unique_ptr<Contender> contender, Report& report) {
+    Contender& peer = enter(name, std::move(contender), report);
+    rows.push_back({name + "_spawn", peer, HeadStart::none});
+    rows.push_back({name + "_restore", peer, HeadStart::process});
+    rows.push_back({name + "_resume", peer, HeadStart::restore});
+  }
+
+  std::vector<std::unique_ptr<Contender>> contenders_;
+};
+
+// A server is asleep when a request comes, and the previous clone is gone.
+void let_settle() {
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+}
+
+void sample_probe(Row& row) {
+  const auto clone = row.contender.prepare(row.head_start);
+  let_settle();
+  const Stopwatch watch;
+  clone->start();
+  clone->run({});
+  row.samples["us"].push_back(watch.microseconds());
+}
+
+double in_mib(uint64_t bytes) {
+  return static_cast<double>(bytes) / mib;
+}
+
+void sample_linux(Row& row, const Census& census) {
+  const auto clone = row.contender.prepare(row.head_start);
+  let_settle();
+  std::map<pid_t, Counts> earlier = census.take();
+  const Stopwatch watch;
+  clone->start();
+  clone->run({"true"});
+  row.samples["us"].push_back(watch.microseconds());
+
+  const Counts after = census.take().at(clone->pid()), before = earlier[clone->pid()];
+  const auto add = [&](const char* name, uint64_t Counts::* count, uint64_t unit = 1) {
+    const double growth = static_cast<double>(after.*count) - static_cast<double>(before.*count);
+    row.samples[name].push_back(growth / static_cast<double>(unit));
+  };
+  add("host_faults", &Counts::host_faults);
+  add("copied_pages", &Counts::private_bytes, page_bytes);
+  add("wake_ups", &Counts::wake_ups);
+  if (census.sees_kvm()) {
+    add("nested_faults", &Counts::nested_faults);
+    add("exits", &Counts::exits);
+  }
+  clone->run({"python3", "-c", "pass"});
+  row.samples["python_mib"].push_back(in_mib(census.take().at(clone->pid()).private_bytes));
+}
+
+// A peer's clones share one disk, which this spoils for any later one.
+void sample_task(Row& row, const std::string& task, const Census& census) {
+  const auto clone = row.contender.prepare(row.head_start);
+  const Stopwatch watch;
+  clone->start();
+  clone->run({"sh", "-ec", cat("git clone -q --no-local ", project_path, " /root/work; cd /root/work; ", task)});
+  row.samples["task_us"].push_back(watch.microseconds());
+  row.samples["task_mib"].push_back(in_mib(census.take().at(clone->pid()).private_bytes));
+}
+
+// Each row has several turns, so that all get their share of a machine's drift.
+template <typename Sample>
+void take_turns(std::vector<Row>& rows, size_t runs, Sample sample) {
+  constexpr size_t runs_per_turn = 20;
+  for (size_t done = 0; done < runs; done += runs_per_turn) {
+    for (Row& row : rows) {
+      for (size_t run = done; run < std::min(runs, done + runs_per_turn); ++run) sample(row);
+    }
+  }
+}
+
+void report_rows(const std::vector<Row>& rows, Report& report) {
+  std::map<std::string, std::vector<const Row*>> by_measure;
+  for (const Row& row : rows) {
+    for (const auto& [measure, samples] : row.samples) by_measure[measure].push_back(&row);
+  }
+  for (const auto& [measure, having] : by_measure) {
+    for (const Row* row : having) report.add(cat(row->name, "_", measure), row->samples.at(measure));
+  }
+}
+
+void compare_probe(const CompareOptions& options, Report& report) {
+  constexpr size_t usual_runs = 100;
+  Field field({.memory_bytes = 256 * mib, .kernel = shared_file("probe-guest")}, options, report);
+  take_turns(field.rows, options.runs == 0 ? usual_runs : options.runs, sample_probe);
+  report_rows(field.rows, report);
+}
+
+void compare_linux(const std::string& files, const CompareOptions& options, Report& report) {
+  constexpr size_t usual_runs = 5;
+  const Census census;
+  Field field(linux_files_in(files), options, report);
+  // The start of a process adds nothing that the probe has not shown.
+  const auto is_wanted = [](const Row& row) { return row.head_start != HeadStart::none; };
+  take_turns(field.rows, options.runs == 0 ? usual_runs : options.runs, [&](Row& row) {
+    if (is_wanted(row)) sample_linux(row, census);
+  });
+  for (Row& row : field.rows) {
+    if (!options.project.empty() && row.head_start == HeadStart::restore) sample_task(row, options.task, census);
+  }
+  report_rows(field.rows, report);
+}
+
+}  // namespace
+
+bool needs_emulated_host(const CompareOptions& options) {
+  return options.linux_guest && options.files.empty() && !emulated::check_kvm().runs_linux;
+}
+
+int compare_on_emulated_host(const CompareOptions& options, std::vector<std::string> arguments) {
+  const WorkFolder files;
+  write_linux_files(files.path(), options.project);
+  arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
+  arguments.insert(arguments.begin(), sibling_program("forkd-emulated-host"));
+  arguments.insert(arguments.end(), {"--files", files.path()});
+  return Child(arguments, {}).wait();
+}
+
+void compare(const CompareOptions& options, Report& report) {
+  if (!options.linux_guest) return compare_probe(options, report);
+  if (!options.files.empty()) return compare_linux(options.files, options, report);
+  const WorkFolder files;
+  write_linux_files(files.path(), options.project);
+  compare_linux(files.path(), options, report);
+}
+
+}  // namespace forkd::bench

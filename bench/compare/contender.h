@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+// The ways to start a clone that `forkd-bench compare` puts side by side.
+namespace forkd::bench {
+
+using Argv = std::vector<std::string>;
+
+// What all contenders boot.
+struct GuestFiles {
+  bool is_linux() const { return !disk.empty(); }
+
+  uint64_t memory_bytes = 0;
+  std::string kernel;  // An ELF file.
+  // The rest are for Linux.
+  std::string disk;
+  std::string agent_initramfs;  // With forkd-init.
+  std::string peer_initramfs;   // With forkd-peer-init.
+};
+
+// What is done before the clock starts.
+enum class HeadStart : uint8_t {
+  none,
+  process,  // The VMM runs, and waits for a snapshot.
+  restore,  // It has restored the snapshot, and waits to resume it.
+};
+
+// Ends with this object.
+class Clone {
+ public:
+  virtual ~Clone() = default;
+  virtual void start() = 0;
+  // Returns once the command has ended, or without one, once the guest has answered. Throws if it fails.
+  virtual void run(const Argv& argv) = 0;
+  // Of its VMM, once it has started.
+  virtual pid_t pid() const = 0;
+};
+
+// Boots the guest, warms it up and takes a snapshot.
+class Contender {
+ public:
+  virtual ~Contender() = default;
+  virtual std::string version() const = 0;
+  virtual std::unique_ptr<Clone> prepare(HeadStart head_start) = 0;
+};
+
+// Takes the head starts `process`, which is a fork, and `restore`, which is a claim.
+std::unique_ptr<Contender> make_forkd(const GuestFiles& guest);
+// Takes no head start, and has no devices for Linux.
+std::unique_ptr<Contender> make_bare_recipe(const GuestFiles& guest);
+std::unique_ptr<Contender> make_qemu(const GuestFiles& guest);
+std::unique_ptr<Contender> make_firecracker(const GuestFiles& guest, const std::string& program);
+
+}  // namespace forkd::bench

@@ -1,0 +1,13 @@
+# That the benchmarks run and give their rows. How fast is not for a test to say.
+function(benchmark_test name label rows)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES
+    LABELS ${label} TIMEOUT 1800 PASS_REGULAR_EXPRESSION "${rows}" FAIL_REGULAR_EXPRESSION "ERROR OCCURRED")
+endfunction()
+
+benchmark_test(compare_test probe "forkd_fork_us .*forkd_claim_us .*bare_us .*qemu_spawn_us .*qemu_resume_us .* of 2"
+  forkd-bench compare --runs 2)
+benchmark_test(compare_linux_test long "forkd_claim_nested_faults .*qemu_resume_nested_faults .*qemu_resume_python_mib "
+  forkd-bench compare --linux --runs 1)
+benchmark_test(microbench_test unit "encode_chunk.*admit_one.*pop_and_push_chain/64"
+  forkd-microbench --benchmark_min_time=0.001)
