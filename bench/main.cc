@@ -18,6 +18,8 @@ CLI::App* add_compare_command(CLI::App& app, CompareOptions& options) {
       ->check(CLI::PositiveNumber)
       ->default_str("");
   compare->add_option("--firecracker", options.firecracker, "A Firecracker program")->check(CLI::ExistingFile);
+  compare->add_option("--image", options.image, "In place of the default image. It needs python3 and git")
+      ->needs(is_linux);
   CLI::Option* project = compare->add_option("--project", options.project, "A Git repository for the guest to clone");
   CLI::Option* task = compare->add_option("--task", options.task, "A shell command to run in the clone");
   project->check(CLI::ExistingDirectory)->needs(is_linux)->needs(task);

@@ -223,6 +223,7 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   description.set_disk_bytes(base->description().disk_bytes());
   description.set_created_unix_ns(unix_time_ns());
   description.set_expires_unix_ns(expiry_from_now(order.options));
+  *description.mutable_allow() = order.options.allow();
   describe_workspace(order.options, description);
   if (const auto share = std::ranges::find(order.shares, launched.id, &Share::sandbox_id);
       share != order.shares.end()) {

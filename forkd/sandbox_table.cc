@@ -133,11 +133,14 @@ void SandboxTable::start(const SandboxPtr& sandbox, proto::Event::Kind kind) {
 
 void SandboxTable::start_new(const std::vector<SandboxPtr>& sandboxes, const std::function<void()>& reply) {
   for (const SandboxPtr& sandbox : sandboxes) mark_running(sandbox);
-  reply();
+  // Of one that has died already, the reply is to say so.
+  const bool all_run = std::ranges::none_of(sandboxes, [](const auto& each) { return !!each->vm->stop_reason(); });
+  if (all_run) reply();
   for (const SandboxPtr& sandbox : sandboxes) {
     announce(proto::Event::CREATED, sandbox);
     watch(sandbox);
   }
+  if (!all_run) reply();
 }
 
 void SandboxTable::mark_running(const SandboxPtr& sandbox) {

@@ -20,7 +20,11 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   plan.set_memory_files(image.files().size());
   plan.set_disk_bytes(description.disk_bytes());
   *plan.mutable_map_for_writing() = description.working_set().fork_writes();
-  *plan.mutable_map_for_reading() = description.working_set().fork_reads();
+  // A host without userfaultfd records each page's neighbours too, and a client should not wait for all those.
+  constexpr uint32_t most_pages_to_map = 2048;
+  uint64_t pages = 0;
+  for (const proto::PageRun& run : description.working_set().fork_reads()) pages += run.count();
+  if (pages <= most_pages_to_map) *plan.mutable_map_for_reading() = description.working_set().fork_reads();
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }
 

@@ -60,7 +60,7 @@ class BareClone final : public Clone {
  public:
   explicit BareClone(Golden& golden) : golden_(golden) {}
 
-  void start() override {
+  void start(const Argv& first_command) override {
     vm_ = golden_.kvm.create_vm();
     memory_ = Mapping(golden_.memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, golden_.memory.get());
     // Before the devices, after which it would wait for milliseconds.
@@ -81,6 +81,7 @@ class BareClone final : public Clone {
     tell(vcpu_, KVM_SET_LAPIC, saved.lapic().data());
     tell(vcpu_, KVM_SET_VCPU_EVENTS, saved.events().data());
     for (const std::string& chip : golden_.state.irqchips()) tell(vm_, KVM_SET_IRQCHIP, chip.data());
+    run(first_command);
   }
 
   void run(const Argv& /*argv*/) override {

@@ -22,24 +22,28 @@ namespace fs = std::filesystem;
 constexpr const char* debug_folder = "/sys/kernel/debug";
 constexpr const char* kvm_folder = "/sys/kernel/debug/kvm";
 
-// Adds the process's children to `found`.
-Counts count_process(pid_t pid, std::vector<pid_t>& found) {
-  Counts counts{.host_faults = pool::page_faults_of(pid), .private_bytes = pool::measure_usage(pid, -1).private_bytes};
-  for (const auto& thread : fs::directory_iterator(cat("/proc/", pid, "/task"))) {
-    counts.wake_ups += proc_field(read_file(thread.path() / "status"), "voluntary_ctxt_switches");
-    std::istringstream children(read_file(thread.path() / "children"));
-    for (pid_t child = 0; children >> child;) found.push_back(child);
+// Empty for a thread or a process that has just ended, as the previous clone may have.
+std::string read_unless_ended(const fs::path& path) {
+  try {
+    return read_file(path);
+  } catch (const Error&) {
+    return "";
   }
-  return counts;
 }
 
-// What ends during a census, such as the previous clone, is left out of it.
-template <typename Read>
-void unless_ended(Read read) {
-  try {
-    read();
-  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+std::vector<fs::path> threads_of(pid_t pid) {
+  std::vector<fs::path> threads;
+  std::error_code ended;
+  for (fs::directory_iterator thread(cat("/proc/", pid, "/task"), ended), end; thread != end; thread.increment(ended)) {
+    threads.push_back(thread->path());
   }
+  return threads;
+}
+
+uint64_t number_in(const fs::path& path) {
+  uint64_t number = 0;
+  std::istringstream(read_unless_ended(path)) >> number;
+  return number;
 }
 
 }  // namespace
@@ -52,23 +56,34 @@ Census::Census() {
   sees_kvm_ = ::access(kvm_folder, R_OK) == 0;
 }
 
-std::map<pid_t, Counts> Census::take() const {
+Counts Census::of(pid_t pid) const {
+  Counts counts;
+  if (sees_kvm_) {
+    // A VM's folder is called PID-DESCRIPTOR.
+    for (const auto& vm : fs::directory_iterator(kvm_folder)) {
+      if (!vm.path().filename().native().starts_with(cat(pid, "-"))) continue;
+      counts.nested_faults = number_in(vm.path() / "pf_taken");
+      counts.exits = number_in(vm.path() / "exits");
+    }
+  }
+  for (const fs::path& thread : threads_of(pid)) {
+    counts.wake_ups += proc_field(read_unless_ended(thread / "status"), "voluntary_ctxt_switches");
+  }
+  counts.host_faults = pool::page_faults_of(pid);
+  counts.private_bytes = pool::measure_usage(pid, -1).private_bytes;
+  return counts;
+}
+
+std::map<pid_t, Counts> Census::of_descendants() const {
   std::map<pid_t, Counts> all;
   for (std::vector<pid_t> found{::getpid()}; !found.empty();) {
     const pid_t pid = found.back();
     found.pop_back();
-    unless_ended([&] { all[pid] = count_process(pid, found); });
-  }
-  if (!sees_kvm_) return all;
-  // A VM's folder is called PID-DESCRIPTOR.
-  for (const auto& vm : fs::directory_iterator(kvm_folder)) {
-    pid_t pid = 0;
-    std::istringstream(vm.path().filename()) >> pid;
-    if (!all.contains(pid)) continue;
-    unless_ended([&] {
-      all[pid].nested_faults = std::stoull(read_file(vm.path() / "pf_taken"));
-      all[pid].exits = std::stoull(read_file(vm.path() / "exits"));
-    });
+    all[pid] = of(pid);
+    for (const fs::path& thread : threads_of(pid)) {
+      std::istringstream children(read_unless_ended(thread / "children"));
+      for (pid_t child = 0; children >> child;) found.push_back(child);
+    }
   }
   return all;
 }

@@ -8,7 +8,8 @@
 
 namespace forkd::bench {
 
-// What a VMM and its guest have done so far. These counts do not depend on the speed of the hardware.
+// What a VMM and its guest have done so far. Faults and bytes do not depend on the speed of the
+// hardware, while exits and wake-ups include the guest's timer ticks.
 struct Counts {
   uint64_t host_faults = 0;    // Of the VMM's process, those that KVM causes included.
   uint64_t nested_faults = 0;  // Exits for a page that KVM had not mapped, or not for writing.
@@ -17,7 +18,7 @@ struct Counts {
   uint64_t private_bytes = 0;
 };
 
-// Counts all processes below this one. KVM's counts are in debugfs, which root mounts for this process alone if need
+// KVM's counts are in debugfs, which root mounts for this process alone if need
 // be.
 class Census {
  public:
@@ -25,7 +26,9 @@ class Census {
   Census();
 
   bool sees_kvm() const { return sees_kvm_; }
-  std::map<pid_t, Counts> take() const;
+  Counts of(pid_t pid) const;
+  // For when the VMM that will serve is not known yet.
+  std::map<pid_t, Counts> of_descendants() const;
 
  private:
   bool sees_kvm_ = false;

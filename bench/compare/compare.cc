@@ -59,8 +59,7 @@ void sample_probe(Row& row) {
   const auto clone = row.contender.prepare(row.head_start);
   let_settle();
   const Stopwatch watch;
-  clone->start();
-  clone->run({});
+  clone->start({});
   row.samples["us"].push_back(watch.microseconds());
 }
 
@@ -71,13 +70,15 @@ double in_mib(uint64_t bytes) {
 void sample_linux(Row& row, const Census& census) {
   const auto clone = row.contender.prepare(row.head_start);
   let_settle();
-  std::map<pid_t, Counts> earlier = census.take();
+  const std::map<pid_t, Counts> earlier = census.of_descendants();
   const Stopwatch watch;
-  clone->start();
-  clone->run({"true"});
+  clone->start({"true"});
   row.samples["us"].push_back(watch.microseconds());
 
-  const Counts after = census.take().at(clone->pid()), before = earlier[clone->pid()];
+  const Counts after = census.of(clone->pid()), before = earlier.at(clone->pid());
+  if (census.sees_kvm() && after.exits == 0) {
+    fail(ErrorCode::unsupported, "KVM has no counts for process ", clone->pid(), "; run this outside a PID namespace");
+  }
   const auto add = [&](const char* name, uint64_t Counts::* count, uint64_t unit = 1) {
     const double growth = static_cast<double>(after.*count) - static_cast<double>(before.*count);
     row.samples[name].push_back(growth / static_cast<double>(unit));
@@ -90,17 +91,20 @@ void sample_linux(Row& row, const Census& census) {
     add("exits", &Counts::exits);
   }
   clone->run({"python3", "-c", "pass"});
-  row.samples["python_mib"].push_back(in_mib(census.take().at(clone->pid()).private_bytes));
+  const Counts last = census.of(clone->pid());
+  row.samples["python_mib"].push_back(in_mib(last.private_bytes));
+  if (census.sees_kvm()) {
+    row.samples["python_faults"].push_back(static_cast<double>(last.nested_faults - before.nested_faults));
+  }
 }
 
 // A peer's clones share one disk, which this spoils for any later one.
 void sample_task(Row& row, const std::string& task, const Census& census) {
   const auto clone = row.contender.prepare(row.head_start);
   const Stopwatch watch;
-  clone->start();
-  clone->run({"sh", "-ec", cat("git clone -q --no-local ", project_path, " /root/work; cd /root/work; ", task)});
+  clone->start({"sh", "-ec", cat("git clone -q --no-local ", project_path, " /root/work; cd /root/work; ", task)});
   row.samples["task_us"].push_back(watch.microseconds());
-  row.samples["task_mib"].push_back(in_mib(census.take().at(clone->pid()).private_bytes));
+  row.samples["task_mib"].push_back(in_mib(census.of(clone->pid()).private_bytes));
 }
 
 // Each row has several turns, so that all get their share of a machine's drift.
@@ -154,7 +158,7 @@ bool needs_emulated_host(const CompareOptions& options) {
 
 int compare_on_emulated_host(const CompareOptions& options, std::vector<std::string> arguments) {
   const WorkFolder files;
-  write_linux_files(files.path(), options.project);
+  write_linux_files(files.path(), options.image, options.project);
   arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
   arguments.insert(arguments.begin(), sibling_program("forkd-emulated-host"));
   arguments.insert(arguments.end(), {"--files", files.path()});
@@ -165,7 +169,7 @@ void compare(const CompareOptions& options, Report& report) {
   if (!options.linux_guest) return compare_probe(options, report);
   if (!options.files.empty()) return compare_linux(options.files, options, report);
   const WorkFolder files;
-  write_linux_files(files.path(), options.project);
+  write_linux_files(files.path(), options.image, options.project);
   compare_linux(files.path(), options, report);
 }
 

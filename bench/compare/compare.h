@@ -10,6 +10,7 @@ struct CompareOptions {
   bool linux_guest = false;
   size_t runs = 0;  // Of each row. Zero leaves it to the guest.
   std::string firecracker;
+  std::string image;
   std::string project;  // A Git repository for the guest to clone, and a shell command to run in the clone.
   std::string task;
   std::string files;  // On the emulated host: the folder that write_linux_files() has filled outside.

@@ -34,8 +34,8 @@ enum class HeadStart : uint8_t {
 class Clone {
  public:
   virtual ~Clone() = default;
-  virtual void start() = 0;
-  // Returns once the command has ended, or without one, once the guest has answered. Throws if it fails.
+  // Both return once the command has ended, or without one, once the guest has answered. They throw if it fails.
+  virtual void start(const Argv& first_command) = 0;
   virtual void run(const Argv& argv) = 0;
   // Of its VMM, once it has started.
   virtual pid_t pid() const = 0;

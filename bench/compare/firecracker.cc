@@ -67,9 +67,12 @@ class FirecrackerClone final : public Clone {
     if (head_start == HeadStart::restore) load("false");
   }
 
-  void start() override {
+  void start(const Argv& first_command) override {
     if (head_start_ == HeadStart::none) spawn();
+    // It waits in the pipe, which saves a round trip.
+    vmm_->process().send(first_command);
     head_start_ == HeadStart::restore ? vmm_->ask("PATCH /vm", R"({"state":"Resumed"})") : load("true");
+    vmm_->process().await_answer();
   }
   void run(const Argv& argv) override { vmm_->process().run(argv); }
   pid_t pid() const override { return vmm_->process().pid(); }

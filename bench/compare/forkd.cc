@@ -22,13 +22,16 @@ class ForkdClone final : public Clone {
   ~ForkdClone() override {
     try {
       if (!sandbox_.id().empty()) client_.remove(sandbox_.id());
+      // The refill must not run into another row's time.
+      await_refills(client_, 1, tier_ == proto::Sandbox::CLAIM ? 1 : 0);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the daemon has failed, as the next call will say
     }
   }
 
-  void start() override {
+  void start(const Argv& first_command) override {
     sandbox_ = client_.create(golden_name);
     if (sandbox_.tier() != tier_) fail(ErrorCode::internal, "another tier than the one to be measured has served");
+    run(first_command);
   }
   // The reply to `create` follows an answer of the guest's.
   void run(const Argv& argv) override {

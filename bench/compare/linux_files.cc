@@ -9,9 +9,9 @@
 #include "base/units.h"
 #include "forkd/emulated/boot_files.h"
 #include "snapshot/image/archive_reader.h"
-#include "snapshot/image/debian.h"
 #include "snapshot/image/initramfs.h"
 #include "snapshot/image/source.h"
+#include "tools/builder/boot.h"
 
 namespace forkd::bench {
 namespace {
@@ -20,9 +20,10 @@ void give_name(const Fd& file, const std::string& path) {
   std::filesystem::copy_file(cat("/proc/self/fd/", file.get()), path);
 }
 
-Fd write_disk(const std::string& project) {
+Fd write_disk(const std::string& source, const std::string& project) {
   image::TreeWriter tree(1 * gib);
-  image::import_source(image::debian_tarball(false, [](std::string_view line) { std::cerr << line << "\n"; }), tree);
+  const builder::Options options{.progress = [](std::string_view line) { std::cerr << line << "\n"; }};
+  image::import_source(builder::source_or_default(source, options), tree);
   if (project.empty()) return std::move(tree).finish();
   image::read_folder(project, [&](image::Entry& entry) {
     const std::string prefix = cat(project_path.substr(1), "/");
@@ -37,13 +38,13 @@ Fd write_disk(const std::string& project) {
 
 }  // namespace
 
-void write_linux_files(const std::string& folder, const std::string& project) {
+void write_linux_files(const std::string& folder, const std::string& source, const std::string& project) {
   const GuestFiles files = linux_files_in(folder);
   const std::string modules = shared_file("kernel/modules");
   give_name(emulated::unpack_kernel(shared_file("kernel")), files.kernel);
   replace_file(files.agent_initramfs, image::make_initramfs(sibling_program("forkd-init"), modules));
   replace_file(files.peer_initramfs, image::make_initramfs(shared_file("peer-init"), modules));
-  give_name(write_disk(project), files.disk);
+  give_name(write_disk(source, project), files.disk);
 }
 
 GuestFiles linux_files_in(const std::string& folder) {

@@ -26,6 +26,7 @@ std::string read_request() {
     std::array<char, 256> bytes{};
     request.append(bytes.data(), check(::read(STDIN_FILENO, bytes.data(), bytes.size()), "read the serial port"));
   }
+  request.erase(0, request.find_first_not_of(serial::padding));
   request.pop_back();
   return request;
 }

@@ -48,11 +48,13 @@ void PeerProcess::boot(const GuestFiles& guest) {
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
 }
 
-void PeerProcess::run(const Argv& argv) {
+void PeerProcess::send(const Argv& argv) {
   std::string request;
   for (const std::string& argument : argv) request += argument + '\0';
+  // Linux has the UART interrupt at every eighth byte, and QEMU holds a remainder back for milliseconds.
+  constexpr size_t fifo_trigger = 8;
+  if (!argv.empty()) request.insert(0, fifo_trigger - 1 - request.size() % fifo_trigger, serial::padding);
   write_all(input_.write_end.get(), bytes_of(request + serial::end_of_request), "the guest's serial port");
-  await_answer("the guest's answer");
 }
 
 void PeerProcess::await_answer(std::string_view wanted) {

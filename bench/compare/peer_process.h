@@ -15,7 +15,12 @@ class PeerProcess {
 
   // Waits for a guest that is booting. Linux then gets the same warm-up as under forkd.
   void boot(const GuestFiles& guest);
-  void run(const Argv& argv);
+  void send(const Argv& argv);
+  void await_answer(std::string_view wanted = "the guest's answer");
+  void run(const Argv& argv) {
+    send(argv);
+    await_answer();
+  }
 
   // Returns what has arrived on `fd`, once that is anything. `wanted` is for the error if nothing does.
   std::string read_some(int fd, std::string_view wanted);
@@ -23,8 +28,6 @@ class PeerProcess {
   [[noreturn]] void give_up(std::string_view reason);
 
  private:
-  void await_answer(std::string_view wanted);
-
   std::string name_;
   Pipe input_ = make_pipe();
   Pipe output_ = make_pipe();

@@ -71,9 +71,11 @@ class QemuClone final : public Clone {
     if (head_start == HeadStart::restore) qemu_->load();
   }
 
-  void start() override {
+  void start(const Argv& first_command) override {
     if (!qemu_) qemu_ = std::make_unique<QemuProcess>(arguments_, state_);
     head_start_ == HeadStart::restore ? qemu_->resume() : qemu_->load();
+    // Any earlier, and the serial port's saved state would replace it.
+    run(first_command);
   }
   void run(const Argv& argv) override { qemu_->process().run(argv); }
   pid_t pid() const override { return qemu_->process().pid(); }

@@ -11,6 +11,7 @@ constexpr uint32_t gsi = 4;
 
 // A request is a command's arguments, each ended by a NUL, and then this. For the probe it has no arguments.
 constexpr char end_of_request = 0x04;
+constexpr char padding = ' ';  // May come first.
 constexpr char succeeded = 0x06;
 constexpr char failed = 0x15;
 

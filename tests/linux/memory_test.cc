@@ -23,13 +23,15 @@ TEST_CASE("a claimed sandbox has paid ahead for the pages that its first command
   const auto growth = [](const Guest& guest) {
     const uint64_t before = guest.private_bytes();
     guest.output({"true"});
-    return guest.private_bytes() - before;
+    return std::max(guest.private_bytes(), before) - before;
   };
   const Commit commit{Guest(one_vcpu_golden())};
   const uint64_t forked = growth(Guest(commit.name()));
   api().set_pool(commit.name(), 1);
   REQUIRE(eventually([&] { return commit.parked() == 1; }));
-  CHECK(growth(Guest(commit.name())) <= forked / 4);
+  const Guest claimed(commit.name());
+  REQUIRE(claimed.tier() == proto::Sandbox::CLAIM);
+  CHECK(growth(claimed) <= forked / 4);
 }
 
 TEST_CASE("a child that changed 10 MiB stores under 30 MiB") {

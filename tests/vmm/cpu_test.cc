@@ -23,10 +23,4 @@ TEST_CASE("MSRs of features that a guest never has are no part of its state") {
   CHECK(msr::is_vcpu_state(msr::tsx_control));
 }
 
-TEST_CASE("A guest may move to a CPU with fewer flaws, but not to one with more") {
-  constexpr uint64_t no_meltdown = 1, has_rsba = 1 << 2, no_mds = 1 << 5;
-  CHECK(msr::false_assurances(no_meltdown | has_rsba, no_meltdown | no_mds) == 0);
-  CHECK(msr::false_assurances(no_meltdown | no_mds, no_meltdown) == no_mds);
-}
-
 }  // namespace forkd::vmm

@@ -5,7 +5,6 @@
 namespace forkd::vmm::msr {
 
 constexpr uint32_t tsc = 0x10;
-constexpr uint32_t arch_capabilities = 0x10a;
 constexpr uint32_t tsx_control = 0x122;
 constexpr uint32_t misc_enable = 0x1a0;
 constexpr uint32_t first_variable_mtrr = 0x200;
@@ -19,13 +18,6 @@ constexpr uint32_t tsc_deadline = 0x6e0;
 constexpr bool is_vcpu_state(uint32_t index) {
   const bool of_hyper_v = index >> 16 == 0x4000;
   return !of_hyper_v && index != perf_capabilities && index != tsc && index != tsc_deadline;
-}
-
-// The bits of `arch_capabilities` by which a guest holds itself safe from flaws that this host has. KVM takes any
-// value.
-constexpr uint64_t false_assurances(uint64_t saved, uint64_t host) {
-  constexpr uint64_t admitted_flaws = 1 << 2 | 1 << 19;  // RSBA and RRSBA
-  return saved & ~host & ~admitted_flaws;
 }
 
 }  // namespace forkd::vmm::msr

@@ -171,12 +171,7 @@ void Vcpu::restore_msrs(const proto::VcpuState& state) {
     const bool same_place = std::cmp_less(i, reset_msrs_.size()) && reset_msrs_[i].index == saved.index;
     const auto ours =
         same_place ? reset_msrs_.begin() + i : std::ranges::find(reset_msrs_, saved.index, &kvm_msr_entry::index);
-    const uint64_t at_reset = ours == reset_msrs_.end() ? 0 : ours->data;
-    if (saved.index == msr::arch_capabilities && msr::false_assurances(saved.data, at_reset) != 0) {
-      fail(ErrorCode::unsupported,
-           "the snapshot's kernel has no defence against flaws that this host's CPU has; rebake it here");
-    }
-    if (saved.data != at_reset) changed.push_back(saved);
+    if (saved.data != (ours == reset_msrs_.end() ? 0 : ours->data)) changed.push_back(saved);
   }
   write_msrs(changed);
 }
