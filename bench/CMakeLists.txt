@@ -4,6 +4,11 @@ add_library(forkd_own_daemon STATIC own_daemon.cc)
 target_link_libraries(forkd_own_daemon PUBLIC forkd_builder)
 add_dependencies(forkd_own_daemon forkd probe-guest)
 
+add_library(forkd_bench_report STATIC report.cc)
+target_link_libraries(forkd_bench_report PRIVATE fmt::fmt)
+
+add_subdirectory(plan)
+
 add_executable(forkd-bench
   branch.cc
   burst.cc
@@ -13,7 +18,6 @@ add_executable(forkd-bench
   load.cc
   main.cc
   pool_sizing.cc
-  report.cc
   sharing.cc)
-target_link_libraries(forkd-bench PRIVATE forkd_own_daemon CLI11::CLI11 fmt::fmt)
+target_link_libraries(forkd-bench PRIVATE forkd_own_daemon forkd_bench_report forkd_plan CLI11::CLI11 fmt::fmt)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

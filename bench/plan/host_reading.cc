@@ -1,0 +1,100 @@
+#include "bench/plan/host_reading.h"
+
+#include <cpuid.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+#include <fstream>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/proc_fields.h"
+#include "base/units.h"
+
+namespace forkd::bench::plan {
+namespace {
+
+// MemAvailable leaves out the free pages on each CPU's own lists, which can be hundreds of MiB.
+uint64_t bytes_on_cpu_lists() {
+  constexpr std::string_view label = " count:";
+  const std::string zones = read_file("/proc/zoneinfo");
+  uint64_t pages = 0;
+  for (size_t at = zones.find(label); at != std::string::npos; at = zones.find(label, at + 1)) {
+    pages += proc_field(std::string_view(zones).substr(at + 1), "count");
+  }
+  return pages * page_bytes;
+}
+
+uint64_t most_tasks() {
+  uint64_t most = std::min(std::stoull(read_file("/proc/sys/kernel/pid_max")),
+                           std::stoull(read_file("/proc/sys/kernel/threads-max")));
+  rlimit own{};
+  check(::getrlimit(RLIMIT_NPROC, &own), "read the limit on processes");
+  if (::geteuid() != 0) most = std::min<uint64_t>(most, own.rlim_cur);
+  return most;
+}
+
+}  // namespace
+
+HostReading read_host() {
+  const std::string memory = read_file("/proc/meminfo"), load = read_file("/proc/loadavg");
+  return {.memory_bytes = proc_field(memory, "MemTotal") * kib,
+          .available_bytes = proc_field(memory, "MemAvailable") * kib + bytes_on_cpu_lists(),
+          .tasks = std::stoull(load.substr(load.find('/') + 1)),
+          .most_tasks = most_tasks()};
+}
+
+CpuReading read_cpus(pid_t daemon) {
+  std::istringstream line(read_file("/proc/stat"));
+  std::string label;
+  uint64_t user = 0, nice = 0, system = 0, idle = 0, io_wait = 0, irq = 0, soft_irq = 0, stolen = 0;
+  // The time of guests is part of the first two.
+  line >> label >> user >> nice >> system >> idle >> io_wait >> irq >> soft_irq >> stolen;
+  const uint64_t busy = user + nice + system + irq + soft_irq;
+  int64_t daemon_ns = 0;
+  std::ifstream(cat("/proc/", daemon, "/schedstat")) >> daemon_ns;
+  timespec own{};
+  check(::clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &own), "read the planner's CPU time");
+  return {.time = std::chrono::steady_clock::now(),
+          .all_ticks = busy + idle + io_wait + stolen,
+          .busy_ticks = busy,
+          .stolen_ticks = stolen,
+          .io_wait_ticks = io_wait,
+          .daemon_thread = std::chrono::nanoseconds(daemon_ns),
+          .generator = std::chrono::seconds(own.tv_sec) + std::chrono::nanoseconds(own.tv_nsec)};
+}
+
+CpuUse cpu_use_between(const CpuReading& first, const CpuReading& last) {
+  // The kernel's count of I/O wait can go backwards.
+  const auto rise = [&](uint64_t CpuReading::* ticks) {
+    return static_cast<double>(last.*ticks - std::min(last.*ticks, first.*ticks));
+  };
+  const double all = std::max(rise(&CpuReading::all_ticks), 1.0);
+  const std::chrono::duration<double> elapsed = last.time - first.time;
+  return {.busy = rise(&CpuReading::busy_ticks) / all,
+          .stolen = rise(&CpuReading::stolen_ticks) / all,
+          .io_wait = rise(&CpuReading::io_wait_ticks) / all,
+          .daemon_thread = (last.daemon_thread - first.daemon_thread) / elapsed,
+          .generator = (last.generator - first.generator) / elapsed};
+}
+
+bool cpu_is_emulated() {
+  constexpr unsigned hypervisor_leaf = 0x40000000;
+  unsigned last_leaf = 0;
+  std::array<unsigned, 3> vendor{};
+  __cpuid(hypervisor_leaf, last_leaf, vendor[0], vendor[1], vendor[2]);
+  return text_of(std::as_bytes(std::span(vendor))) == "TCGTCGTCGTCG";
+}
+
+std::string kvm_module() {
+  for (const char* module : {"kvm_intel", "kvm_amd", "kvm_pvm"}) {
+    if (::access(cat("/sys/module/", module, "/parameters").c_str(), F_OK) == 0) return module;
+  }
+  return "";
+}
+
+}  // namespace forkd::bench::plan
