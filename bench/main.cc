@@ -45,7 +45,7 @@ void run_benchmark(CLI::App& app, int argc, char** argv) {
   gateway->add_option("--requests", gateway_options.requests, "For each of the two")->check(CLI::PositiveNumber);
   for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
   plan::Arguments plan_arguments;
-  const CLI::App* planner = plan::add_command(app, plan_arguments);
+  const CLI::App* planner = plan::add_command(app, std::span(argv, argc), plan_arguments);
   app.parse(argc, argv);
   if (*planner) return plan::run(plan_arguments);
 

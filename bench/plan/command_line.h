@@ -1,13 +1,15 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
+#include <span>
 
 #include "bench/plan/planner.h"
 
 // In a header, so that only the program's main file pays for compiling CLI11.
 namespace forkd::bench::plan {
 
-inline CLI::App* add_command(CLI::App& app, Arguments& to) {
+inline CLI::App* add_command(CLI::App& app, std::span<char*> words, Arguments& to) {
   CLI::App* plan = app.add_subcommand("plan", "How much of a workload a host carries within a latency objective");
   plan->footer("Example: forkd-bench plan --socket /run/forkd/forkd.sock --snapshot base=3,db=1 -- python3 -c pass");
   std::string group;
@@ -16,6 +18,17 @@ inline CLI::App* add_command(CLI::App& app, Arguments& to) {
   };
   plan->add_option("command", to.command, "The workload, after --. By default `true`, or `ping` for the probe guest")
       ->default_str("");
+  // CLI11 would take a word in square brackets for a list.
+  plan->callback([words, &to] {
+    const auto dashes =
+        std::ranges::find(words, std::string_view("--"), [](char* word) { return std::string_view(word); });
+    const std::vector<std::string> command(dashes == words.end() ? dashes : dashes + 1, words.end());
+    if (!to.command.empty() &&
+        (command.empty() || (to.command.size() > command.size() && to.command[0] != command[0]))) {
+      throw CLI::ValidationError("'" + to.command[0] + "' is not a flag; put -- before the workload's command");
+    }
+    to.command = command;
+  });
 
   group = "Workload";
   add("--snapshot", to.snapshots, "NAME[=WEIGHT]", "The mix, with commas")->delimiter(',')->allow_extra_args(false);

@@ -70,8 +70,8 @@ std::optional<double> next_rate(std::span<const Step> steps, const Request& requ
   if (held != nullptr) {
     return ceiling > held->rate * precision ? std::optional(std::sqrt(held->rate * ceiling)) : std::nullopt;
   }
-  // If it fails with one sandbox at a time, and a second or more between arrivals, load is not the cause.
-  if (ceiling * std::max(residence.count(), 1.0) <= 1) return std::nullopt;
+  // If it fails with a sandbox or two at a time, and hardly an arrival a second, load is not the cause.
+  if (ceiling * std::max(residence.count(), 1.0) < 2) return std::nullopt;
   return ceiling / growth;
 }
 

@@ -176,7 +176,7 @@ std::string to_csv(const Plan& plan) {
         rows += ",";
       }
       names += std::string_view(field.key());
-      rows += value.is_null() ? "" : value.is_string() ? std::string(value.get_string()) : write_json(value);
+      rows += value.is_null() ? "" : value.is_string() ? std::string(value.get_string().c_str()) : write_json(value);
     }
     rows += "\n";
   }

@@ -171,10 +171,11 @@ void Site::restore_pools() {
 
 std::optional<Limit> Site::await_pools() {
   if (set_pools_.empty()) return std::nullopt;
-  size_t most_parked = 0;
+  size_t wanted = 0, most_parked = 0;
+  for (const auto& [name, size] : set_pools_) wanted += size.min;
   for (auto deadline = std::chrono::steady_clock::now() + site_patience;; std::this_thread::sleep_for(20ms)) {
     throw_if_interrupted();
-    if (auto danger = find_danger(*client_)) {
+    if (auto danger = wanted > ceiling_.sandboxes ? ceiling_.limit : find_danger(*client_)) {
       restore_pools();
       return danger;
     }
@@ -187,10 +188,6 @@ std::optional<Limit> Site::await_pools() {
       if (!pool.last_error().empty()) problem = cat(": ", pool.last_error());
     }
     if (full == set_pools_.size()) return std::nullopt;
-    if (parked > ceiling_.sandboxes) {
-      restore_pools();
-      return ceiling_.limit;
-    }
     const auto now = std::chrono::steady_clock::now();
     if (parked > most_parked) deadline = now + site_patience;
     most_parked = std::max(most_parked, parked);

@@ -11,14 +11,12 @@
 namespace forkd::bench::plan {
 namespace {
 
-using fmt::format;
-
 std::string format_bytes(double bytes) {
   return format_size(std::llround(bytes));
 }
 
 std::string format_percent(double share) {
-  return format("{:.0f}%", 100 * share);
+  return fmt::format("{:.0f}%", 100 * share);
 }
 
 std::string format_span(Seconds span) {
@@ -34,7 +32,8 @@ std::string format_percentile(const Samples& samples, double percent) {
 }
 
 std::string describe_demand(const Plan& plan, double rate_per_host) {
-  return format("{:.0f}, for {} arrivals a second", hosts_needed(plan, rate_per_host), format_rate(plan.request.rate));
+  return fmt::format("{:.0f}, for {} arrivals a second", hosts_needed(plan, rate_per_host),
+                     format_rate(plan.request.rate));
 }
 
 Section question(const Plan& plan) {
@@ -44,8 +43,9 @@ Section question(const Plan& plan) {
   facts.emplace_back("Host", cat(format_host(plan.host), ", ", plan.emulated ? "emulated" : plan.kvm, ", ",
                                  request.socket.empty() ? "the planner's own daemon" : printable(request.socket)));
   for (const Guest& guest : plan.mix) {
-    facts.emplace_back("Snapshot", format("{}: {:.3g}% of arrivals, {} vCPU, {}", printable(guest.share.snapshot),
-                                          100 * guest.share.fraction, guest.vcpus, format_size(guest.memory_bytes)));
+    facts.emplace_back("Snapshot",
+                       fmt::format("{}: {:.3g}% of arrivals, {} vCPU, {}", printable(guest.share.snapshot),
+                                   100 * guest.share.fraction, guest.vcpus, format_size(guest.memory_bytes)));
   }
   std::string words;
   for (const std::string& word : request.command) words += cat(words.empty() ? "" : " ", printable(word));
@@ -65,10 +65,10 @@ Section capacity(const Plan& plan) {
   auto& facts = section.facts;
   const Bracket bracket = find_bracket(plan.steps, plan.request.objective);
   if (plan.answer) {
-    facts.emplace_back("Sandboxes per host", format("{:.0f}", plan.answer->sandboxes));
+    facts.emplace_back("Sandboxes per host", fmt::format("{:.0f}", plan.answer->sandboxes));
     facts.emplace_back("Arrivals a second",
-                       format("{}, which is {} of the {} that held", format_rate(plan.answer->rate),
-                              format_percent(safety_margin), format_rate(bracket.held->rate)));
+                       fmt::format("{}, which is {} of the {} that held", format_rate(plan.answer->rate),
+                                   format_percent(safety_margin), format_rate(bracket.held->rate)));
     facts.emplace_back("Hosts needed", describe_demand(plan, plan.answer->rate));
   }
   facts.emplace_back("Limiting resource", plan.limit
@@ -91,10 +91,10 @@ Section costs(const Plan& plan, const Step& step) {
   facts.emplace_back("Shared memory", format_size(memory.shared_bytes) + " in all");
   facts.emplace_back("Disk", format_bytes(memory.disk_bytes) + " each");
   if (plan.emulated) return section;
-  facts.emplace_back("CPU", format("{} for each life; the CPUs were {} busy, and the daemon's thread {}",
-                                   format_ms(cpu_ms_per_sandbox(step, plan.host.cpus)), format_percent(step.cpu.busy),
-                                   format_percent(step.cpu.daemon_thread)));
-  facts.emplace_back("Threads", format("{:.1f} each", memory.tasks));
+  facts.emplace_back("CPU", fmt::format("{} for each life; the CPUs were {} busy, and the daemon's thread {}",
+                                        format_ms(cpu_ms_per_sandbox(step, plan.host.cpus)),
+                                        format_percent(step.cpu.busy), format_percent(step.cpu.daemon_thread)));
+  facts.emplace_back("Threads", fmt::format("{:.1f} each", memory.tasks));
   return section;
 }
 
@@ -115,9 +115,10 @@ Section estimate_section(const Plan& plan, const Estimate& estimate, const Step&
   Section section{cat("ESTIMATE for ", format_host(estimate.host), ", not measured or checked")};
   auto& facts = section.facts;
   const Bound& lowest = estimate.bounds.front();
-  facts.emplace_back("Sandboxes per host", format("about {:.0f}, limited by {}", lowest.sandboxes, lowest.resource));
+  facts.emplace_back("Sandboxes per host",
+                     fmt::format("about {:.0f}, limited by {}", lowest.sandboxes, lowest.resource));
   for (const Bound& bound : std::span(estimate.bounds).subspan(1)) {
-    facts.emplace_back(cat("By ", bound.resource), format("about {:.0f}", bound.sandboxes));
+    facts.emplace_back(cat("By ", bound.resource), fmt::format("about {:.0f}", bound.sandboxes));
   }
   if (lowest.sandboxes < 1) return section;
   if (estimate.rate) {
@@ -125,10 +126,11 @@ Section estimate_section(const Plan& plan, const Estimate& estimate, const Step&
     facts.emplace_back("Hosts needed", describe_demand(plan, *estimate.rate));
   }
   const double most = estimate.settings.sandboxes;
-  facts.emplace_back("It must allow",
-                     format("{:.0f} open files, {}and {} of disk", most * descriptors_per_sandbox + own_descriptors,
-                            plan.emulated ? "" : format("{:.0f} threads, ", most * step.memory.tasks),
-                            format_bytes(most * step.memory.disk_bytes)));
+  facts.emplace_back(
+      "It must allow",
+      fmt::format("{:.0f} open files, {}and {} of disk", most * descriptors_per_sandbox + own_descriptors,
+                  plan.emulated ? "" : fmt::format("{:.0f} threads, ", most * step.memory.tasks),
+                  format_bytes(most * step.memory.disk_bytes)));
   section.settings = to_toml(estimate.settings);
   return section;
 }
@@ -141,7 +143,7 @@ std::string align(const std::vector<std::vector<std::string>>& rows) {
   }
   std::string text;
   for (const auto& row : rows) {
-    for (size_t column = 0; column < row.size(); ++column) text += format("  {:>{}}", row[column], widths[column]);
+    for (size_t column = 0; column < row.size(); ++column) text += fmt::format("  {:>{}}", row[column], widths[column]);
     text += "\n";
   }
   return text;
@@ -152,16 +154,16 @@ std::string align(const std::vector<std::vector<std::string>>& rows) {
 std::string format_ms(double ms) {
   constexpr double second = 1000;
   if (ms == never_ms) return "never";
-  if (ms >= second) return format("{:g} s", std::round(ms / 10) / 100);
-  return format("{:g} ms", ms < 100 ? std::round(ms * 10) / 10 : std::round(ms));
+  if (ms >= second) return fmt::format("{:g} s", std::round(ms / 10) / 100);
+  return fmt::format("{:g} ms", ms < 100 ? std::round(ms * 10) / 10 : std::round(ms));
 }
 
 std::string format_rate(double rate) {
-  return rate < 100 ? format("{:.3g}", rate) : format("{:.0f}", rate);
+  return rate < 100 ? fmt::format("{:.3g}", rate) : fmt::format("{:.0f}", rate);
 }
 
 std::string percentile_name(const Objective& objective) {
-  return format("p{:g}", objective.percent);
+  return fmt::format("p{:g}", objective.percent);
 }
 
 std::string describe_outcome(const Step& step, const Objective& objective) {
@@ -171,18 +173,18 @@ std::string describe_outcome(const Step& step, const Objective& objective) {
     return cat("held: ", percentile_name(objective), " ", format_percentile(step.latencies_ms, objective.percent));
   }
   const size_t refused = count_refusals(step), late = count_misses(step, objective) - refused - step.failures;
-  return format("broke: of {} arrivals, {} late, {} refused, {} failed", step.latencies_ms.size(), late, refused,
-                step.failures);
+  return fmt::format("broke: of {} arrivals, {} late, {} refused, {} failed", step.latencies_ms.size(), late, refused,
+                     step.failures);
 }
 
 std::string headline(const Plan& plan) {
   if (plan.emulated) return "This host is emulated, so only memory was measured.";
   if (!plan.answer) return "No load that was tried met the objective.";
   const Objective& objective = plan.request.objective;
-  return format("This host carries {:.0f} sandboxes, at {} arrivals a second, with {} within {}. {}",
-                plan.answer->sandboxes, format_rate(plan.answer->rate), percentile_name(objective),
-                format_ms(objective.limit_ms),
-                is_confirmed(plan) ? "The check confirmed it." : "The check did NOT confirm it: do not rely on it.");
+  return fmt::format(
+      "This host carries {:.0f} sandboxes, at {} arrivals a second, with {} within {}. {}", plan.answer->sandboxes,
+      format_rate(plan.answer->rate), percentile_name(objective), format_ms(objective.limit_ms),
+      is_confirmed(plan) ? "The check confirmed it." : "The check did NOT confirm it: do not rely on it.");
 }
 
 std::vector<Section> summarise(const Plan& plan) {
@@ -208,7 +210,7 @@ std::vector<std::vector<std::string>> tabulate_steps(const Plan& plan) {
     const MemoryUse& memory = step.memory;
     const bool ran = !step.latencies_ms.empty();
     rows.push_back({std::string(name_of(step.phase)), format_rate(step.rate),
-                    format("{:.0f}", ran ? step.mean_sandboxes : memory.sandboxes), cat(step.latencies_ms.size()),
+                    fmt::format("{:.0f}", ran ? step.mean_sandboxes : memory.sandboxes), cat(step.latencies_ms.size()),
                     format_percentile(step.latencies_ms, 50), format_percentile(step.latencies_ms, objective.percent),
                     cat(count_misses(step, objective)), cat(count_refusals(step)), cat(step.claims),
                     ran ? format_percent(step.cpu.busy) : "-", format_bytes(memory.host_bytes * memory.sandboxes),
@@ -221,7 +223,7 @@ std::string to_text(const Plan& plan) {
   std::string text = headline(plan) + "\n";
   for (const Section& section : summarise(plan)) {
     text += cat("\n", section.title, "\n");
-    for (const auto& [label, value] : section.facts) text += format("  {:<20}{}\n", label, value);
+    for (const auto& [label, value] : section.facts) text += fmt::format("  {:<20}{}\n", label, value);
     if (!section.settings.empty()) text += "\n" + section.settings;
   }
   if (const auto rows = tabulate_steps(plan); !rows.empty()) text += "\nSteps\n" + align(rows);

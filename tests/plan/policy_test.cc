@@ -93,7 +93,7 @@ TEST_CASE("The ramp ends on a host that always holds, and on one that never does
   Request request = made_up_request();
   CHECK(ramp_on_host_that_holds(1e9, request).size() == request.steps);
   request.steps = 100;
-  CHECK(ramp_on_host_that_holds(0, request).size() == 9);
+  CHECK(ramp_on_host_that_holds(0, request).size() == 8);
 }
 
 TEST_CASE("After a stop, the ramp goes on from what had fitted") {

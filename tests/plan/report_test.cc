@@ -70,7 +70,7 @@ TEST_CASE("The page has three plots, and no text can add markup or control a ter
 TEST_CASE("A plan in which nothing held has a reason, and no settings") {
   Plan plan{.request = made_up_request(), .host = {2, gib}, .mix = made_up_mix()};
   plan.limit = Limit{"memory", "none was left"};
-  plan.steps = {{.rate = 50, .stopped = plan.limit}};
+  plan.steps = {Step{.rate = 50, .stopped = plan.limit}};
   CHECK_THAT(to_text(plan), Contains("No load") && Contains("none was left") && !Contains("[limits]"));
   CHECK_THAT(to_html(plan), Contains("none was left") && !Contains("nan"));
   CHECK(boost::json::parse(to_json(plan)).at("answer").is_null());

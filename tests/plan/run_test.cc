@@ -72,7 +72,7 @@ TEST_CASE("A plan on its own daemon leaves only its report, whose settings forkd
   }
 
   bench::OwnDaemon daemon;
-  daemon.start({"--config", daemon.write_config(report.at_pointer("/estimate/settings").as_string())});
+  daemon.start({"--config", daemon.write_config(report.at_pointer("/estimate/settings").as_string().c_str())});
   daemon.start({"--config", folder / "out/forkd.toml"});
   CHECK_THAT(read_file(folder / "out/forkd.toml"),
              Catch::Contains(cat("sandboxes = ", daemon.connect().status().max_sandboxes(), "\n")));
