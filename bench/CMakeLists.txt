@@ -5,7 +5,7 @@ target_link_libraries(forkd_own_daemon PUBLIC forkd_builder)
 add_dependencies(forkd_own_daemon forkd probe-guest)
 
 add_library(forkd_bench_report STATIC report.cc)
-target_link_libraries(forkd_bench_report PRIVATE fmt::fmt)
+target_link_libraries(forkd_bench_report PUBLIC forkd_base PRIVATE fmt::fmt)
 
 add_subdirectory(plan)
 

@@ -124,7 +124,7 @@ Estimate extrapolate(const Request& request, const Mix& mix, const Step& held, c
   constexpr double assumed_full = 0.7, least_use = 0.001;
   const double residence = mean_residence(mix, request.lifetime).count();
   const double measured = safety_margin * held.rate * residence;
-  const auto room_to_grow = [](double use) { return std::max(1.0, assumed_full / std::max(use, least_use)); };
+  const auto room_to_grow = [=](double use) { return std::max(1.0, assumed_full / std::max(use, least_use)); };
   const bool cpu_was_limit = limit.resource == "cpu" || limit.resource == "latency";
   const double cpu_growth = cpu_was_limit ? 1 : room_to_grow(held.cpu.busy + held.cpu.stolen);
   const double thread_growth = limit.resource == "daemon_thread" ? 1 : room_to_grow(held.cpu.daemon_thread);
