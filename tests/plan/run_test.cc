@@ -55,7 +55,7 @@ bool comes_true(Condition condition) {
 
 TEST_CASE("A plan on its own daemon leaves only its report, whose settings forkd loads") {
   const TempDir folder;
-  Planner planner({"--snapshot", "probe=3,probe-64M", "--rate", "20", "--duration", "100ms", "--lifetime", "200ms",
+  Planner planner({"--snapshot", "probe=3,probe-128M", "--rate", "20", "--duration", "100ms", "--lifetime", "200ms",
                    "--idle", "50ms", "--target-cpus", "8", "--target-memory", "64G", "--", "write", "0", "256", "1"},
                   folder);
   const auto report = planner.report();
