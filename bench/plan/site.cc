@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 #include <thread>
 
@@ -39,8 +40,9 @@ std::string daemons_spelling(const std::string& snapshot) {
 }
 
 void import_snapshot(const std::string& socket, const std::string& file) {
-  Child forkctl({sibling_program("forkctl"), "--socket", socket, "snapshot", "import", "--", file},
-                {.descriptors = {{STDERR_FILENO, STDOUT_FILENO}}, .environment = {"FORKD_API_KEY="}});
+  Child forkctl(
+      {sibling_program("forkctl"), "--socket", socket, "snapshot", "import", std::filesystem::absolute(file).string()},
+      {.descriptors = {{STDERR_FILENO, STDOUT_FILENO}}, .environment = {"FORKD_API_KEY="}});
   if (forkctl.wait() != 0) {
     fail(ErrorCode::invalid_argument, "cannot import ", printable(file), "; make it with `forkctl snapshot export`");
   }
