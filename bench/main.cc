@@ -5,6 +5,7 @@
 
 #include "bench/benchmarks.h"
 #include "bench/compare/compare.h"
+#include "bench/plan/command_line.h"
 
 namespace forkd::bench {
 namespace {
@@ -66,7 +67,13 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   gateway->add_option("--snapshot", gateway_options.snapshot, "Of the probe guest");
   gateway->add_option("--requests", gateway_options.requests, "For each of the two")->check(CLI::PositiveNumber);
   for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
+  plan::Arguments plan_arguments;
+  const CLI::App* planner = plan::add_command(app, std::span(argv, argc), plan_arguments);
   app.parse(argc, argv);
+  if (*planner) {
+    plan::run(plan_arguments);
+    return EXIT_SUCCESS;
+  }
 
   if (needs_emulated_host(compare_options)) return compare_on_emulated_host(compare_options, {argv, argv + argc});
 
