@@ -3,6 +3,7 @@ add_library(forkd_base STATIC
   error.cc
   fd.cc
   file.cc
+  folders.cc
   frame.cc
   install_paths.cc
   mapping.cc

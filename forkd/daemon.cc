@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 
 #include <charconv>
-#include <filesystem>
 
 #include "base/descriptor_limit.h"
+#include "base/folders.h"
 #include "base/unix_socket.h"
 #include "forkd/api.h"
 #include "forkd/connection.h"
@@ -20,12 +20,6 @@
 
 namespace forkd::daemon {
 namespace {
-
-void make_folder(const std::filesystem::path& path) {
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  if (error) fail_errno(error.value(), cat("create ", path.native()));
-}
 
 void open_to_group(const std::string& socket_path, const std::string& name) {
   gid_t id = 0;
@@ -47,10 +41,10 @@ Task<> wind_down(Api& api, asio::io_context& loop, OnStop on_stop) {
 
 void serve_until_stopped(const Settings& settings) {
   raise_descriptor_limit();
-  make_folder(std::filesystem::absolute(settings.socket_path).parent_path());
+  make_folders_above(settings.socket_path);
   // Snapshots hold whatever their guests had in memory.
   ::umask(S_IRWXG | S_IRWXO);
-  make_folder(settings.state_dir);
+  make_folders(settings.state_dir);
 
   asio::io_context loop(1);
   asio::signal_set stop_signals(loop, SIGTERM, SIGINT, SIGUSR2);

@@ -3,9 +3,8 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include <filesystem>
-
 #include "base/file.h"
+#include "base/folders.h"
 #include "forkd/audit/record.h"
 #include "proto/errors.h"
 
@@ -107,7 +106,7 @@ Task<> Log::write_batch(bool sync) {
 void Log::write_queue(Queue& queue, bool sync) {
   try {
     if (!marked_open_) {
-      std::filesystem::create_directories(folder_);
+      make_folders(folder_);
       replace_file(marker_path(), "");
       marked_open_ = true;
     }

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/folders.h"
 #include "base/units.h"
 #include "forkd/audit/record.h"
 
@@ -96,9 +97,7 @@ void SegmentWriter::find_end() {
 
 void SegmentWriter::start_segment() {
   sync();
-  std::error_code error;
-  fs::create_directories(folder_, error);
-  if (error) fail_errno(error.value(), cat("create ", folder_));
+  make_folders(folder_);
   const std::string path = fmt::format("{}/{:0{}}{}", folder_, next_number_, name_digits, name_ending);
   open_file(path, O_WRONLY | O_CREAT);
   current_ = path;

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/folders.h"
 #include "forkd/emulated/host.h"
 #include "forkd/emulated/job.h"
 
@@ -11,10 +12,7 @@ namespace forkd::emulated {
 int run_daemon(const DaemonLaunch& launch) {
   const StateFolder state(launch.state_dir);
 
-  const auto socket_folder = std::filesystem::absolute(launch.socket_path).parent_path();
-  std::error_code error;
-  std::filesystem::create_directories(socket_folder, error);
-  if (error) fail_errno(error.value(), cat("create ", socket_folder.native()));
+  make_folders_above(launch.socket_path);
   const UnixListener listener(launch.socket_path);
 
   std::vector<std::string> arguments{std::filesystem::read_symlink("/proc/self/exe")};

@@ -4,9 +4,9 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/signal_set.hpp>
-#include <filesystem>
 
 #include "base/descriptor_limit.h"
+#include "base/folders.h"
 #include "base/unix_socket.h"
 #include "forkd/connection.h"
 #include "forkd/fleet/routes.h"
@@ -69,7 +69,7 @@ void run_gateway(const daemon::Settings& settings) {
   raise_descriptor_limit();
   asio::io_context loop(1);
   Gateway gateway(loop.get_executor(), settings.fleet);
-  std::filesystem::create_directories(std::filesystem::absolute(settings.socket_path).parent_path());
+  make_folders_above(settings.socket_path);
   std::optional<UnixListener> listener(settings.socket_path);
   spawn(loop.get_executor(), daemon::accept_connections(duplicate(listener->fd()), gateway));
   asio::signal_set stop_signals(loop, SIGTERM, SIGINT);

@@ -15,6 +15,7 @@
 #include "base/child.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/folders.h"
 
 namespace forkd::image {
 namespace {
@@ -46,10 +47,7 @@ std::vector<std::string> mmdebstrap_command() {
 }
 
 std::string cache_folder() {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache != '\0') return cat(cache, "/forkd");
-  const char* home = std::getenv("HOME");
-  if (home != nullptr && *home != '\0') return cat(home, "/.cache/forkd");
+  if (const auto folder = user_cache_folder()) return *folder;
   fail(ErrorCode::invalid_argument, "there is no folder in which to cache the Debian image; set XDG_CACHE_HOME");
 }
 
@@ -148,9 +146,7 @@ std::string debian_tarball(bool remake, const std::function<void(std::string_vie
   std::string path = cat(folder, "/", cached_name());
   if (!remake && std::filesystem::exists(path)) return path;
 
-  std::error_code failure;
-  std::filesystem::create_directories(folder, failure);
-  if (failure) fail_errno(failure.value(), cat("create ", folder));
+  make_folders(folder);
   const Fd lock = open_file(folder + "/debian.lock", O_RDWR | O_CREAT);
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
     progress("Waiting for another build of the Debian image");

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/file.h"
+#include "base/folders.h"
 #include "proto/api.pb.h"
 #include "snapshot/store/catalog.h"
 
@@ -92,9 +93,7 @@ void make_durable(const Snapshot& snapshot, const DataFolder& folder) {
 }  // namespace
 
 Store::Store(const std::string& state_dir, size_t history, const std::vector<std::string>& in_use) {
-  std::error_code failure;
-  std::filesystem::create_directories(state_dir, failure);
-  if (failure) fail_errno(failure.value(), cat("create ", state_dir));
+  make_folders(state_dir);
   const std::string path = state_dir + "/snapshots";
   make_folder(path);
   // Each store removes the files that it does not know, so two on one folder would destroy each other's snapshots.

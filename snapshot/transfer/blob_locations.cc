@@ -1,28 +1,22 @@
 #include "snapshot/transfer/blob_locations.h"
 
-#include <filesystem>
 #include <sstream>
 
 #include "base/error.h"
-#include "snapshot/transfer/user_files.h"
+#include "base/file.h"
+#include "base/folders.h"
 
 namespace forkd::transfer {
 namespace {
 
 constexpr size_t max_noted_locations = 2000;
 
-std::optional<std::string> locations_folder() {
-  if (const auto cache = variable("XDG_CACHE_HOME")) return *cache + "/forkd";
-  if (variable("HOME")) return in_home(".cache/forkd");
-  return std::nullopt;
-}
-
 constexpr std::string_view locations_file = "/blob-locations.v1";
 
 // Each is DIGEST HOST/REPOSITORY, the latest first.
 std::vector<std::string> read_locations() {
   std::vector<std::string> lines;
-  const auto folder = locations_folder();
+  const auto folder = user_cache_folder();
   try {
     std::istringstream text(folder ? read_file(cat(*folder, locations_file)) : "");
     for (std::string line; lines.size() < max_noted_locations && std::getline(text, line);) lines.push_back(line);
@@ -36,7 +30,7 @@ std::vector<std::string> read_locations() {
 
 void note_blob_location(const Reference& reference, const std::string& digest) {
   const std::string added = cat(digest, " ", reference.host, "/", reference.repository);
-  const auto folder = locations_folder();
+  const auto folder = user_cache_folder();
   std::string text = added + "\n";
   for (const std::string& line : read_locations()) {
     if (line == added) return;
@@ -44,7 +38,7 @@ void note_blob_location(const Reference& reference, const std::string& digest) {
   }
   try {
     if (!folder) return;
-    std::filesystem::create_directories(*folder);
+    make_folders(*folder);
     replace_file(cat(*folder, locations_file), text);
   } catch (const std::exception&) {
     // The blob may then be sent once more.
