@@ -65,11 +65,7 @@ void Journal::put(proto::JournalEntry entry) {
   append(frame_of(entry));
   const std::string id = entry.id();
   entries_[id] = std::move(entry);
-  try {
-    if (file_bytes_ > rewrite_at_bytes_) rewrite();
-  } catch (const Error& error) {
-    spdlog::warn("{}", error.what());
-  }
+  rewrite_if_due();
 }
 
 void Journal::erase(const std::string& id) {
@@ -78,16 +74,24 @@ void Journal::erase(const std::string& id) {
   entry.set_id(id);
   try {
     append(frame_of(entry));
-    if (file_bytes_ > rewrite_at_bytes_) rewrite();
   } catch (const Error& error) {
     spdlog::warn("{}", error.what());
   }
+  rewrite_if_due();
 }
 
 // A write that fails in part is overwritten by the next.
 void Journal::append(const std::string& frame) {
   write_at(file_.get(), bytes_of(frame), file_bytes_, path_);
   file_bytes_ += frame.size();
+}
+
+void Journal::rewrite_if_due() {
+  try {
+    if (file_bytes_ > rewrite_at_bytes_) rewrite();
+  } catch (const Error& error) {
+    spdlog::warn("{}", error.what());
+  }
 }
 
 void Journal::rewrite() {

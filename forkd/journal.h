@@ -25,6 +25,8 @@ class Journal {
 
  private:
   void append(const std::string& frame);
+  // Never throws, since the file is whole without it.
+  void rewrite_if_due();
   void rewrite();
 
   std::string path_;

@@ -80,7 +80,7 @@ Task<> TransferService::send(Call& call, const Tenant& caller, const proto::Expo
     const proto::TransferPart part = co_await next_transfer_part(call, proto::TransferPart::kRead);
     if (part.end()) break;
     // A small request gets a large answer, so a client that only asks must not fill the daemon's memory.
-    while (call.far_behind() && !call.ended()) co_await call.ends_by(Clock::now() + std::chrono::milliseconds(10));
+    co_await call.until_writable();
     std::string piece;
     co_await host_.workers.run([&] { piece = outgoing->read(part.read().digest(), part.read().offset()); });
     proto::Reply answer;

@@ -19,10 +19,6 @@ void CpioWriter::add_file(std::string_view path, std::string_view contents, uint
   add(path, {.mode = S_IFREG | permissions, .contents = contents});
 }
 
-void CpioWriter::add_symlink(std::string_view path, std::string_view target) {
-  add(path, {.mode = S_IFLNK | ACCESSPERMS, .contents = target});
-}
-
 void CpioWriter::add_character_device(std::string_view path, uint32_t major, uint32_t minor, uint32_t permissions) {
   add(path, {.mode = S_IFCHR | permissions, .major = major, .minor = minor});
 }

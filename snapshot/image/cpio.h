@@ -14,7 +14,6 @@ class CpioWriter {
  public:
   void add_folder(std::string_view path, uint32_t permissions = 0755);
   void add_file(std::string_view path, std::string_view contents, uint32_t permissions = 0644);
-  void add_symlink(std::string_view path, std::string_view target);
   void add_character_device(std::string_view path, uint32_t major, uint32_t minor, uint32_t permissions = 0600);
 
   // Returns the archive, and leaves the writer empty.

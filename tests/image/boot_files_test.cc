@@ -32,13 +32,12 @@ void make_module_tree(const test::TempDir& folder) {
 TEST_CASE("cpio reads what the writer wrote, with parents before their children") {
   CpioWriter writer;
   writer.add_file("/a/b/odd", "12345", 0750);
-  writer.add_symlink("a/link", "b/odd");
   writer.add_character_device("console", 5, 1);
   const std::string archive = writer.finish();
-  CHECK(run_cpio(archive, "-t") == "a\na/b\na/b/odd\na/link\nconsole\n");
+  CHECK(run_cpio(archive, "-t") == "a\na/b\na/b/odd\nconsole\n");
   CHECK(run_cpio(archive, "-i --to-stdout a/b/odd") == "12345");
-  CHECK_THAT(run_cpio(archive, "-tv"), Catch::Contains("-rwxr-x---") && Catch::Contains("a/link -> b/odd") &&
-                                           Catch::Contains("crw-------") && Catch::Contains("5,   1"));
+  CHECK_THAT(run_cpio(archive, "-tv"),
+             Catch::Contains("-rwxr-x---") && Catch::Contains("crw-------") && Catch::Contains("5,   1"));
 }
 
 TEST_CASE("the initramfs has the needed modules, decompressed, each after those it depends on") {
