@@ -27,6 +27,7 @@ add_executable(forkd
   metrics.cc
   metrics_server.cc
   monitor.cc
+  named_sandbox.cc
   recovery.cc
   sandbox.cc
   sandbox_defaults.cc

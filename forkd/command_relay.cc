@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "forkd/guest_relay.h"
+#include "forkd/named_sandbox.h"
 #include "forkd/sandbox.h"
 
 namespace forkd::daemon {
@@ -150,10 +151,8 @@ Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command 
 }
 
 const std::string* sandbox_of_detached_call(const proto::Request& request) {
-  if (request.has_list_commands()) return &request.list_commands().sandbox();
-  if (request.has_attach()) return &request.attach().sandbox();
-  if (request.has_steer()) return &request.steer().sandbox();
-  return request.has_kill() ? &request.kill().sandbox() : nullptr;
+  using proto::Request;
+  return sandbox_named_by(request, {Request::kListCommands, Request::kAttach, Request::kSteer, Request::kKill});
 }
 
 Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const proto::Request& request) {

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "forkd/command_relay.h"
+#include "forkd/named_sandbox.h"
 
 namespace forkd::daemon {
 namespace {
@@ -32,12 +32,10 @@ std::string proof_of(const Scope& scope, const std::string& key_digest) {
 }
 
 const std::string* sandbox_within(Scope::Reach reach, const proto::Request& request) {
-  if (request.has_connect_port()) return &request.connect_port().sandbox();
-  if (reach != Scope::Reach::sandbox) return nullptr;
-  if (request.has_exec()) return &request.exec().sandbox();
-  if (request.has_files()) return &request.files().sandbox();
-  if (request.has_inspect()) return &request.inspect().id();
-  return sandbox_of_detached_call(request);
+  using proto::Request;
+  if (reach != Scope::Reach::sandbox) return sandbox_named_by(request, {Request::kConnectPort});
+  return sandbox_named_by(request, {Request::kConnectPort, Request::kExec, Request::kAttach, Request::kListCommands,
+                                    Request::kKill, Request::kSteer, Request::kFiles, Request::kInspect});
 }
 
 }  // namespace

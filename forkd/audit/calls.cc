@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/random.h"
+#include "forkd/named_sandbox.h"
 
 namespace forkd::audit {
 namespace {
@@ -239,26 +240,9 @@ void record_command(daemon::Call& call, const TrailPtr& trail, const std::string
 }
 
 const std::string* sandbox_of(const Request& request) {
-  switch (request.body_case()) {
-    case Request::kExec:
-      return &request.exec().sandbox();
-    case Request::kFiles:
-      return &request.files().sandbox();
-    case Request::kAttach:
-      return &request.attach().sandbox();
-    case Request::kKill:
-      return &request.kill().sandbox();
-    case Request::kPublishPort:
-      return &request.publish_port().sandbox();
-    case Request::kConnectPort:
-      return &request.connect_port().sandbox();
-    case Request::kCommit:
-      return &request.commit().sandbox();
-    case Request::kBranch:
-      return &request.branch().sandbox();
-    default:
-      return nullptr;
-  }
+  return daemon::sandbox_named_by(
+      request, {Request::kExec, Request::kFiles, Request::kAttach, Request::kKill, Request::kPublishPort,
+                Request::kConnectPort, Request::kCommit, Request::kBranch});
 }
 
 void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::string& by, const Request& request) {

@@ -1,10 +1,10 @@
 #include "forkd/fleet/routes.h"
 
-#include "forkd/command_relay.h"
 #include "forkd/fleet/locator.h"
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placer.h"
 #include "forkd/fleet/surveys.h"
+#include "forkd/named_sandbox.h"
 #include "snapshot/store/snapshot_name.h"
 
 namespace forkd::fleet {
@@ -12,37 +12,15 @@ namespace {
 
 using proto::Request;
 
-const std::string* sandbox_named_by(const Request& request) {
-  switch (request.body_case()) {
-    case Request::kExec:
-      return &request.exec().sandbox();
-    case Request::kInspect:
-      return &request.inspect().id();
-    case Request::kRemove:
-      return &request.remove().id();
-    case Request::kLogs:
-      return &request.logs().id();
-    case Request::kCommit:
-      return &request.commit().sandbox();
-    case Request::kBranch:
-      return &request.branch().sandbox();
-    case Request::kPause:
-      return &request.pause().id();
-    case Request::kResume:
-      return &request.resume().id();
-    case Request::kUpdate:
-      return &request.update().sandbox();
-    case Request::kFiles:
-      return &request.files().sandbox();
-    case Request::kConnectPort:
-      return &request.connect_port().sandbox();
-    case Request::kTokens:
-      return &request.tokens().sandbox();
-    case Request::kAudit:
-      return request.audit().sandbox().size() >= node_tag_length ? &request.audit().sandbox() : nullptr;
-    default:
-      return daemon::sandbox_of_detached_call(request);
-  }
+// The sandbox to whose node the request goes.
+const std::string* sandbox_to_follow(const Request& request) {
+  // A shorter prefix does not tell the node.
+  if (request.has_audit() && request.audit().sandbox().size() < node_tag_length) return nullptr;
+  return daemon::sandbox_named_by(
+      request,
+      {Request::kExec, Request::kAttach, Request::kListCommands, Request::kKill, Request::kSteer, Request::kFiles,
+       Request::kConnectPort, Request::kInspect, Request::kLogs, Request::kUpdate, Request::kPause, Request::kResume,
+       Request::kRemove, Request::kCommit, Request::kBranch, Request::kTokens, Request::kAudit});
 }
 
 const std::string* snapshot_named_by(const Request& request) {
@@ -81,7 +59,7 @@ Task<NodePtr> node_for_new_volume(Session& session, std::string name) {
 }
 
 Task<NodePtr> node_for(Session& session, const Request& request) {
-  if (const std::string* sandbox = sandbox_named_by(request)) co_return session.members().node_of(*sandbox);
+  if (const std::string* sandbox = sandbox_to_follow(request)) co_return session.members().node_of(*sandbox);
   if (!request.boot().options().volumes().empty()) {
     co_return co_await require_volume(session, request.boot().options().volumes(0).name());
   }
@@ -137,7 +115,7 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
   if (request.has_status()) co_return co_await fleet_status(session);
   if (request.has_create()) co_return co_await place(session, *call, request.create());
   if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
-  if (request.has_audit() && sandbox_named_by(request) == nullptr) {
+  if (request.has_audit() && sandbox_to_follow(request) == nullptr) {
     co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
   }
   const NodePtr node = co_await node_for(session, request);
