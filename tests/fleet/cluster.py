@@ -7,9 +7,10 @@ import signal
 import socket
 import struct
 import subprocess
-import time
 import urllib.request
 from pathlib import Path
+
+import waiting
 
 import forkd
 
@@ -75,17 +76,8 @@ plugin "raw_exec" {{
 
 
 def eventually(condition):
-    """Returns the first true value. Until there is one, a server that is not there yet counts as false."""
-    deadline = time.monotonic() + HANG_LIMIT
-    while True:
-        try:
-            if value := condition():
-                return value
-            assert time.monotonic() < deadline, "the condition did not come true"
-        except (OSError, forkd.UnavailableError):
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(0.1)
+    """A server that is not there yet counts as false."""
+    return waiting.eventually(condition, HANG_LIMIT, not_yet=(OSError, forkd.UnavailableError))
 
 
 def nomad_get(path):

@@ -10,23 +10,13 @@ import socket
 import struct
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# How long anything may take before it counts as hung.
-HANG_LIMIT = 300
+from waiting import HANG_LIMIT, eventually
+
 PROGRAMS = Path(os.environ["FORKD_BUILD"]) / "bin"
-
-
-def eventually(condition: Callable[[], Any]) -> Any:
-    deadline = time.monotonic() + HANG_LIMIT
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.05)
-    return result
 
 
 def envelope(message: Any, flags: int = 0) -> bytes:

@@ -4,23 +4,15 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from signal import SIGTERM
+
+from waiting import HANG_LIMIT, eventually
 
 import forkd
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FORKD_BUILD", REPOSITORY / "build"))
-HANG_SECONDS = 300
-
-
-def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + HANG_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.02)
 
 
 class OwnDaemon:
@@ -54,7 +46,7 @@ class OwnDaemon:
     def stop(self, signal: int = SIGTERM) -> None:
         if self._process is not None:
             self._process.send_signal(signal)
-            self._process.wait(HANG_SECONDS)
+            self._process.wait(HANG_LIMIT)
             self._process = None
 
     def forkctl(self, *arguments: str) -> str:

@@ -6,7 +6,7 @@ import time
 from datetime import datetime
 from urllib.parse import quote, urlencode
 
-from harness import eventually
+from waiting import eventually
 
 
 def path_of(sandbox, route=""):

@@ -8,7 +8,8 @@ import struct
 import subprocess
 
 import pytest
-from harness import HANG_LIMIT, PROGRAMS, envelope, eventually, read_to_end
+from harness import PROGRAMS, envelope, read_to_end
+from waiting import HANG_LIMIT, eventually
 
 CLOSE = "Connection: close"
 

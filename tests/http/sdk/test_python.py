@@ -6,7 +6,7 @@ import io
 import os
 
 import pytest
-from harness import HANG_LIMIT, eventually
+from waiting import HANG_LIMIT, eventually
 
 PATIENT = {"timeout": 3600, "request_timeout": HANG_LIMIT}
 

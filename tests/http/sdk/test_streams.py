@@ -6,7 +6,8 @@ import time
 from http.client import IncompleteRead
 
 import pytest
-from harness import envelope, eventually, read_to_end
+from harness import envelope, read_to_end
+from waiting import eventually
 
 
 @pytest.fixture

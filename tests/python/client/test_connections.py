@@ -11,7 +11,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from own_daemon import OwnDaemon, eventually
+from own_daemon import OwnDaemon
+from waiting import eventually
 
 import forkd
 from forkd import proto

@@ -12,7 +12,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from own_daemon import REPOSITORY, OwnDaemon, eventually
+from own_daemon import REPOSITORY, OwnDaemon
+from waiting import eventually
 
 import forkd
 

@@ -5,7 +5,7 @@ import os
 from datetime import timedelta
 
 import pytest
-from own_daemon import eventually
+from waiting import eventually
 
 import forkd
 from forkd import proto
