@@ -1,6 +1,7 @@
 #include "client/client.h"
 
 #include "base/error.h"
+#include "client/whole_reply.h"
 
 namespace forkd::client {
 namespace {
@@ -8,11 +9,8 @@ namespace {
 using proto::Reply;
 using proto::Request;
 
-// Merges a call's replies, which joins the parts of a list.
 Reply gather(Connection& connection, uint64_t id, Reply::BodyCase expected) {
-  Reply whole = connection.receive(id);
-  while (!whole.last()) whole.MergeFrom(connection.receive(id));
-  throw_if_error(whole);
+  Reply whole = receive_whole(connection, id);
   if (whole.body_case() != expected) {
     fail(ErrorCode::unsupported, "the daemon sent a reply of an unexpected kind; use a client of its version");
   }

@@ -1,5 +1,6 @@
 #include "client/volumes.h"
 
+#include "client/whole_reply.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::client {
@@ -42,7 +43,7 @@ proto::Volume create_volume(Connection& connection, const std::string& name, uin
 std::vector<proto::Volume> list_volumes(Connection& connection) {
   proto::Request request;
   request.mutable_list_volumes();
-  const proto::VolumeList list = next_good_reply(connection, connection.start(request)).volumes();
+  const proto::VolumeList list = receive_whole(connection, connection.start(request)).volumes();
   return {list.volumes().begin(), list.volumes().end()};
 }
 

@@ -23,6 +23,7 @@ add_executable(forkd
   host.cc
   journal.cc
   lifecycle.cc
+  list_parts.cc
   main.cc
   metrics.cc
   metrics_server.cc

@@ -3,6 +3,7 @@
 #include "forkd/command_relay.h"
 #include "forkd/file_relay.h"
 #include "forkd/fleet/reporter.h"
+#include "forkd/list_parts.h"
 #include "forkd/recovery.h"
 #include "forkd/volumes/calls.h"
 
@@ -14,19 +15,10 @@ namespace {
 
 constexpr size_t max_calls_per_tenant = 4 * Connection::max_open_calls;
 
-// Sends all but the last part, which it returns.
-proto::Reply list_in_parts(Call& call, const std::vector<SandboxPtr>& sandboxes) {
+proto::Reply describe_all(const std::vector<SandboxPtr>& sandboxes) {
   proto::Reply reply;
-  reply.mutable_sandboxes();
-  size_t bytes = 0;
-  for (const SandboxPtr& sandbox : sandboxes) {
-    if (bytes > max_frame_bytes / 2) {
-      call.send(std::exchange(reply, {}));
-      bytes = 0;
-    }
-    *reply.mutable_sandboxes()->add_sandboxes() = sandbox->description;
-    bytes += sandbox->description.ByteSizeLong();
-  }
+  proto::SandboxList& list = *reply.mutable_sandboxes();
+  for (const SandboxPtr& sandbox : sandboxes) *list.add_sandboxes() = sandbox->description;
   return reply;
 }
 
@@ -137,7 +129,7 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     co_await events_.stream_to(call);
   } else {
     proto::Reply reply = co_await serve_sandbox(*call, caller, request);
-    call->finish(std::move(reply));
+    finish_in_parts(*call, std::move(reply));
   }
 }
 
@@ -149,10 +141,10 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
     case proto::Request::kCreate:
       if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
       made = co_await creator_.create(call, caller, request.create());
-      co_return request.create().count() == 0 ? describe(made.front()) : list_in_parts(call, made);
+      co_return request.create().count() == 0 ? describe(made.front()) : describe_all(made);
     case proto::Request::kBranch:
       made = co_await creator_.branch(call, caller, request.branch());
-      co_return list_in_parts(call, made);
+      co_return describe_all(made);
     case proto::Request::kBoot:
       sandbox = co_await creator_.boot(call, caller, request.boot());
       co_return describe(sandbox);
@@ -160,7 +152,7 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       made = request.list_sandboxes().idempotency_key().empty()
                  ? table_.matching(caller, request.list_sandboxes().labels())
                  : table_.made_with_key(caller, request.list_sandboxes().idempotency_key());
-      co_return list_in_parts(call, made);
+      co_return describe_all(made);
     case proto::Request::kKeep:
       for (const std::string& id : request.keep().sandboxes()) table_.keep(*table_.find(caller, id));
       reply.mutable_done();

@@ -11,25 +11,10 @@
 #include "forkd/connection.h"
 #include "forkd/fleet/routes.h"
 #include "forkd/fleet/surveys.h"
+#include "forkd/list_parts.h"
 
 namespace forkd::fleet {
 namespace {
-
-void finish_in_parts(daemon::Call& call, proto::Reply reply) {
-  if (reply.has_sandboxes() && reply.ByteSizeLong() > max_frame_bytes / 2) {
-    proto::Reply whole = std::exchange(reply, {});
-    size_t bytes = 0;
-    for (proto::Sandbox& sandbox : *whole.mutable_sandboxes()->mutable_sandboxes()) {
-      if (bytes > max_frame_bytes / 2) {
-        call.send(std::exchange(reply, {}));
-        bytes = 0;
-      }
-      bytes += sandbox.ByteSizeLong();
-      *reply.mutable_sandboxes()->add_sandboxes() = std::move(sandbox);
-    }
-  }
-  call.finish(std::move(reply));
-}
 
 class Gateway final : public daemon::Service {
  public:
@@ -41,7 +26,7 @@ class Gateway final : public daemon::Service {
     const SessionPtr session = session_for(call->connection_number(), request);
     if (request.has_events()) co_return co_await merge_events(session, call);
     proto::Reply reply = co_await route(*session, call, std::move(request));
-    finish_in_parts(*call, std::move(reply));
+    daemon::finish_in_parts(*call, std::move(reply));
   }
 
   void disconnected(uint64_t connection_number) override {

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "forkd/disk_quota.h"
+#include "forkd/list_parts.h"
 #include "forkd/volumes/volume_file.h"
 #include "proto/wire_limits.h"
 
@@ -130,7 +131,7 @@ Task<> serve_volume_call(daemon::Host& host, const daemon::SandboxTable& table, 
     proto::Volume made = co_await work.make(wanted, importing);
     *reply.mutable_volume() = std::move(made);
   }
-  call.finish(std::move(reply));
+  daemon::finish_in_parts(call, std::move(reply));
 }
 
 }  // namespace forkd::volumes
