@@ -6,8 +6,7 @@ Task<uint64_t> measure_disk_use(Host& host, const SandboxTable& table, const Ten
   std::vector<std::string> snapshot_ids = host.drafts.ids_of(tenant.name);
   if (added) snapshot_ids.push_back(added->id());
   uint64_t bytes = 0;
-  for (const auto& [id, sandbox] : table.living()) {
-    if (&sandbox->tenant != &tenant) continue;
+  for (const auto& [id, sandbox] : table.of_tenant(tenant)) {
     bytes += sandbox->description.written_disk_bytes();
     snapshot_ids.push_back(sandbox->base ? sandbox->base->id() : sandbox->paused_snapshot_id);
   }

@@ -54,6 +54,12 @@ SandboxPtr SandboxTable::find(const Tenant& caller, const std::string& id) const
   fail(ErrorCode::not_found, "there is no sandbox ", printable(id.substr(0, quoted_bytes)), "; see `forkctl ls`");
 }
 
+const SandboxTable::Sandboxes& SandboxTable::of_tenant(const Tenant& tenant) const {
+  static const Sandboxes none;
+  const auto found = by_tenant_.find(&tenant);
+  return found == by_tenant_.end() ? none : found->second;
+}
+
 std::vector<SandboxPtr> SandboxTable::running() const {
   return oldest_first(living_,
                       [](const Sandbox& sandbox) { return sandbox.state() == proto::Sandbox::RUNNING && sandbox.vm; });
@@ -61,12 +67,12 @@ std::vector<SandboxPtr> SandboxTable::running() const {
 
 std::vector<SandboxPtr> SandboxTable::matching(const Tenant& caller,
                                                const google::protobuf::Map<std::string, std::string>& labels) const {
-  return oldest_first(living_, [&](const Sandbox& sandbox) {
+  return oldest_first(caller.admin ? living_ : of_tenant(caller), [&](const Sandbox& sandbox) {
     const auto& own = sandbox.description.labels();
     const auto has = [&](const auto& label) {
       return own.contains(label.first) && own.at(label.first) == label.second;
     };
-    return caller.can_see(sandbox.tenant) && std::all_of(labels.begin(), labels.end(), has);
+    return std::all_of(labels.begin(), labels.end(), has);
   });
 }
 
@@ -81,6 +87,7 @@ std::vector<SandboxPtr> SandboxTable::made_with_key(const Tenant& tenant, const 
 void SandboxTable::add(const SandboxPtr& sandbox) {
   const std::string& id = sandbox->id();
   living_[id] = sandbox;
+  by_tenant_[&sandbox->tenant][id] = sandbox;
   if (sandbox->owner != 0) by_owner_[sandbox->owner][id] = sandbox;
   if (!sandbox->origin.key().empty()) by_key_[{&sandbox->tenant, sandbox->origin.key()}][id] = sandbox;
 }
@@ -173,6 +180,7 @@ void SandboxTable::end(const SandboxPtr& sandbox, proto::Sandbox::Cause cause, c
   ended_[id] = sandbox;
   ended_order_.push_back(id);
   living_.erase(id);
+  remove_from(by_tenant_, &sandbox->tenant, id);
   remove_from(by_owner_, sandbox->owner, id);
   remove_from(by_key_, {&sandbox->tenant, sandbox->origin.key()}, id);
   announce(proto::Event::ENDED, sandbox);

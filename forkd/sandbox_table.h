@@ -26,6 +26,7 @@ class SandboxTable {
   SandboxPtr find(const Tenant& caller, const std::string& id) const;
   // The rest leave out those that have ended.
   const Sandboxes& living() const { return living_; }
+  const Sandboxes& of_tenant(const Tenant& tenant) const;
   std::vector<SandboxPtr> running() const;
   // Those that have all of the labels, oldest first.
   std::vector<SandboxPtr> matching(const Tenant& caller,
@@ -59,6 +60,7 @@ class SandboxTable {
   Sandboxes living_;
   Sandboxes ended_;
   std::deque<std::string> ended_order_;
+  std::map<const Tenant*, Sandboxes> by_tenant_;
   std::map<uint64_t, Sandboxes> by_owner_;
   std::map<std::pair<const Tenant*, std::string>, Sandboxes> by_key_;
 };

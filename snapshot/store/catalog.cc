@@ -24,7 +24,37 @@ bool surely_lacks(const std::string& path, std::string_view contents) {
   }
 }
 
+// The names that an index has under `key`.
+template <typename Key>
+std::vector<std::string> names_under(const std::set<std::pair<Key, std::string>>& index, const Key& key) {
+  std::vector<std::string> names;
+  for (auto place = index.lower_bound({key, ""}); place != index.end() && place->first == key; ++place) {
+    names.push_back(place->second);
+  }
+  return names;
+}
+
 }  // namespace
+
+Reference Catalog::State::set(Kind kind, const std::string& key, Reference reference) {
+  Reference old = take(kind, key);
+  if (kind == Kind::name) {
+    for (const auto& record : reference.records) names_by_record.emplace(record.get(), key);
+    names_by_owner.emplace(owner_of(key), key);
+  }
+  of(kind)[key] = std::move(reference);
+  return old;
+}
+
+Reference Catalog::State::take(Kind kind, const std::string& key) {
+  auto node = of(kind).extract(key);
+  if (!node) return {};
+  if (kind == Kind::name) {
+    for (const auto& record : node.mapped().records) names_by_record.erase({record.get(), key});
+    names_by_owner.erase({std::string(owner_of(key)), key});
+  }
+  return std::move(node.mapped());
+}
 
 Catalog::Catalog(std::string path, Fd lock, RecordLoader& loader, size_t history)
     : path_(std::move(path)), lock_(std::move(lock)), history_(history) {
@@ -37,7 +67,7 @@ Catalog::Catalog(std::string path, Fd lock, RecordLoader& loader, size_t history
       if (!file.ends_with(suffix_of(kind))) continue;
       const std::string key = file.substr(0, file.size() - suffix_of(kind).size());
       if (kind == Kind::name ? try_canonical_name(key) == key : is_name_part(key)) {
-        state->of(kind)[key] = load(kind, key, loader);
+        state->set(kind, key, load(kind, key, loader));
       }
     }
   }
@@ -108,13 +138,29 @@ std::shared_ptr<const Snapshot> Catalog::find_open(std::string_view name_or_id) 
 
 void Catalog::keep_open(const std::shared_ptr<const Snapshot>& snapshot) {
   const auto state = state_.lock();
-  for (auto& [name, reference] : state->names) {
+  for (const std::string& name : names_under(state->names_by_record, snapshot->record().get())) {
+    Reference& reference = state->names.at(name);
     if (reference.points_at(*snapshot->record())) reference.open = snapshot;
   }
 }
 
 References Catalog::all(Kind kind) const {
   return state_.lock()->of(kind);
+}
+
+References Catalog::names_leading_to(const Record& record) const {
+  const auto state = state_.lock();
+  References found;
+  for (const std::string& name : names_under(state->names_by_record, &record)) found[name] = state->names.at(name);
+  return found;
+}
+
+References Catalog::names_of(std::string_view owner) const {
+  const auto state = state_.lock();
+  References found;
+  for (const std::string& name : names_under(state->names_by_owner, std::string(owner)))
+    found[name] = state->names.at(name);
+  return found;
 }
 
 std::optional<Reference> Catalog::get(Kind kind, const std::string& key) const {
@@ -124,8 +170,21 @@ std::optional<Reference> Catalog::get(Kind kind, const std::string& key) const {
   return found->second;
 }
 
+void Catalog::require_room_for(const std::string& name, const Record& record) const {
+  const auto state = state_.lock();
+  size_t others = 0;
+  for (const std::string& other : names_under(state->names_by_record, &record)) {
+    if (other != name && owner_of(other) == owner_of(name) && state->names.at(other).points_at(record)) ++others;
+  }
+  if (others >= max_names_per_owner) {
+    fail(ErrorCode::exhausted, "a snapshot takes at most ", max_names_per_owner,
+         " names of one owner; remove some with `forkctl snapshot rm NAME`");
+  }
+}
+
 void Catalog::tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot, std::string_view note) {
   const std::scoped_lock changing(changing_);
+  require_room_for(name, *snapshot->record());
   Reference reference{.records = {snapshot->record()}, .open = snapshot, .note = std::string(note)};
   if (const auto old = get(Kind::name, name); old && !old->unreadable) {
     for (const auto& earlier : old->records) {
@@ -162,13 +221,13 @@ void Catalog::remove_id(std::string_view id) {
   const std::scoped_lock changing(changing_);
   const auto record = find(id);
   bool removed = false;
-  for (auto& [name, reference] : all(Kind::name)) {
-    if (reference.points_at(*record)) {
+  for (auto& [name, reference] : names_leading_to(*record)) {
+    const bool is_current = reference.points_at(*record);
+    std::erase(reference.records, record);
+    if (is_current) {
       erase(Kind::name, name);
-    } else if (std::erase(reference.records, record) == 0) {
-      continue;
     } else if (reference.unreadable) {
-      state_.lock()->names[name] = std::move(reference);
+      const Reference dropped = state_.lock()->set(Kind::name, name, std::move(reference));
     } else {
       put(Kind::name, name, std::move(reference));
     }
@@ -203,8 +262,7 @@ void Catalog::put(Kind kind, const std::string& key, Reference reference) {
     if (!surely_lacks(path_of(kind, key), contents)) in_doubt_.push_back(std::move(reference));
     throw;
   }
-  // What the key pointed at is dropped outside the lock.
-  std::swap(state_.lock()->of(kind)[key], reference);
+  const Reference dropped = state_.lock()->set(kind, key, std::move(reference));
 }
 
 void Catalog::erase(Kind kind, const std::string& key) {
@@ -212,7 +270,7 @@ void Catalog::erase(Kind kind, const std::string& key) {
   if (::unlink(path.c_str()) != 0 && errno != ENOENT) check(-1, "remove ", path);
   // Before the snapshot's files go, or a crash could bring the name back without them.
   sync_folder(path_);
-  const auto dropped = state_.lock()->of(kind).extract(key);
+  const Reference dropped = state_.lock()->take(kind, key);
 }
 
 }  // namespace forkd::snapshot

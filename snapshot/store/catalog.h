@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,8 @@ using References = std::map<std::string, Reference>;
 class Catalog {
  public:
   enum class Kind : uint8_t { name, pin };
+  // For one snapshot. A name counts against no quota, and all of a snapshot's must fit in one reply.
+  static constexpr size_t max_names_per_owner = 1000;
 
   Catalog(std::string path, Fd lock, RecordLoader& loader, size_t history);
 
@@ -45,6 +48,9 @@ class Catalog {
   // Has the snapshot's names hold it open.
   void keep_open(const std::shared_ptr<const Snapshot>& snapshot);
   References all(Kind kind) const;
+  // These two cost only as much as they find. The first covers histories too, and the public names' owner is "".
+  References names_leading_to(const Record& record) const;
+  References names_of(std::string_view owner) const;
   std::optional<Reference> get(Kind kind, const std::string& key) const;
 
   // The snapshot is durable already, and `name` canonical.
@@ -62,13 +68,19 @@ class Catalog {
     References pins;
     std::map<std::string, std::weak_ptr<const Record>, std::less<>> by_id;
     size_t prune_at = 0;
+    std::set<std::pair<const Record*, std::string>> names_by_record;
+    std::set<std::pair<std::string, std::string>> names_by_owner;
 
     References& of(Kind kind) { return kind == Kind::name ? names : pins; }
+    // Only these change a reference's records. They return what the key held, to be dropped outside the lock.
+    Reference set(Kind kind, const std::string& key, Reference reference);
+    Reference take(Kind kind, const std::string& key);
   };
 
   std::string path_of(Kind kind, const std::string& key) const;
   Reference load(Kind kind, const std::string& key, RecordLoader& loader) const;
   // Their callers hold changing_.
+  void require_room_for(const std::string& name, const Record& record) const;
   void put(Kind kind, const std::string& key, Reference reference);
   void erase(Kind kind, const std::string& key);
 

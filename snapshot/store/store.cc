@@ -64,6 +64,12 @@ proto::Snapshot summarize_unreadable(const std::string& name, const Error& error
   return summary;
 }
 
+References own_and_public_names(const Catalog& catalog, std::string_view owner) {
+  References names = catalog.names_of(owner);
+  names.merge(catalog.names_of(""));
+  return names;
+}
+
 // Runs a step that reads a snapshot. What is wrong with it is remembered for listings, and thrown with advice.
 template <typename Step>
 auto noting_problems(const Record& record, std::string_view asked_for, Step step) {
@@ -150,10 +156,14 @@ std::shared_ptr<const Snapshot> Store::open(const std::shared_ptr<const Record>&
 
 std::vector<proto::Snapshot> Store::list() const {
   const References names = catalog_->all(Catalog::Kind::name);
+  std::map<const Record*, References> names_by_record;
+  for (const auto& [name, reference] : names) {
+    if (!reference.unreadable) names_by_record[reference.records.front().get()][name] = reference;
+  }
   std::vector<proto::Snapshot> summaries;
   std::set<const Record*> listed;
   const auto add = [&](const Record& record) {
-    if (listed.insert(&record).second) summaries.push_back(summarize(record, names));
+    if (listed.insert(&record).second) summaries.push_back(summarize(record, names_by_record[&record]));
   };
   for (const auto& [name, reference] : names) {
     if (reference.unreadable) {
@@ -169,17 +179,15 @@ std::vector<proto::Snapshot> Store::list() const {
 }
 
 proto::Snapshot Store::inspect(std::string_view name_or_id) const {
-  const References names = catalog_->all(Catalog::Kind::name);
-  if (const auto found = names.find(try_canonical_name(name_or_id).value_or("")); found != names.end()) {
-    const auto& [name, reference] = *found;
-    if (reference.unreadable) return summarize_unreadable(name, *reference.unreadable);
-    if (proto::SnapshotOrigin origin; !reference.note.empty() && origin.ParseFromString(reference.note)) {
-      proto::Snapshot summary = inspect(reference.records.front()->manifest.id());
-      *summary.mutable_origin() = std::move(origin);
-      return summary;
-    }
+  const std::string name = try_canonical_name(name_or_id).value_or("");
+  const auto reference = catalog_->get(Catalog::Kind::name, name);
+  if (reference && reference->unreadable) return summarize_unreadable(name, *reference->unreadable);
+  const auto record = reference ? reference->records.front() : catalog_->find(name_or_id);
+  proto::Snapshot summary = summarize(*record, catalog_->names_leading_to(*record));
+  if (proto::SnapshotOrigin origin; reference && !reference->note.empty() && origin.ParseFromString(reference->note)) {
+    *summary.mutable_origin() = std::move(origin);
   }
-  return summarize(*catalog_->find(name_or_id), names);
+  return summary;
 }
 
 std::shared_ptr<const proto::SnapshotDescription> Store::description_of(std::string_view id) const {
@@ -210,10 +218,9 @@ uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::str
       }
     }
   };
-  for (const auto& [name, reference] : catalog_->all(Catalog::Kind::name)) {
-    const std::string_view its_owner = owner_of(name);
-    if (reference.unreadable || (!its_owner.empty() && its_owner != owner)) continue;
-    for (const auto& record : reference.records) add_layers(*record, its_owner.empty() ? everyones : own);
+  for (const auto& [name, reference] : own_and_public_names(*catalog_, owner)) {
+    if (reference.unreadable) continue;
+    for (const auto& record : reference.records) add_layers(*record, owner_of(name).empty() ? everyones : own);
   }
   for (const std::string& id : snapshot_ids) {
     if (const auto record = catalog_->find_id(id)) add_layers(*record, own);
@@ -226,9 +233,9 @@ uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::str
 std::vector<std::shared_ptr<const Record>> Store::records_known_to(std::string_view owner) const {
   std::vector<std::shared_ptr<const Record>> known;
   std::set<const Record*> seen;
-  for (const auto& [name, reference] : catalog_->all(Catalog::Kind::name)) {
+  for (const auto& [name, reference] : own_and_public_names(*catalog_, owner)) {
+    if (reference.unreadable) continue;
     const bool own = owner_of(name) == owner;
-    if (reference.unreadable || (!own && !owner_of(name).empty())) continue;
     for (const auto& record : std::span(reference.records).first(own ? reference.records.size() : 1)) {
       for (const auto& each : {record->root, record}) {
         if (each && !each->unreadable && seen.insert(each.get()).second) known.push_back(each);
