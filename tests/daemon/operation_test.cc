@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include "base/install_paths.h"
+#include "client/snapshot_history.h"
+#include "snapshot/store/snapshot_writer.h"
 #include "tests/daemon/rig.h"
 
 namespace forkd::test {
@@ -104,6 +106,32 @@ TEST_CASE("forkctl's top, update, events and key work against the daemon") {
   CHECK_THAT(forkctl(rig, {"key", "ls"}), Catch::Contains("acme"));
   forkctl(rig, {"key", "rm", rig.admin().list_keys().at(0).id()});
   CHECK_FAILS(client.status(), permission_denied, "removed");
+}
+
+TEST_CASE("A list that is longer than a frame arrives whole") {
+  Rig rig;
+  // Longer than a client could make it, so that a few snapshots do for thousands.
+  proto::SnapshotDescription description;
+  description.set_source(std::string(mib, 's'));
+  description.set_disk_bytes(mib);
+  constexpr size_t snapshots = 8, sandboxes = 140;
+  rig.daemon.stop(SIGTERM);
+  {
+    snapshot::Store store(rig.daemon.state_dir());
+    for (size_t number = 0; number < snapshots; ++number) {
+      store.tag(snapshot::SnapshotWriter(store, nullptr).finish(description), cat("long:", number));
+    }
+  }
+  rig.start();
+  CHECK(rig.admin().list_snapshots().size() == snapshots + 1);
+  CHECK(client::list_all_snapshots(rig.admin().connection()).size() == snapshots + 1);
+
+  proto::CreateRequest request;
+  request.set_snapshot("probe");
+  request.set_count(sandboxes);
+  (*request.mutable_options()->mutable_labels())["bulk"] = std::string(31 * kib, 'x');
+  CHECK(rig.admin().create_many(request).size() == sandboxes);
+  CHECK(rig.admin().list_sandboxes().size() == sandboxes);
 }
 
 }  // namespace forkd::test

@@ -306,4 +306,19 @@ TEST_CASE("threads that write, name, read and collect at once never lose a snaps
   for (auto& thread : threads) CHECK(thread.get());
 }
 
+TEST_CASE("one owner can give a snapshot only so many names") {
+  const TempDir state;
+  Store store(state.path());
+  const SnapshotPtr first = make_root(store, {}).snapshot, second = make_root(store, {}).snapshot;
+  for (int number = 0; number < 1000; ++number) store.tag(first, cat("acme@app:", number));
+  CHECK(refuses(ErrorCode::exhausted, "at most 1000 names", [&] { store.tag(first, "acme@app:more"); }));
+  store.tag(first, "acme@app:7");
+  store.tag(first, "other@app");
+  // A place in a name's history does not count.
+  store.tag(second, "acme@app:0");
+  store.tag(first, "acme@app:more");
+  CHECK(store.inspect(first->id()).names_size() == 1001);
+  CHECK(store.list().size() == 2);
+}
+
 }  // namespace forkd::test
