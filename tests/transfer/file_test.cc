@@ -74,12 +74,30 @@ TEST_CASE("A file that is cut short, changed or something else publishes nothing
   CHECK(hosts.succeeds("ls -A out; cat out/kept") == "kept\nold\n");
 }
 
+TEST_CASE("The name that a file suggests replaces or hides no other snapshot") {
+  TwoHosts hosts;
+  hosts.succeeds("one export probe old.tar; two import old.tar");
+  const std::string id = hosts.second.inspect_snapshot("probe").id();
+  CHECK(hosts.succeeds("two import -q old.tar") == id + "\n");
+  const std::string sum = hosts.first.publish("probe", pages_per_mib, 1);
+  hosts.succeeds("one export probe new.tar");
+
+  for (const std::string& script : {cat("two import new.tar"), cat("two import --disk-only old.tar"),
+                                    as_tenant(hosts, "acme") + "two import new.tar"}) {
+    CHECK_THAT(hosts.fails(script), Contains("probe, which is taken; give another NAME") && !Contains("fetched"));
+  }
+  CHECK(hosts.second.list_snapshots().size() == 1);
+  CHECK(hosts.second.inspect_snapshot("probe").id() == id);
+  hosts.succeeds("two import new.tar probe");
+  CHECK(hosts.checksum_on_second("probe", pages_per_mib) == sum);
+}
+
 TEST_CASE("An import mends a damaged snapshot") {
   TwoHosts hosts;
   const std::string sum = hosts.first.publish("base", pages_per_mib, 1);
   hosts.succeeds("one export base base.tar");
   hosts.first.damage(hosts.first.admin().inspect_snapshot("base").id());
-  CHECK(mib_moved(hosts.succeeds("one import base.tar; one verify base")) == 1);
+  CHECK(mib_moved(hosts.succeeds("one import base.tar base; one verify base")) == 1);
   CHECK(hosts.first.checksum(hosts.first.create("base"), 0, pages_per_mib) == sum);
 }
 

@@ -178,6 +178,26 @@ void pull_snapshot(CommandLine& line, PublishArguments given) {
   line.print_id(snapshot);
 }
 
+// A file does not get to choose a tenant, nor to replace or hide a snapshot that it does not hold itself.
+std::string suggested_name(CommandLine& line, const PublishArguments& given, const transfer::ArchiveReader& archive,
+                           const std::string& what) {
+  std::string name = printable(archive.name());
+  if (name.empty() || name.find('@') != std::string::npos) {
+    line.fail_usage(cat(what, " suggests no usable name; give a NAME"));
+  }
+  proto::Snapshot existing;
+  try {
+    existing = line.daemon().inspect_snapshot(name);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+    return name;
+  }
+  const bool loses_memory = given.disk_only && !existing.disk_only();
+  if (existing.origin().digest() == image::digest_of(archive.manifest()) && !loses_memory) return name;
+  fail(ErrorCode::conflict, what, " suggests the name ", name,
+       ", which is taken; give another NAME after FILE, or give ", name, " there to replace it");
+}
+
 void import_snapshot(CommandLine& line, PublishArguments given) {
   const bool piped = given.file == "-";
   if (piped && ::isatty(STDIN_FILENO) != 0)
@@ -186,13 +206,7 @@ void import_snapshot(CommandLine& line, PublishArguments given) {
   const std::string what = piped ? "standard input" : given.file;
   transfer::ArchiveReader archive(file.get(), what);
   const std::string bundle = transfer::fetch_bundle(archive, archive.manifest(), what);
-  if (given.name.empty()) {
-    // A file does not get to choose a tenant.
-    given.name = printable(archive.name());
-    if (given.name.empty() || given.name.find('@') != std::string::npos) {
-      line.fail_usage(cat(what, " suggests no usable name; give a NAME"));
-    }
-  }
+  if (given.name.empty()) given.name = suggested_name(line, given, archive, what);
   proto::SnapshotOrigin origin;
   origin.set_digest(image::digest_of(archive.manifest()));
   const proto::Snapshot snapshot = bring_in(line, given, archive, bundle, origin);
@@ -221,7 +235,7 @@ void declare_publish_commands(CommandLine& line, Command snapshot_group) {
   Command load = snapshot_group.add("import", "Read a snapshot from a file that `export` wrote",
                                     "snapshot import base.tar", [&] { import_snapshot(line, given); });
   load.json().option("FILE", "", given.file, "A path, or - for standard input").not_empty().required();
-  load.option("NAME", "", given.name, "NAME or NAME:TAG (default: the name that it was exported under)").plain_text();
+  load.option("NAME", "", given.name, "NAME or NAME:TAG (default: its exported name, if that is free)").plain_text();
 
   for (Command command : {pull, load}) {
     command.flag("--disk-only", given.disk_only, "Leave out the memory, to `snapshot rebake` it on this CPU");
