@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 constexpr uint64_t blob_read_bytes = 256 * kib;
 // Far more than an image has. It bounds the memory that their names take.
 constexpr size_t max_image_files = 20'000;
+constexpr size_t max_files_before_image = 16;
 constexpr int max_links_to_blob = 8;
 constexpr size_t sha256_digits = 64;
 
@@ -40,6 +41,12 @@ bool is_named_by_hash(std::string_view name) {
 
 bool is_image_metadata(std::string_view name) {
   return name == "oci-layout" || name == "index.json" || name == "manifest.json" || name == "repositories";
+}
+
+// A layout may have further files, such as a README or a lock (image-layout.md), and they may come first.
+bool may_lie_beside_image(std::string_view name, const Entry& entry) {
+  return S_ISREG(entry.attributes.mode) && !entry.has_holes && entry.size <= mib &&
+         name.find('/') == std::string_view::npos;
 }
 
 bool is_regular(int fd) {
@@ -94,7 +101,9 @@ void ArchiveSorter::add(Entry& entry) {
   // containerd leaves an empty "ingest" in a layout.
   const bool fits_image = is_named_by_hash(name) || is_image_metadata(name) ||
                           (is_folder && (name.empty() || name.starts_with("blobs") || name == "ingest"));
-  if (fits_image) {
+  const bool may_wait =
+      kind_ == Kind::unknown && held_.size() < max_files_before_image && may_lie_beside_image(name, entry);
+  if (fits_image || may_wait) {
     keep(name, entry);
   } else if (kind_ == Kind::unknown) {
     settle_on_root();
@@ -116,7 +125,8 @@ std::optional<Blob> ArchiveSorter::find(std::string name) const {
 
 void ArchiveSorter::keep(const std::string& name, const Entry& entry) {
   if (++kept_ > max_image_files || std::max({name.size(), entry.symlink.size(), entry.hard_link.size()}) > PATH_MAX) {
-    fail(ErrorCode::invalid_argument, "the archive has too many files for an image, or too long a name");
+    fail(ErrorCode::invalid_argument, "an image's archive has at most ", max_image_files,
+         " files, with names of at most ", PATH_MAX, " bytes");
   }
   if (!entry.hard_link.empty()) {
     links_[name] = normal_name(entry.hard_link);

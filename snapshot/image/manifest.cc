@@ -139,13 +139,27 @@ void require_our_platform(const Json& config) {
     fail(ErrorCode::unsupported, "it is not a container image: its configuration has no root file system");
   }
   if (!is_our_platform(config)) fail_platform({platform_name(config)});
+  if (const std::string type = text_field(field(config, "rootfs"), "type"); !type.empty() && type != "layers") {
+    fail(ErrorCode::unsupported, "its root file system is of the unknown type '", printable(type), "'");
+  }
+}
+
+// An index may list anything, and what is unknown must not cause an error (image-index.md).
+bool may_be_image(const Json& entry) {
+  const std::string type = text_field(entry, "mediaType"), artifact_type = text_field(entry, "artifactType");
+  const bool is_manifest = type.empty() || type == "application/vnd.oci.image.manifest.v1+json" ||
+                           type == "application/vnd.oci.image.index.v1+json" ||
+                           type.starts_with("application/vnd.docker.distribution.manifest.");
+  // Some tools give an image the type of its configuration.
+  return is_manifest && (artifact_type.empty() || artifact_type == "application/vnd.oci.image.config.v1+json" ||
+                         artifact_type == "application/vnd.docker.container.image.v1+json");
 }
 
 // Builders list attestations and signatures beside the images that they are about.
 std::vector<Json> image_entries(const Json& index) {
   std::vector<Json> entries;
   std::ranges::copy_if(list_field(index, "manifests"), std::back_inserter(entries), [](const Json& entry) {
-    return platform_name(field(entry, "platform")) != "unknown/unknown" &&
+    return may_be_image(entry) && platform_name(field(entry, "platform")) != "unknown/unknown" &&
            field(field(entry, "annotations"), "io.containerd.manifest.subject").is_null();
   });
   return entries;
@@ -311,7 +325,7 @@ ContainerImage read_image_by_digest(const FindBlob& find, const std::string& dig
     if (field(json, "manifests").is_null()) return read_manifest(find, json, next);
     next = choose_platform(image_entries(json));
   }
-  fail(ErrorCode::invalid_argument, "its indexes are nested too deeply");
+  fail(ErrorCode::invalid_argument, "its indexes are nested more than ", max_nested_indexes, " deep");
 }
 
 std::optional<std::string> choose_from_index(std::string_view json) {

@@ -176,7 +176,8 @@ void TreeWriter::place(const Entry& entry) {
 }
 
 TreeWriter::Node TreeWriter::make_folder(Folder& parent) {
-  if (parent.depth == max_folder_depth) fail(ErrorCode::invalid_argument, "its folders are nested too deeply");
+  if (parent.depth == max_folder_depth)
+    fail(ErrorCode::invalid_argument, "its folders are nested more than ", max_folder_depth, " deep");
   auto folder = std::make_unique<Folder>();
   folder->inode = image_.reserve_folder();
   folder->parent = &parent;

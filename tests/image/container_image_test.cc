@@ -80,12 +80,16 @@ TEST_CASE("a layer's compression is told from its bytes, and it may be empty") {
   for (const char* compress : {"cat", "gzip", "xz -0", "zstd", "busybox bzip2", "dd bs=700 count=1 | gzip; gzip"}) {
     image.add_layer(cat("seq 99999 >", image.layers.size()), cat(image.layers.size()), compress);
   }
+  // Frames that are to be skipped lie between and after the others, as in zstd:chunked.
+  image.add_layer("seq 99999 >6", "6",
+                  R"(skip() { printf 'P*M\030\1\0\0\0x'; }; dd bs=700 count=1 | zstd; skip; zstd; skip)");
   image.add_layer(":", "-T /dev/null");
   image.add_layer(":", "-T /dev/null; : >../layer");
   image.add_layer(":", "-T /dev/null; : >../layer", "cat");
   const DiskInspector disk = imported_disk(image.finish());
-  CHECK(names_in(disk, "/") == "0 1 2 3 4 5");
-  for (const char* name : {"0", "1", "2", "3", "4", "5"}) CHECK((disk.contents(name) == shell_output("seq 99999")));
+  CHECK(names_in(disk, "/") == "0 1 2 3 4 5 6");
+  for (const char* name : {"0", "1", "2", "3", "4", "5", "6"})
+    CHECK((disk.contents(name) == shell_output("seq 99999")));
 }
 
 TEST_CASE("an archive of a layout gives the same image in any order, compressed or through a pipe") {
@@ -95,7 +99,8 @@ TEST_CASE("an archive of a layout gives the same image in any order, compressed 
   image.write_index(manifest);
   image.shell("touch layout/README");
   image.shell(GENERATE("tar -cf archive -C layout index.json oci-layout README blobs",
-                       "tar -czf archive -C layout ./blobs ./README ./oci-layout ./index.json"));
+                       "tar -cf archive -C layout README oci-layout index.json blobs",
+                       "tar -czf archive -C layout ./README ./blobs ./oci-layout ./index.json"));
   CHECK((imported_disk(image.work / "archive").contents("file") == shell_output("seq 200000")));
 
   Pipe pipe = make_pipe();
@@ -159,6 +164,22 @@ TEST_CASE("an index gives its baseline amd64 image, and any other platform is na
   CHECK_THROWS_WITH(imported_disk(image.write_index(image.add_blob(index_of(foreign)))),
                     Contains("is for linux/arm64/v8, linux/s390x, and forkd runs linux/amd64"));
   CHECK_THROWS_WITH(imported_disk(image.finish()), Contains("is for linux/arm64,"));
+}
+
+TEST_CASE("what an index lists beside its image is passed over") {
+  MadeUpImage image;
+  image.add_layer("touch file", "file");
+  const std::string ours = image.add_manifest(R"(,"artifactType":"application/vnd.oci.image.config.v1+json")");
+  const std::string all = cat(
+      image.add_blob("<xml/>", R"(,"mediaType":"application/xml")"), ",",
+      image.add_blob("{}", R"(,"mediaType":"application/vnd.oci.image.manifest.v1+json","artifactType":"text/spdx")"),
+      ",", ours);
+  CHECK(names_in(imported_disk(image.write_index(all)), "/") == "file");
+  CHECK(names_in(imported_disk(image.write_index(image.add_blob(index_of(all)))), "/") == "file");
+
+  const std::string config = image.add_blob(R"({"os":"linux","architecture":"amd64","rootfs":{"type":"other"}})");
+  CHECK_THROWS_WITH(imported_disk(image.write_index(image.add_blob(cat(R"({"config":)", config, "}")))),
+                    Contains("unknown type 'other'"));
 }
 
 TEST_CASE("one of several images is chosen by name or digest, and a wrong name or path says what to pass") {
