@@ -15,7 +15,6 @@ namespace {
 constexpr long connect_seconds = 30;
 // A registry may say nothing while it checks a large blob.
 constexpr long stall_seconds = 300;
-constexpr long max_redirects = 10;
 constexpr long curl_buffer_bytes = 256 * kib;
 constexpr size_t max_response_headers = 256;
 

@@ -15,6 +15,7 @@ namespace forkd::transfer {
 
 constexpr int http_ok = 200, http_created = 201, http_accepted = 202, http_partial_content = 206;
 constexpr int http_unauthorized = 401, http_forbidden = 403, http_not_found = 404;
+constexpr long max_redirects = 10;
 
 struct TlsSettings {
   bool verify = true;

@@ -49,7 +49,7 @@ void Registry::fetch_rest(const Descriptor& blob, const Sink& sink, uint64_t& re
     received += bytes.size();
     sink(bytes);
   };
-  const HttpResponse response = session_.send(std::move(request));
+  const HttpResponse response = session_.send(request);
   if (response.status != http_ok && response.status != http_partial_content) {
     session_.fail_response(response, cat("fetch the ", label_of(blob), " of ", reference().text()));
   }
@@ -114,7 +114,7 @@ void Registry::upload(const Descriptor& blob, const BlobReader& read) {
 void Registry::put_manifest(const std::string& manifest) {
   HttpRequest request{.method = "PUT", .url = "manifests/" + reference().version()};
   request.set_body(manifest_type, manifest);
-  const HttpResponse response = session_.send(std::move(request));
+  const HttpResponse response = session_.send(request);
   if (response.status != http_created) session_.fail_response(response, "push " + reference().text());
 }
 

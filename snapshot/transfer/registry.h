@@ -11,7 +11,8 @@ namespace forkd::transfer {
 // One reference in a registry that follows the OCI distribution specification. Blobs are streamed, never staged.
 class Registry final : public ArtifactSource {
  public:
-  Registry(const Reference& reference, bool insecure) : session_(reference, insecure) {}
+  Registry(const Reference& reference, bool insecure, Notify notify)
+      : session_(reference, insecure, std::move(notify)) {}
 
   // Checked against the reference's digest, if it has one.
   std::string fetch_manifest();

@@ -1,13 +1,30 @@
 #include "snapshot/transfer/registry_session.h"
 
 #include <algorithm>
+#include <charconv>
+#include <chrono>
 #include <sstream>
+#include <thread>
 
 #include "snapshot/transfer/json_fields.h"
 #include "snapshot/transfer/registry_settings.h"
 
 namespace forkd::transfer {
 namespace {
+
+constexpr int http_temporary_redirect = 307, http_permanent_redirect = 308, http_too_many_requests = 429;
+
+bool only_reads(const HttpRequest& request) {
+  return request.method == "GET" || request.method == "HEAD";
+}
+
+// Zero if there is none, or it is a date.
+std::chrono::seconds retry_after(const HttpResponse& response) {
+  const std::string text = response.header("retry-after");
+  uint32_t seconds = 0;
+  std::from_chars(text.data(), text.data() + text.size(), seconds);
+  return std::chrono::seconds(seconds);
+}
 
 TlsSettings tls_for(const Reference& reference, bool insecure) {
   TlsSettings tls = read_registry_settings(reference);
@@ -47,12 +64,35 @@ Challenge parse_challenge(std::string_view header) {
   return challenge;
 }
 
-RegistrySession::RegistrySession(Reference reference, bool insecure)
-    : RegistrySession(reference, tls_for(reference, insecure)) {}
+// RFC 9110, section 11.6.1: after a comma comes either KEY=VALUE, or the scheme of the next challenge.
+std::vector<std::string_view> split_challenges(std::string_view header) {
+  std::vector<std::string_view> challenges;
+  size_t start = 0;
+  bool quoted = false;
+  for (size_t at = 0; at < header.size(); ++at) {
+    if (header[at] == '"') quoted = !quoted;
+    if (quoted && header[at] == '\\') ++at;
+    if (quoted || header[at] != ',') continue;
+    const size_t word = header.find_first_not_of(", ", at);
+    if (word == std::string_view::npos) break;
+    const size_t after = header.find_first_not_of(' ', header.find_first_of(" =,", word));
+    if (after == std::string_view::npos || header[after] != '=') {
+      challenges.push_back(header.substr(start, at - start));
+      start = word;
+    }
+    at = word - 1;
+  }
+  challenges.push_back(header.substr(start));
+  return challenges;
+}
 
-RegistrySession::RegistrySession(Reference reference, const TlsSettings& tls)
+RegistrySession::RegistrySession(Reference reference, bool insecure, Notify notify)
+    : RegistrySession(reference, tls_for(reference, insecure), std::move(notify)) {}
+
+RegistrySession::RegistrySession(Reference reference, const TlsSettings& tls, Notify notify)
     : reference_(std::move(reference)),
       http_(tls),
+      notify_(std::move(notify)),
       may_fall_back_(!tls.verify || is_loopback_host(reference_.host)),
       base_url_(repository_url("https", reference_)) {}
 
@@ -66,18 +106,41 @@ HttpResponse RegistrySession::send_once(HttpRequest request) {
   if (!authorization_.empty() && origin_of(request.url) == origin_of(base_url_)) {
     request.headers.push_back("Authorization: " + authorization_);
   }
-  return http_.send(request);
+  HttpResponse response = http_.send(request);
+  pass_on_warnings(response);
+  return response;
+}
+
+// The registry may redirect any request. HttpClient follows only for those that read.
+HttpResponse RegistrySession::follow(HttpRequest request) {
+  for (long redirects = 0;; ++redirects) {
+    HttpResponse response = send_once(request);
+    const bool moved = response.status == http_temporary_redirect || response.status == http_permanent_redirect;
+    if (!moved || response.header("location").empty() || redirects == max_redirects) return response;
+    request.url = resolve_url(response.url, response.header("location"));
+  }
+}
+
+void RegistrySession::pass_on_warnings(const HttpResponse& response) {
+  constexpr std::string_view prefix = "299 - ";
+  constexpr size_t max_warnings = 16;
+  for (auto [header, end] = response.headers.equal_range("warning"); header != end; ++header) {
+    std::string_view text = header->second;
+    if (!text.starts_with(prefix) || warnings_.size() == max_warnings || !warnings_.emplace(text).second) continue;
+    text.remove_prefix(prefix.size());
+    notify_(cat(reference_.host, " warns: ", printable(take_value(text))));
+  }
 }
 
 HttpResponse RegistrySession::send_to_first_scheme(const HttpRequest& request) {
   using Kind = HttpFailure::Kind;
   const bool may_fall_back = std::exchange(may_fall_back_, false);
   try {
-    return send_once(request);
+    return follow(request);
   } catch (const HttpFailure& failure) {
     if (may_fall_back && (failure.kind() == Kind::no_tls || failure.kind() == Kind::no_connection)) {
       base_url_ = repository_url("http", reference_);
-      return send_once(request);
+      return follow(request);
     }
     if (failure.kind() == Kind::untrusted) {
       fail(failure.code(), failure.what(), "; put its authority's certificate in ~/.config/containers/certs.d/",
@@ -88,34 +151,53 @@ HttpResponse RegistrySession::send_to_first_scheme(const HttpRequest& request) {
   }
 }
 
-HttpResponse RegistrySession::send(HttpRequest request) {
+HttpResponse RegistrySession::send_logged_in(const HttpRequest& request) {
   HttpResponse response = send_to_first_scheme(request);
   const bool asks = response.status == http_unauthorized && origin_of(response.url) == origin_of(base_url_);
-  return asks && log_in(response) ? send_once(std::move(request)) : response;
+  return asks && log_in(request, response) ? follow(request) : response;
 }
 
-bool RegistrySession::log_in(const HttpResponse& refusal) {
+HttpResponse RegistrySession::send(const HttpRequest& request) {
+  using std::chrono::seconds;
+  seconds patience(60);
+  for (seconds least(1);; least *= 2) {
+    HttpResponse response = send_logged_in(request);
+    const seconds pause = std::max(retry_after(response), least);
+    if (response.status != http_too_many_requests || pause > patience) return response;
+    notify_(cat(reference_.host, " limits the rate of requests; waiting ", pause.count(), " s"));
+    std::this_thread::sleep_for(pause);
+    patience -= pause;
+  }
+}
+
+bool RegistrySession::log_in(const HttpRequest& request, const HttpResponse& refusal) {
   if (!std::exchange(looked_for_credentials_, true)) credentials_ = find_credentials(reference_);
   bool takes_basic = false;
   for (auto [header, end] = refusal.headers.equal_range("www-authenticate"); header != end; ++header) {
-    const Challenge challenge = parse_challenge(header->second);
-    takes_basic = takes_basic || challenge.scheme == "basic";
-    if (challenge.scheme != "bearer") continue;
-    authorization_ = "Bearer " + fetch_token(challenge);
-    return true;
+    for (const std::string_view text : split_challenges(header->second)) {
+      const Challenge challenge = parse_challenge(text);
+      takes_basic = takes_basic || challenge.scheme == "basic";
+      if (challenge.scheme != "bearer") continue;
+      const std::string scope = cat("repository:", reference_.repository, only_reads(request) ? ":pull" : ":pull,push");
+      authorization_ = "Bearer " + fetch_token(challenge, scope);
+      return true;
+    }
   }
   if (!takes_basic || !credentials_ || credentials_->basic.empty()) return false;
   authorization_ = "Basic " + credentials_->basic;
   return true;
 }
 
-std::string RegistrySession::fetch_token(Challenge challenge) {
+std::string RegistrySession::fetch_token(Challenge challenge, const std::string& needed_scope) {
   HttpRequest request{.url = challenge.parameters["realm"]};
   if (!origin_of(request.url).starts_with("https:") && base_url_.starts_with("https:")) {
     fail(ErrorCode::permission_denied, reference_.host, " wants credentials sent to ", origin_of(request.url),
          ", which has no TLS");
   }
-  const std::string &service = challenge.parameters["service"], &scopes = challenge.parameters["scope"];
+  const std::string& service = challenge.parameters["service"];
+  // A challenge need not name a scope, nor all that the request takes.
+  std::string scopes = challenge.parameters["scope"];
+  if (scopes.find(needed_scope) == std::string::npos) scopes += cat(scopes.empty() ? "" : " ", needed_scope);
   if (credentials_ && !credentials_->identity_token.empty()) {
     request.method = "POST";
     request.set_body(
@@ -141,13 +223,20 @@ void RegistrySession::fail_response(const HttpResponse& response, std::string_vi
   constexpr size_t max_cause_length = 300;
   std::string causes;
   const Json body = parse_or_null(response.body);
-  for (const Json& error : list_member(body, "errors")) causes += cat(": ", text_member(error, "message"));
+  for (const Json& error : list_member(body, "errors")) {
+    // Only the code is required.
+    const std::string cause = text_member(error, "message");
+    causes += cat(": ", cause.empty() ? text_member(error, "code") : cause);
+  }
   const std::string message = cat("cannot ", action, ": the registry answered ", response.status,
                                   printable(causes.substr(0, max_cause_length)));
   if (response.status == http_unauthorized || response.status == http_forbidden) {
     fail(ErrorCode::permission_denied, message,
          credentials_ ? "; check your account's rights, or log in again" : "; log in", " with `skopeo login ",
          reference_.host, "` or `docker login`");
+  }
+  if (const auto pause = retry_after(response); pause.count() > 0) {
+    fail(ErrorCode::unavailable, message, "; try again in ", pause.count(), " s");
   }
   fail(response.status == http_not_found ? ErrorCode::not_found : ErrorCode::unavailable, message);
 }

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "snapshot/transfer/credentials.h"
 #include "snapshot/transfer/http.h"
@@ -17,31 +20,41 @@ struct Challenge {
   std::map<std::string, std::string> parameters;
 };
 Challenge parse_challenge(std::string_view header);
+// One header may hold several.
+std::vector<std::string_view> split_challenges(std::string_view header);
+
+// Takes a line for the user.
+using Notify = std::function<void(std::string_view)>;
 
 // Requests to one repository, with the user's credentials.
 class RegistrySession {
  public:
   // An `insecure` registry's certificate is not checked. It, and one on loopback, may also speak plain HTTP.
-  RegistrySession(Reference reference, bool insecure);
+  RegistrySession(Reference reference, bool insecure, Notify notify);
 
   const Reference& reference() const { return reference_; }
   // `request.url` is absolute, or relative to the repository. Logs in when the registry asks, as it does whenever a
-  // token has expired or lacks a right.
-  HttpResponse send(HttpRequest request);
+  // token has expired or lacks a right. Waits a while if the registry limits the rate.
+  HttpResponse send(const HttpRequest& request);
   // Throws what the registry said, and what to do about it. `action` is as in "push X".
   [[noreturn]] void fail_response(const HttpResponse& response, std::string_view action) const;
 
  private:
-  RegistrySession(Reference reference, const TlsSettings& tls);
+  RegistrySession(Reference reference, const TlsSettings& tls, Notify notify);
 
   HttpResponse send_once(HttpRequest request);
+  HttpResponse follow(HttpRequest request);
   HttpResponse send_to_first_scheme(const HttpRequest& request);
+  HttpResponse send_logged_in(const HttpRequest& request);
+  void pass_on_warnings(const HttpResponse& response);
   // False if the user has nothing to answer with.
-  bool log_in(const HttpResponse& refusal);
-  std::string fetch_token(Challenge challenge);
+  bool log_in(const HttpRequest& request, const HttpResponse& refusal);
+  std::string fetch_token(Challenge challenge, const std::string& needed_scope);
 
   Reference reference_;
   HttpClient http_;
+  Notify notify_;
+  std::set<std::string> warnings_;
   bool may_fall_back_;  // To plain HTTP, until the registry has answered.
   std::string base_url_;
   bool looked_for_credentials_ = false;

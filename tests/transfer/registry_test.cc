@@ -208,6 +208,18 @@ TEST_CASE("Tokens are renewed, broken downloads resumed, and an interrupted tran
   CHECK(hosts.checksum_on_second("app", base_pages) == sum);
 }
 
+TEST_CASE("A registry may redirect uploads, limit the rate, warn, and leave out scopes and messages") {
+  TwoHosts hosts;
+  const std::string front = hosts.serve("front", "python3 $TESTS/token_front.py " + hosts.serve_registry());
+  hosts.succeeds(auth_file("containers/auth.json", cat(R"({"auths":{")", front, R"(":{"auth":"dXNlcjpzZWNyZXQ="}}})")));
+  const std::string pushed = hosts.succeeds(cat("one push probe ", front, "/terse"));
+  CHECK_THAT(pushed, Contains("waiting 1 s") && Contains("warns: It has moved.\n"));
+  CHECK(pushed.find("warns") == pushed.rfind("warns"));
+  hosts.succeeds(cat("two pull ", front, "/terse"));
+  CHECK(hosts.second.run(hosts.second.create("terse").id(), {"ping"}).out == "pong\n");
+  CHECK_THAT(hosts.fails(cat("two pull ", front, "/busy")), Contains("429: TOOMANYREQUESTS; try again in 86400 s"));
+}
+
 TEST_CASE("Other OCI tools carry a snapshot between a file and a registry") {
   TwoHosts hosts;
   const std::string app = hosts.serve_registry() + "/app";
@@ -253,6 +265,11 @@ TEST_CASE("A challenge may quote commas and quotes") {
   CHECK(challenge.parameters ==
         std::map<std::string, std::string>{
             {"realm", "https://t.test/?a=b"}, {"scope", "r:a:pull,push"}, {"x", "y"}, {"q", "\""}});
+}
+
+TEST_CASE("One header may hold several challenges") {
+  CHECK(transfer::split_challenges(R"(Basic realm="a\", b c", Negotiate,, Bearer realm=r, scope = s,)") ==
+        std::vector<std::string_view>{R"(Basic realm="a\", b c")", "Negotiate", "Bearer realm=r, scope = s,"});
 }
 
 }  // namespace forkd::test

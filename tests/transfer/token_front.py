@@ -3,6 +3,10 @@
 It wants bearer tokens, which expire after a few requests, and redirects downloads to a storage service, which breaks
 each off after 1 MiB. While the file `hold` exists, large transfers stall half-way.
 
+The repository `terse` uses more of what the specification allows: its challenge has no scope and shares a header,
+uploads are redirected, errors have only a code, the first request has to wait, and answers carry a warning.
+The repository `busy` asks for a day's wait.
+
 usage: token_front.py REGISTRY_ADDRESS
 """
 
@@ -20,6 +24,7 @@ from urllib.parse import parse_qs, urlsplit
 MIB = 1 << 20
 USES_PER_TOKEN = 3
 tokens: dict[str, tuple[list[str], int]] = {}
+slowed = threading.Event()
 
 
 def hold() -> None:
@@ -37,7 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": str(len(body)), **headers}.items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def forward(self, body: bytes) -> tuple[int, dict[str, str], bytes]:
         registry = http.client.HTTPConnection(sys.argv[1])
@@ -80,12 +86,22 @@ class Front(Handler):
             return
 
         repository = url.path.removeprefix("/v2/").split("/blobs/")[0].split("/manifests/")[0]
+        terse = repository == "terse"
+        if repository == "busy" or (terse and not slowed.is_set()):
+            slowed.set()
+            self.answer(429, {"Retry-After": "1" if terse else "86400"}, b'{"errors":[{"code":"TOOMANYREQUESTS"}]}')
+            return
+        if terse and self.command in ("POST", "PUT") and not self.path.endswith("moved"):
+            location = self.path + ("&moved" if url.query else "?moved")
+            self.answer(307, {"Location": location, "Warning": '299 - "It has moved."'})
+            return
         needed = [f"repository:{repository}:{'pull' if self.command in ('GET', 'HEAD') else 'pull,push'}"]
         needed += [f"repository:{other}:pull" for other in parse_qs(url.query).get("from", [])]
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         scopes, uses = tokens.get(token, ([], 0))
         if uses == 0 or not set(needed) <= set(scopes):
-            challenge = f'Bearer realm="http://{self.headers["Host"]}/token",service="front",scope="{" ".join(needed)}"'
+            challenge = f'Bearer realm="http://{self.headers["Host"]}/token",service="front"'
+            challenge = f"Negotiate, {challenge}" if terse else f'{challenge},scope="{" ".join(needed)}"'
             self.answer(401, {"WWW-Authenticate": challenge})
             return
         tokens[token] = (scopes, uses - 1)

@@ -58,7 +58,7 @@ class Departure {
 void push_snapshot(CommandLine& line, const PublishArguments& given) {
   transfer::Reference reference = transfer::parse_reference(given.reference);
   if (!reference.digest.empty()) line.fail_usage("a push goes to a tag, and prints the digest");
-  transfer::Registry registry(reference, given.insecure);
+  transfer::Registry registry(reference, given.insecure, [&](std::string_view text) { given.note(text); });
   Departure departure(line, given);
   const transfer::Artifact& artifact = departure.artifact();
 
@@ -162,7 +162,7 @@ void pull_snapshot(CommandLine& line, PublishArguments given) {
   const transfer::Reference reference = transfer::parse_reference(given.reference);
   if (given.name.empty()) given.name = reference.default_name();
   client::Client& daemon = line.daemon();
-  transfer::Registry registry(reference, given.insecure);
+  transfer::Registry registry(reference, given.insecure, [&](std::string_view text) { given.note(text); });
   const std::string manifest = registry.fetch_manifest();
   proto::SnapshotOrigin origin;
   origin.set_reference(reference.text());
