@@ -180,8 +180,14 @@ Task<> list_folder(Rpc& rpc, proto::Request request, uint32_t depth) {
   co_await exchange.end();
 }
 
+// Protobuf's JSON also allows a field's name as the schema spells it.
+std::string_view spelling_in(const Members& message, std::string_view usual, std::string_view in_schema) {
+  return message.has(in_schema) ? in_schema : usual;
+}
+
 proto::Request watch_request(const Rpc& rpc, const Members& message) {
-  if (message.flag("includeEntry").value_or(false)) refuse_unsupported("`includeEntry`");
+  if (message.flag(spelling_in(message, "includeEntry", "include_entry")).value_or(false))
+    refuse_unsupported("`includeEntry`");
   proto::Request request = file_request(rpc.context, rpc.user(), message.text("path"));
   request.mutable_files()->mutable_watch()->set_recursive(message.flag("recursive").value_or(false));
   return request;
@@ -213,7 +219,8 @@ Task<> create_watcher(Rpc& rpc, Members message) {
 
 Task<> poll_watcher(Rpc& rpc, Members message, bool stop) {
   proto::Request request = file_request(rpc.context, rpc.user(), "");
-  request.mutable_files()->mutable_poll_watch()->set_name(message.text("watcherId"));
+  request.mutable_files()->mutable_poll_watch()->set_name(
+      message.text(spelling_in(message, "watcherId", "watcher_id")));
   request.mutable_files()->mutable_poll_watch()->set_stop(stop);
   const proto::FileItems items = co_await gather_items(rpc.context.link, request);
   if (stop) co_return co_await rpc.reply();

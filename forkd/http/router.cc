@@ -81,14 +81,19 @@ Task<> require_reachable(Context& context) {
   }
 }
 
+// Null if the path is no Connect service's.
+Rpc::Service service_at(std::string_view path) {
+  if (path.starts_with("/process.Process/")) return serve_process;
+  return path.starts_with("/filesystem.Filesystem/") ? serve_filesystem : nullptr;
+}
+
 Task<> serve_agent(Context& context) {
   const std::string& path = context.exchange.path();
   if (path == "/health") {
     co_await require_reachable(context);
     co_return co_await context.exchange.respond(Status::no_content);
   }
-  if (path.starts_with("/process.Process/")) co_return co_await Rpc::serve(context, serve_process);
-  if (path.starts_with("/filesystem.Filesystem/")) co_return co_await Rpc::serve(context, serve_filesystem);
+  if (const Rpc::Service service = service_at(path)) co_return co_await Rpc::serve(context, service);
   if (path != "/files") refuse_unsupported("the sandbox route ", printable(path));
   std::optional<Failure> failure;
   try {
@@ -156,13 +161,18 @@ Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitte
     --requests_;
     if (--share.requests == 0) shares_.erase(sharer);
   });
+  Context context{exchange, link, settings_, share, tenant};
   // Nobody gets more than they leave free.
   if (share.requests + requests_ > settings_.connections) {
-    refuse(Status::too_many_requests, "you have ", share.requests - 1, " requests under way, which is your share");
+    const Failure busy(Status::too_many_requests,
+                       cat("you have ", share.requests - 1, " requests under way, which is your share"));
+    // Connect reads a bare 429 as `unavailable`, which the SDKs take for the end of the sandbox.
+    const bool is_call = destination && destination->port == agent_port && service_at(exchange.path()) != nullptr;
+    if (is_call) co_return co_await Rpc::turn_away(context, busy);
+    throw Failure(busy);
   }
   on_admitted();
 
-  Context context{exchange, link, settings_, share, tenant};
   if (!destination) co_return co_await serve_control(context);
 
   if (!is_sandbox_id(destination->sandbox)) throw not_running("its ID is malformed");

@@ -20,6 +20,9 @@ constexpr size_t max_large_message_bytes = 8 * mib;
 Rpc::Rpc(Context& its_context) : context(its_context) {
   const std::string& path = context.exchange.path();
   method_ = path.substr(path.find('/', 1) + 1);
+}
+
+void Rpc::read_timeout() {
   if (const std::string text = context.exchange.request().field("connect-timeout-ms"); !text.empty()) {
     constexpr size_t max_digits = 10;
     const auto number = parse_whole_number(text);
@@ -34,6 +37,7 @@ Task<> Rpc::serve(Context& context, Service service) {
   Rpc rpc(context);
   std::optional<Failure> thrown;
   try {
+    rpc.read_timeout();
     co_return co_await service(rpc);
   } catch (const std::exception& exception) {
     // There is no place for an error in a unary response that has begun.
@@ -44,9 +48,15 @@ Task<> Rpc::serve(Context& context, Service service) {
   co_await rpc.refuse_as(failure.rpc_code(), failure);
 }
 
+Task<> Rpc::turn_away(Context& context, Failure failure) {
+  Rpc rpc(context);
+  co_await rpc.refuse_as(failure.rpc_code(), failure);
+}
+
 Task<> Rpc::refuse_as(std::string_view code, Failure failure) {
   const json::object error{{"code", code}, {"message", as_utf8(failure.what())}};
-  if (context.exchange.request().media_type() == stream_type) {
+  // A client that has the wrong type of content would take a stream's 200 for a success.
+  if (context.exchange.request().media_type() == stream_type && failure.status != Status::unsupported_media_type) {
     const json::object outcome{{"error", error}};
     co_await send_envelope(end_of_stream, to_text(outcome));
     co_await context.exchange.end();
@@ -67,9 +77,11 @@ std::string Rpc::user() const {
 
 void Rpc::require_encoding(std::string_view media_type) const {
   const Head& head = context.exchange.request();
-  const std::string coding = head.field("content-encoding") + head.field("connect-content-encoding");
-  if (head.media_type() != media_type || (!coding.empty() && coding != "identity")) {
-    refuse(Status::unsupported_media_type, method_, " takes ", media_type, ", without compression");
+  if (head.media_type() != media_type) refuse(Status::unsupported_media_type, method_, " takes ", media_type);
+  for (const char* name : {"content-encoding", "connect-content-encoding"}) {
+    if (const std::string coding = lower_case(head.field(name)); !coding.empty() && coding != "identity") {
+      refuse(Status::not_implemented, "a message cannot be compressed: the only encoding is identity");
+    }
   }
 }
 

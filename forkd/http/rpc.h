@@ -13,6 +13,9 @@ class Rpc {
   // Runs the service, and reports what it throws.
   static Task<> serve(Context& context, Service service);
 
+  // Answers a call that no service gets to see.
+  static Task<> turn_away(Context& context, Failure failure);
+
   Context& context;
 
   const std::string& method() const { return method_; }
@@ -40,6 +43,7 @@ class Rpc {
  private:
   explicit Rpc(Context& its_context);
 
+  void read_timeout();
   void require_encoding(std::string_view media_type) const;
   Task<> make_room(uint64_t bytes, Size size);
   Task<bool> fill(size_t bytes);

@@ -99,6 +99,27 @@ def test_malformed_and_oversized_connect_calls_are_refused(daemon, alice):
     holder.expect(405, "GET", send)
 
 
+def test_connect_calls_are_refused_in_the_forms_of_the_protocol(daemon, alice):
+    holder = daemon.holder(alice.create())
+    listing, start, ping = "/process.Process/List", "/process.Process/Start", envelope({"process": {"cmd": "ping"}})
+    streaming = {"Content-Type": "application/connect+json"}
+
+    def outcome(headers):
+        return holder.request("POST", start, ping, streaming | headers).messages[-1]
+
+    assert holder.stream(listing, envelope({})).status == 415
+    compressed = holder.request("POST", listing, {}, {"Content-Encoding": "gzip"})
+    assert (compressed.status, compressed.json["code"]) == (501, "unimplemented")
+    assert "identity" in compressed.json["message"]
+    assert outcome({"Connect-Content-Encoding": "gzip"})["error"]["code"] == "unimplemented"
+    assert outcome({"Content-Encoding": "identity", "Connect-Content-Encoding": "identity"}) == {}
+    assert outcome({"Connect-Timeout-Ms": "soon"})["error"]["code"] == "invalid_argument"
+    assert holder.request("POST", listing, {}, {"Connect-Timeout-Ms": "soon"}).json["code"] == "invalid_argument"
+    holder.expect(501, "POST", "/filesystem.Filesystem/CreateWatcher", {"path": "/", "include_entry": True})
+    refused = holder.expect(400, "POST", "/filesystem.Filesystem/RemoveWatcher", {"watcher_id": 7})
+    assert "`watcher_id` must be a string" in refused["message"]
+
+
 def test_silent_and_trickling_clients_are_dropped(daemon):
     daemon.start('http.idle_timeout = "500ms"')
     alice = daemon.tenant("alice")
@@ -113,12 +134,15 @@ def test_silent_and_trickling_clients_are_dropped(daemon):
 def test_idle_connections_make_room_and_no_tenant_takes_all(daemon):
     daemon.start("http.connections = 8")
     alice, bob = daemon.tenant("alice"), daemon.tenant("bob")
+    holder = daemon.holder(alice.create())
     with contextlib.ExitStack() as stack:
         held = []
         for expected in 100, 100, 100, 100, 429:
             connection, status = hold_request(alice)
             held.append(stack.enter_context(connection))
             assert status == expected
+        assert holder.expect(429, "POST", "/process.Process/List", {})["code"] == "resource_exhausted"
+        assert holder.start("ping").messages[0]["error"]["code"] == "resource_exhausted"
         idle = [stack.enter_context(alice.dial()) for _ in range(30)]
         bob.create()
         assert [read_to_end(connection) for connection in idle[:26]] == [b""] * 26
