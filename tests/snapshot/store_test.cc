@@ -306,7 +306,7 @@ TEST_CASE("threads that write, name, read and collect at once never lose a snaps
   for (auto& thread : threads) CHECK(thread.get());
 }
 
-TEST_CASE("one owner can give a snapshot only so many names") {
+TEST_CASE("one owner can give a snapshot only so many names", "[.long]") {
   const TempDir state;
   Store store(state.path());
   const SnapshotPtr first = make_root(store, {}).snapshot, second = make_root(store, {}).snapshot;
