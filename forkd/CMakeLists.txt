@@ -23,10 +23,12 @@ add_executable(forkd
   host.cc
   journal.cc
   lifecycle.cc
+  list_parts.cc
   main.cc
   metrics.cc
   metrics_server.cc
   monitor.cc
+  named_sandbox.cc
   recovery.cc
   sandbox.cc
   sandbox_defaults.cc

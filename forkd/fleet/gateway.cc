@@ -4,32 +4,17 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/signal_set.hpp>
-#include <filesystem>
 
 #include "base/descriptor_limit.h"
+#include "base/folders.h"
 #include "base/unix_socket.h"
 #include "forkd/connection.h"
 #include "forkd/fleet/routes.h"
 #include "forkd/fleet/surveys.h"
+#include "forkd/list_parts.h"
 
 namespace forkd::fleet {
 namespace {
-
-void finish_in_parts(daemon::Call& call, proto::Reply reply) {
-  if (reply.has_sandboxes() && reply.ByteSizeLong() > max_frame_bytes / 2) {
-    proto::Reply whole = std::exchange(reply, {});
-    size_t bytes = 0;
-    for (proto::Sandbox& sandbox : *whole.mutable_sandboxes()->mutable_sandboxes()) {
-      if (bytes > max_frame_bytes / 2) {
-        call.send(std::exchange(reply, {}));
-        bytes = 0;
-      }
-      bytes += sandbox.ByteSizeLong();
-      *reply.mutable_sandboxes()->add_sandboxes() = std::move(sandbox);
-    }
-  }
-  call.finish(std::move(reply));
-}
 
 class Gateway final : public daemon::Service {
  public:
@@ -41,7 +26,7 @@ class Gateway final : public daemon::Service {
     const SessionPtr session = session_for(call->connection_number(), request);
     if (request.has_events()) co_return co_await merge_events(session, call);
     proto::Reply reply = co_await route(*session, call, std::move(request));
-    finish_in_parts(*call, std::move(reply));
+    daemon::finish_in_parts(*call, std::move(reply));
   }
 
   void disconnected(uint64_t connection_number) override {
@@ -69,7 +54,7 @@ void run_gateway(const daemon::Settings& settings) {
   raise_descriptor_limit();
   asio::io_context loop(1);
   Gateway gateway(loop.get_executor(), settings.fleet);
-  std::filesystem::create_directories(std::filesystem::absolute(settings.socket_path).parent_path());
+  make_folders_above(settings.socket_path);
   std::optional<UnixListener> listener(settings.socket_path);
   spawn(loop.get_executor(), daemon::accept_connections(duplicate(listener->fd()), gateway));
   asio::signal_set stop_signals(loop, SIGTERM, SIGINT);
