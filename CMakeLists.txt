@@ -3,8 +3,10 @@ project(forkd VERSION 0.1.0 LANGUAGES CXX ASM)
 
 option(FORKD_WERROR "Treat compiler warnings as errors" OFF)
 option(FORKD_TESTS "Build the tests" ON)
+set(FORKD_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as address,undefined or thread")
 
 include(cmake/toolchain.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/dependencies.cmake)
 
 foreach(part base proto files snapshot vmm guest-init pool client forkd tools bench)

@@ -7,19 +7,18 @@ add_subdirectory(network)
 add_library(forkd_settings STATIC config_file.cc settings.cc)
 target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIVATE forkd_toml_text)
 
+# From a client's socket to a guest's agent. It knows nothing of sandboxes or tenants.
+add_library(forkd_calls STATIC call.cc command_relay.cc connection.cc file_relay.cc guest_relay.cc scope.cc)
+target_link_libraries(forkd_calls PUBLIC forkd_pool PRIVATE forkd_files OpenSSL::Crypto)
+
 add_executable(forkd
   api.cc
   boot_upload.cc
-  call.cc
-  command_relay.cc
-  connection.cc
   creator.cc
   daemon.cc
   disk_quota.cc
   events.cc
-  file_relay.cc
   gate.cc
-  guest_relay.cc
   host.cc
   journal.cc
   lifecycle.cc
@@ -31,7 +30,6 @@ add_executable(forkd
   sandbox.cc
   sandbox_defaults.cc
   sandbox_table.cc
-  scope.cc
   snapshot_service.cc
   systemd.cc
   tenants.cc
@@ -43,7 +41,7 @@ add_executable(forkd
   volumes/lease.cc
   volumes/volume_file.cc
   workspace.cc)
-target_link_libraries(forkd PRIVATE forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
+target_link_libraries(forkd PRIVATE forkd_calls forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
 target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_http forkd_fleet forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.

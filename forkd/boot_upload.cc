@@ -1,6 +1,7 @@
 #include "forkd/boot_upload.h"
 
 #include "base/file.h"
+#include "forkd/command_relay.h"
 #include "forkd/sandbox.h"
 #include "proto/wire_limits.h"
 #include "snapshot/store/snapshot_writer.h"

@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "forkd/guest_relay.h"
-#include "forkd/sandbox.h"
 
 namespace forkd::daemon {
 namespace {
@@ -137,6 +136,16 @@ Task<> back_up_timeout(CallPtr call, uint64_t timeout_ms) {
 }
 
 }  // namespace
+
+void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables) {
+  for (const std::string& variable : variables) {
+    const size_t equals = variable.find('=');
+    // The message leaves the value out, since it may be a secret.
+    if (equals == 0 || equals == std::string::npos || variable.find('\0') != std::string::npos) {
+      fail(ErrorCode::invalid_argument, "each environment variable must be KEY=VALUE, without a NUL");
+    }
+  }
+}
 
 Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command command) {
   if (command.argv().empty()) fail(ErrorCode::invalid_argument, "the command is empty");

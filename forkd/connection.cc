@@ -6,7 +6,6 @@
 
 #include <boost/asio/use_awaitable.hpp>
 
-#include "forkd/tenants.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 

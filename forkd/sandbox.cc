@@ -1,5 +1,6 @@
 #include "forkd/sandbox.h"
 
+#include "forkd/command_relay.h"
 #include "forkd/workspace.h"
 
 namespace forkd::daemon {
@@ -43,16 +44,6 @@ proto::Command Sandbox::complete(const proto::Command& command) const {
   completed.set_workdir(defaults.workdir());
   completed.MergeFrom(command);
   return completed;
-}
-
-void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables) {
-  for (const std::string& variable : variables) {
-    const size_t equals = variable.find('=');
-    // The message leaves the value out, since it may be a secret.
-    if (equals == 0 || equals == std::string::npos || variable.find('\0') != std::string::npos) {
-      fail(ErrorCode::invalid_argument, "each environment variable must be KEY=VALUE, without a NUL");
-    }
-  }
 }
 
 std::chrono::milliseconds checked_wait(uint64_t wait_ms) {

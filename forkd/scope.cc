@@ -2,6 +2,7 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
+#include <openssl/sha.h>
 
 #include <array>
 #include <sstream>
@@ -41,6 +42,13 @@ const std::string* sandbox_within(Scope::Reach reach, const proto::Request& requ
 }
 
 }  // namespace
+
+std::string sha256(std::string_view bytes) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  ::SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
+           reinterpret_cast<unsigned char*>(digest.data()));
+  return digest;
+}
 
 std::optional<Scope> Scope::claimed_by(const proto::AuthenticateRequest& request) {
   if (request.key().empty() && !request.public_sandbox().empty()) {

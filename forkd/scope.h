@@ -10,6 +10,8 @@
 // under the digest of an API key. Nothing is stored for it, so it outlives the daemon and goes with the key.
 namespace forkd::daemon {
 
+std::string sha256(std::string_view bytes);
+
 struct Scope {
   enum class Reach : uint8_t { sandbox, ports, public_ports };
 

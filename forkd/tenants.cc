@@ -1,6 +1,5 @@
 #include "forkd/tenants.h"
 
-#include <openssl/sha.h>
 #include <unistd.h>
 
 #include "base/random.h"
@@ -25,13 +24,6 @@ bool is_configured(const proto::Key& key) {
 }
 
 }  // namespace
-
-std::string sha256(std::string_view bytes) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  ::SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-           reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
-}
 
 size_t launches_at_once() {
   constexpr size_t per_refill = 16;

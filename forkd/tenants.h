@@ -31,8 +31,6 @@ struct Tenant {
   Turnstile lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.
 };
 
-std::string sha256(std::string_view bytes);
-
 // The tenants, which live as long as the daemon, and their API keys.
 class Tenants {
  public:

@@ -1,0 +1,71 @@
+// The guest's name server, under any queries.
+#include <map>
+
+#include "guest-init/stub_resolver.h"
+#include "tests/fuzz/script.h"
+#include "tests/fuzz/target.h"
+
+namespace forkd::fuzz {
+namespace dns {
+namespace {
+
+using namespace std::string_literals;
+
+enum Kind : uint8_t { query = 1, look_back };
+
+constexpr size_t header_bytes = 12, answer_count_offset = 6, record_bytes = 16, max_udp_bytes = 512;
+
+// Of a question that the resolver has accepted.
+std::string name_in(std::string_view question) {
+  std::string name;
+  for (size_t at = 0; question.at(at) != 0; at += 1 + question[at]) {
+    name += cat(name.empty() ? "" : ".", question.substr(at + 1, question[at]));
+  }
+  return lower_case(name);
+}
+
+void run(std::string_view input) {
+  guest::StubResolver resolver;
+  std::map<std::string, uint32_t> given;
+  const Script script(input);
+  for (const std::string_view asked : script.all(query)) {
+    const std::string answer = resolver.answer(asked);
+    if (answer.empty()) continue;
+    require(answer.size() >= header_bytes && answer.size() <= max_udp_bytes, "an answer fits in a datagram");
+    require(answer.starts_with(asked.substr(0, 2)), "an answer has its query's ID");
+    require(resolver.answer(answer).empty(), "an answer gets no answer");
+    const size_t records = static_cast<uint8_t>(answer[answer_count_offset + 1]);
+    const std::string question = answer.substr(header_bytes, answer.size() - header_bytes - records * record_bytes);
+    require(asked.substr(header_bytes).starts_with(question), "an answer repeats the question");
+    if (records == 0) continue;
+
+    const uint32_t address = std::stoul(to_hex(answer.substr(answer.size() - sizeof address)), nullptr, 16);
+    require((address & guest::stand_in_mask) == guest::stand_in_network && address != guest::own_address,
+            "an address is a stand-in");
+    const std::string name = name_in(question);
+    require(name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_.") == std::string::npos,
+            "only host names get addresses");
+    require(given.try_emplace(name, address).first->second == address, "a name keeps its address");
+  }
+  for (const auto& [name, address] : given) require(resolver.host_at(address) == name, "an address leads to its name");
+  if (const auto host = resolver.host_at(script.number(look_back).value_or(0))) {
+    require(printable(*host) == *host, "a host is printable");
+  }
+}
+
+std::vector<std::string> seeds() {
+  const auto ask = [](const std::string& labels, char type) {
+    return step(query, "\x12\x34\1\0\0\1\0\0\0\0\0\0"s + labels + "\0\0"s + type + "\0\1"s);
+  };
+  const std::string longest_label = '\x3f' + std::string(63, 'x');
+  return {ask("\1a\4test", 1) + ask("\1A\4TEST", 1) + ask("\1b\4test", 1) + step(look_back, guest::own_address + 1),
+          ask("\1a\4test", 28) + ask("\3a.b", 1) + ask("\xc0\x0c", 1),
+          ask(longest_label + longest_label + longest_label + '\x3d' + std::string(61, 'y'), 1)};
+}
+
+}  // namespace
+}  // namespace dns
+
+const Target dns_target{"dns", dns::run, dns::seeds};
+
+}  // namespace forkd::fuzz
