@@ -7,3 +7,22 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
 add_compile_options(-fsanitize=${FORKD_SANITIZE} -fno-sanitize-recover=all)
 add_link_options(-fsanitize=${FORKD_SANITIZE})
+
+# A sanitizer's runtime cannot be linked statically, and would not survive in the jail, as a guest's first process or
+# without a kernel. Those programs are copied from an ordinary build, in place of being linked.
+set(FORKD_PLAIN_BUILD ${PROJECT_SOURCE_DIR}/build CACHE PATH "An ordinary build of the same sources")
+function(take_from_plain_build)
+  foreach(path bin/forkd-vmm bin/forkd-init bin/linux-test-tool share/forkd/forkd-emulated-init share/forkd/probe-guest)
+    cmake_path(GET path FILENAME program)
+    if(TARGET ${program})
+      set(plain ${FORKD_PLAIN_BUILD}/${path})
+      set(ignore_link_command sh -c [[cp "$0" "$1"]])
+      set_target_properties(${program} PROPERTIES
+        LINK_DEPENDS ${plain}
+        CXX_LINKER_LAUNCHER "${ignore_link_command};${plain};${PROJECT_BINARY_DIR}/${path}")
+    endif()
+  endforeach()
+  file(MAKE_DIRECTORY ${FORKD_SHARE_DIR})
+  file(CREATE_LINK ${FORKD_PLAIN_BUILD}/share/forkd/kernel ${FORKD_SHARE_DIR}/kernel SYMBOLIC)
+endfunction()
+cmake_language(DEFER CALL take_from_plain_build)

@@ -9,7 +9,6 @@
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 
-// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 
 namespace forkd::fuzz {
@@ -136,4 +135,3 @@ extern "C" size_t LLVMFuzzerCustomCrossOver(const uint8_t* first, size_t first_s
 }
 
 }  // namespace forkd::fuzz
-// NOLINTEND(readability-identifier-naming)
