@@ -12,8 +12,9 @@ void defuse(proto::Error& error) {
   constexpr size_t longest_message = 1024;
   error.set_message(printable(std::string_view(error.message()).substr(0, longest_message)));
   error.clear_resource();
-  const auto code = error.code();
-  if (code == proto::Error::INTERNAL || code == proto::Error::DAMAGED || code == proto::Error::UNAVAILABLE) {
+  // As a client reads it, to whom an unknown code is an internal error.
+  const ErrorCode code = from_proto(error).code();
+  if (code == ErrorCode::internal || code == ErrorCode::damaged || code == ErrorCode::unavailable) {
     error.set_code(proto::Error::GUEST_FAILED);
   }
 }

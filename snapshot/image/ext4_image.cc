@@ -276,8 +276,15 @@ void Ext4Image::write_extended_attributes(Inode number, const Attributes& attrib
   for (const auto& [name, value] : attributes.extended) {
     if (!linux_knows_attribute(name)) continue;
     if (name.size() > EXT2_NAME_LEN) fail(ErrorCode::invalid_argument, "an extended attribute's name is too long");
-    check_ext4(ext2fs_xattr_set(handle.get(), name.c_str(), value.data(), value.size()),
-               cat("set the extended attribute ", name));
+    const errcode_t result = ext2fs_xattr_set(handle.get(), name.c_str(), value.data(), value.size());
+    if (result == EXT2_ET_EA_NO_SPACE) {
+      fail(ErrorCode::invalid_argument, "a file's extended attributes must fit in about ", format_size(page_bytes));
+    }
+    // The library has both of these for an ACL that it cannot parse.
+    if (name.starts_with("system.") && (result == EINVAL || result == ENOMEM)) {
+      fail(ErrorCode::invalid_argument, "the extended attribute ", printable(name), " is not an ACL");
+    }
+    check_ext4(result, cat("set the extended attribute ", printable(name)));
   }
 }
 

@@ -15,6 +15,12 @@ struct ReadManifest {
   uint32_t version;
 };
 
+bool has_possible_sizes(const proto::SnapshotDescription& description) {
+  const uint64_t memory = description.shape().memory_bytes(), disk = description.disk_bytes();
+  return memory <= max_memory_bytes && disk <= max_disk_bytes && memory % page_bytes == 0 && disk % page_bytes == 0 &&
+         (memory != 0 || description.machine_state().empty());
+}
+
 // IDs become file names, so a manifest with a valid checksum is still not taken at its word.
 bool is_possible(const proto::Manifest& manifest) {
   const auto layers_possible = [](const auto& layers) {
@@ -23,8 +29,7 @@ bool is_possible(const proto::Manifest& manifest) {
   };
   return layers_possible(manifest.memory_layers()) && layers_possible(manifest.disk_layers()) &&
          (manifest.root_id().empty() || is_snapshot_id(manifest.root_id())) && manifest.root_id() != manifest.id() &&
-         manifest.description().shape().memory_bytes() <= max_memory_bytes &&
-         manifest.description().disk_bytes() <= max_disk_bytes;
+         has_possible_sizes(manifest.description());
 }
 
 ReadManifest read_manifest(const StoredFile& file, const std::string& id) {

@@ -56,6 +56,8 @@ std::string framed(std::string_view payload) {
 void run(std::string_view input) {
   constexpr size_t most_padding = 300 * kib, most_pieces = 16;
   Switchboard board;
+  // Less in all than a connection holds for calls that do not read it.
+  size_t padding_left = mib;
   size_t piece = SIZE_MAX, pad = 0;
   const auto send = [&](std::string_view bytes) {
     for (size_t count = 0; count < most_pieces && bytes.size() > piece; ++count, bytes.remove_prefix(piece)) {
@@ -69,7 +71,10 @@ void run(std::string_view input) {
     if (action.kind == request) send(framed(cat(action.bytes, padding_for(action.bytes, std::exchange(pad, 0)))));
     if (action.kind == raw_bytes) send(action.bytes);
     if (action.kind == piece_bytes) piece = action.number;
-    if (action.kind == padding) pad = action.number % most_padding;
+    if (action.kind == padding) {
+      pad = std::min(action.number % most_padding, padding_left);
+      padding_left -= pad;
+    }
     if (action.kind == agent_answers) answer_as_agent(board, action.number % 2 == 1);
   }
   require(!board.stop_reason(), "a client cannot stop a VM");

@@ -2,6 +2,8 @@
 
 #include <sys/eventfd.h>
 
+#include <future>
+
 #include "base/file.h"
 #include "forkd/command_relay.h"
 #include "forkd/file_relay.h"
@@ -41,10 +43,11 @@ Task<> await_ready(std::shared_ptr<pool::Vm> vm) {
 }
 
 // There is one worker, which takes jobs in order.
-Task<> await_worker(bool& done) {
-  const std::function<void()> nothing = [] {};
-  co_await backdrop().workers.run(nothing);
-  done = true;
+void wait_for_worker() {
+  const auto reached = std::make_shared<std::promise<void>>();
+  const std::future<void> done = reached->get_future();
+  backdrop().workers.discard({nullptr, [reached](void*) { reached->set_value(); }});
+  done.wait();
 }
 
 }  // namespace
@@ -97,7 +100,7 @@ Task<> Switchboard::serve(daemon::CallPtr call, proto::Request request) {
   } else if (request.has_create()) {
     co_await pool::run_after_fork(*vm_, backdrop().base->description());
   } else if (request.has_commit() && !capturing_) {
-    capturing_ = true;
+    capturing_ = worker_in_use_ = true;
     const OnExit captured([this] { capturing_ = false; });
     const pool::CaptureOptions options;
     co_await pool::capture(vm_, backdrop().base, pool::AfterCapture::carry_on, backdrop().store, backdrop().workers,
@@ -165,14 +168,10 @@ void Switchboard::servers_send(size_t bytes) {
 
 void Switchboard::settle() {
   for (bool moved = true; moved;) {
+    if (worker_in_use_) wait_for_worker();
     moved = client_.pump();
     for (Peer& server : servers_) moved |= server.pump();
     moved |= run_ready(loop_);
-    if (bool done = false; capturing_) {
-      spawn(loop_.get_executor(), await_worker(done));
-      for (loop_.restart(); !done;) loop_.run_one();
-      moved |= !capturing_;
-    }
     moved |= read_packets();
   }
   while (const auto frame = take_frame(client_.received)) check_reply(*frame);

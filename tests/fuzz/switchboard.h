@@ -55,6 +55,7 @@ class Switchboard final : daemon::Service {
   Fd state_file_;
   bool vmm_has_spoken_ = false;
   bool capturing_ = false;
+  bool worker_in_use_ = false;
   std::deque<Peer> servers_;
   std::shared_ptr<pool::Vm> vm_;
 };

@@ -109,6 +109,8 @@ LoadedKernel load_bzimage(const GuestMemory& memory, std::span<const std::byte> 
 }
 
 void load_initramfs(const GuestMemory& memory, std::span<const std::byte> initramfs, LoadedKernel& kernel) {
+  // These are the loader's to write, whatever the file has in their place.
+  kernel.header.ramdisk_image = kernel.header.ramdisk_size = 0;
   if (initramfs.empty()) return;
   const uint64_t top = std::min(low_memory_end(memory), uint64_t{kernel.header.initrd_addr_max} + 1);
   if (top < kernel.end + initramfs.size() + page_bytes) {
