@@ -79,6 +79,7 @@ class Rig {
 
   // The zygote and the VMs, those of earlier daemons included.
   std::vector<pid_t> processes() const;
+  Footprint footprint() const;
   // Taken with no sandbox left, after one has come and gone.
   Footprint baseline();
   void require_back_at(const Footprint& before);
@@ -87,8 +88,6 @@ class Rig {
   TempDir scratch;
 
  private:
-  Footprint footprint() const;
-
   std::optional<Client> admin_;
 };
 

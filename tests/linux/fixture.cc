@@ -6,7 +6,6 @@
 
 #include <catch2/catch.hpp>
 #include <mutex>
-#include <sstream>
 #include <thread>
 
 #include "base/file.h"
@@ -15,6 +14,7 @@
 #include "forkd/emulated/boot_files.h"
 #include "tests/linux/tool/pattern.h"
 #include "tools/builder/builder.h"
+#include "tools/forkctl/self_test/kernel_complaints.h"
 
 namespace forkd::test {
 namespace {
@@ -150,15 +150,7 @@ std::chrono::milliseconds Guest::clock_error(uint64_t earliest_unix_ns) const {
 std::string Guest::kernel_complaints() const {
   const std::string log = output({"dmesg"});
   if (log.find("Linux version") == std::string::npos) return "the log has lost its beginning:\n" + log;
-  std::istringstream lines(log);
-  std::string complaints;
-  for (std::string line; std::getline(lines, line);) {
-    for (const char* sign : {"lockup", "detected stall", "starved", "blocked for more", "timekeeping watchdog",
-                             "I/O error", "EXT4-fs error", "BUG:", "WARNING: CPU", "Call Trace", "unchecked MSR"}) {
-      if (line.find(sign) != std::string::npos) complaints += line + "\n";
-    }
-  }
-  return complaints;
+  return forkctl::self_test::kernel_complaints(log);
 }
 
 Commit::Commit(const Guest& guest) : name_("commit-" + random_id()), snapshot_(api().commit(guest.id(), name_)) {}

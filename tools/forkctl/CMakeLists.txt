@@ -7,6 +7,7 @@ add_executable(forkctl
   detached_commands.cc
   doctor.cc
   exec.cc
+  findings.cc
   host_commands.cc
   json.cc
   main.cc
@@ -16,6 +17,9 @@ add_executable(forkctl
   report.cc
   sandbox_commands.cc
   sandbox_options.cc
+  self_test/linux_checks.cc
+  self_test/probe_checks.cc
+  self_test/session.cc
   snapshot_commands.cc
   terminal.cc
   top.cc
@@ -25,5 +29,5 @@ add_executable(forkctl
 target_link_libraries(forkctl PRIVATE forkd_builder forkd_kvm_check forkd_transfer CLI11::CLI11 Boost::json zstd)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(command_line.cc host_commands.cc json.cc report.cc sandbox_commands.cc snapshot_commands.cc
-  completion.cc
+  completion.cc findings.cc self_test/linux_checks.cc self_test/probe_checks.cc self_test/session.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -8,7 +8,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -17,26 +16,11 @@
 #include "base/install_paths.h"
 #include "client/client.h"
 #include "forkd/emulated/kvm_check.h"
-#include "tools/forkctl/exit_status.h"
-#include "tools/forkctl/record.h"
-#include "tools/forkctl/terminal.h"
+#include "tools/forkctl/findings.h"
+#include "tools/forkctl/self_test/session.h"
 
 namespace forkd::forkctl {
 namespace {
-
-// A warning costs speed, scale or one feature. A failure means that Linux sandboxes cannot work.
-enum class Health : uint8_t { ok, warning, failure };
-
-struct Finding {
-  std::string name;
-  Health health;
-  std::string detail;
-};
-
-std::string health_text(Health health) {
-  if (health == Health::ok) return "ok";
-  return health == Health::warning ? "warning" : "failure";
-}
 
 bool file_exists(const std::string& path) {
   return ::access(path.c_str(), F_OK) == 0;
@@ -163,18 +147,6 @@ void examine_daemon(const std::string& socket_path, std::vector<Finding>& findin
   }
 }
 
-void print_findings(const std::vector<Finding>& findings, bool healthy, Format format) {
-  std::vector<Record> checks;
-  std::string text;
-  for (const Finding& finding : findings) {
-    std::string health = health_text(finding.health);
-    checks.push_back({{"name", finding.name}, {"status", health}, {"detail", without_controls(finding.detail)}});
-    health.resize(9, ' ');
-    text += cat(health, finding.name, ": ", finding.detail, "\n");
-  }
-  print(format == Format::json ? to_json(Record{{"ok", healthy}, {"checks", checks}}) : without_controls(text));
-}
-
 }  // namespace
 
 int run_doctor(const std::string& socket_path, Format format) {
@@ -192,9 +164,17 @@ int run_doctor(const std::string& socket_path, Format format) {
       examine_limit("processes", RLIMIT_NPROC, 8'192, "nproc"),
   };
   examine_daemon(socket_path, findings);
-  const bool healthy = std::ranges::count(findings, Health::failure, &Finding::health) == 0;
-  print_findings(findings, healthy, format);
-  return healthy ? 0 : exit_unhealthy;
+  Findings printed(format);
+  for (const Finding& finding : findings) printed.add(finding);
+  return printed.finish();
+}
+
+int run_self_test(client::Client& client, const SelfTestOptions& options, Format format) {
+  Findings findings(format);
+  self_test::Session session(client, findings);
+  self_test::check_with_probe(session);
+  self_test::check_with_linux(session, options.snapshot, options.no_linux ? "--no-linux was given" : "");
+  return findings.finish();
 }
 
 }  // namespace forkd::forkctl

@@ -10,11 +10,30 @@ struct HostArguments {
   std::string tenant;
   std::vector<std::string> key_ids;
   bool once = false;
+  bool self_test = false;
+  SelfTestOptions self_test_options;
 };
 
 [[noreturn]] void print_events(CommandLine& line) {
   const uint64_t listener = line.daemon().listen_to_events();
   for (;;) report(line.daemon().next_event(listener), line.format());
+}
+
+void declare_doctor(CommandLine& line, HostArguments& given) {
+  SelfTestOptions& options = given.self_test_options;
+  Command doctor = line.root().add(
+      "doctor", "Say what this host can do, and how to mend what it cannot",
+      "doctor\n  forkctl doctor --self-test --snapshot base\n  forkctl doctor --self-test --no-linux --json", [&] {
+        line.set_status(given.self_test ? run_self_test(line.daemon(), options, line.format())
+                                        : run_doctor(line.socket_path(), line.format()));
+      });
+  const Option self_test =
+      doctor.json().flag("--self-test", given.self_test, "Instead, check that the running daemon's forks are correct");
+  const Option snapshot =
+      doctor.option("--snapshot", "NAME", options.snapshot, "The Linux snapshot to check with (default: build one)")
+          .plain_text()
+          .needs(self_test);
+  doctor.flag("--no-linux", options.no_linux, "Check only with the probe guest").needs(self_test).excludes(snapshot);
 }
 
 void declare_key_group(CommandLine& line, HostArguments& given) {
@@ -39,9 +58,7 @@ void declare_key_group(CommandLine& line, HostArguments& given) {
 void declare_host_commands(CommandLine& line) {
   auto& given = line.make<HostArguments>();
   Command root = line.root();
-  root.add("doctor", "Say what this host can do, and how to mend what it cannot", "doctor",
-           [&] { line.set_status(run_doctor(line.socket_path(), line.format())); })
-      .json();
+  declare_doctor(line, given);
   root.add("status", "Show the daemon's capacity; exits 0 once it is ready", "status --json",
            [&] { report(line.daemon().status(), line.format()); })
       .json();

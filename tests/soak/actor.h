@@ -1,0 +1,100 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <random>
+
+#include "tests/soak/world.h"
+
+namespace forkd::test {
+
+// One client of the soak, with the model of its own sandboxes and its volume.
+//
+// Before each call it notes what the call may change. If the call fails, a fault must explain that, and the client
+// does nothing else until it has found out which of the legal outcomes came about.
+class Actor {
+ public:
+  Actor(World& world, uint32_t number);
+
+  // Returns once the world winds down, and all its sandboxes are checked and removed. Throws at the first violation.
+  void run();
+  // For any thread.
+  Moment step_began() const { return step_began_; }
+
+ private:
+  using State = proto::Sandbox::State;
+  enum class Mount : uint8_t { none, volume, copy };
+
+  struct Box {
+    std::string id;
+    Mount mount = Mount::none;
+    std::vector<Contents> contents;  // It holds one of these.
+    State state = proto::Sandbox::RUNNING;
+    std::optional<State> next_state;  // Where a call in doubt may have taken it.
+    pid_t vmm = 0;                    // Zero while that is unknown.
+    Moment vmm_since;
+    bool outlives_daemon = false;  // Its VMM has shown that it has read the request to.
+    bool writing = false;
+    bool disk_failed = false;
+  };
+  // A create or branch whose outcome is open.
+  struct Births {
+    uint32_t count = 0;
+    Mount mount = Mount::none;
+    std::function<std::vector<Contents>()> contents;
+    Moment asked;
+  };
+  // Likewise, a change of a name.
+  struct Move {
+    NameModel* name = nullptr;
+    std::unique_lock<std::mutex> hold;
+    std::function<bool(const proto::Snapshot&)> is_result;
+  };
+
+  uint32_t below(size_t limit) { return random_() % limit; }
+  void attempt(const std::function<void()>& action);
+  void step();
+
+  void create(NameModel& name, Mount mount);
+  void branch(Box& parent);
+  void give_birth(Births births, const std::function<std::vector<proto::Sandbox>()>& call);
+  Box& enrol(const proto::Sandbox& sandbox);
+  void write(Box& box);
+  void verify(Box& box);
+  void change_state(Box& box, State next, const std::function<void()>& call);
+  void pause(Box& box);
+  void resume(Box& box);
+  void remove(Box& box);
+  void forget(Box& box);
+
+  bool take_name();
+  void commit(Box& box);
+  void retag();
+  void untag();
+  void move_name(NameModel::Version version, const std::function<std::string()>& call);
+  proto::Snapshot look_up(const NameModel& name);
+
+  std::string excuse_for(const Error& error);
+  std::string excuse_for_loss(const Box& box);
+  void settle();
+  void settle_name();
+  void settle_states();
+
+  World& world_;
+  const std::string name_;  // Its sandboxes' label, and its volume's name.
+  std::mt19937_64 random_;
+  proto::SandboxOptions options_;
+  std::optional<client::Client> client_;
+  Moment connected_;
+  std::atomic<Moment> step_began_ = now();
+
+  std::list<Box> boxes_;
+  std::vector<Contents> volume_;  // It holds the volume's cells of one of these, unless a box has it.
+  std::optional<Births> births_;
+  std::optional<Move> move_;
+  bool settled_ = true;
+  Box* subject_ = nullptr;  // Of the latest call.
+  std::string operation_;
+};
+
+}  // namespace forkd::test

@@ -1,0 +1,138 @@
+// Which failures a client accepts, and how it finds out what a failed call has done.
+#include <thread>
+
+#include "tests/soak/actor.h"
+
+namespace forkd::test {
+namespace {
+
+bool tells_of_failed_disk(std::string_view message) {
+  return message.find("Input/output error") != std::string_view::npos ||
+         message.find("Read-only file system") != std::string_view::npos;
+}
+
+}  // namespace
+
+// Empty if there is none.
+std::string Actor::excuse_for(const Error& error) {
+  FaultLog& faults = world_.faults;
+  const ErrorCode code = error.code();
+  if (code == ErrorCode::unavailable) return faults.since(Fault::daemon_kill, connected_) ? "daemon killed" : "";
+  if (code == ErrorCode::exhausted) return faults.since(Fault::full_disk, step_began_) ? "disk full" : "";
+
+  if (tells_of_failed_disk(error.what())) {
+    // A guest's file system stays read-only once the host has refused it a write, and so do those of its clones.
+    const Moment since = subject_ != nullptr ? subject_->contents.at(0).left_golden : Moment();
+    if (!faults.since(Fault::full_disk, since)) return "";
+    if (subject_ != nullptr && subject_->state == proto::Sandbox::RUNNING) subject_->disk_failed = true;
+    return "guest's disk refused";
+  }
+  if (code != ErrorCode::guest_failed && code != ErrorCode::not_found) return "";
+  if (subject_ != nullptr && subject_->state == proto::Sandbox::RUNNING && !excuse_for_loss(*subject_).empty()) {
+    return "its VMM gone";
+  }
+  // These need a process whose ID the client never learns: a new VMM, or the copy that holds a capture's memory.
+  const bool spawns =
+      operation_ == "create" || operation_ == "branch" || operation_ == "resume" || operation_ == "commit";
+  return spawns && code == ErrorCode::guest_failed && faults.since(Fault::vmm_kill, step_began_) ? "a VMM killed" : "";
+}
+
+// For a sandbox that ran, or may have. Empty if there is none.
+std::string Actor::excuse_for_loss(const Box& box) {
+  if (world_.faults.since(Fault::vmm_kill, box.vmm_since, box.vmm)) return "its VMM killed";
+  const bool too_young = !box.outlives_daemon && world_.faults.since(Fault::daemon_kill, box.vmm_since);
+  return too_young ? "the daemon killed before its VMM had answered" : "";
+}
+
+// A fault can cut this short too, and then it starts again.
+void Actor::settle() {
+  operation_ = "settle";
+  const bool reconnects = !client_;
+  if (reconnects) {
+    while (world_.faults.since(Fault::daemon_kill, now()) && !world_.failed) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    connected_ = now();
+    client_.emplace(world_.socket_path);
+  }
+  if (move_) settle_name();
+  settle_states();
+
+  for (auto next = boxes_.begin(); next != boxes_.end();) {
+    Box& box = *next++;
+    if (box.state != proto::Sandbox::RUNNING) continue;
+    subject_ = &box;
+    if (box.disk_failed) {
+      // What it reads need not be what its volume keeps. The next to mount that settles it.
+      remove(box);
+      continue;
+    }
+    if (box.writing) world_.guests.finish_writing(*client_, box.id);
+    const std::vector<uint32_t> before = box.contents.front().seeds;
+    if (reconnects || box.contents.size() > 1) verify(box);
+    if (reconnects) box.outlives_daemon = true;
+    if (std::exchange(box.writing, false)) {
+      world_.count(box.contents.front().seeds == before ? "settled: write undone" : "settled: write done");
+    }
+  }
+  settled_ = true;
+}
+
+void Actor::settle_name() {
+  NameModel& name = *move_->name;
+  const proto::Snapshot found = look_up(name);
+  if (move_->is_result(found)) {
+    name.confirm(found.id());
+    world_.count("settled: name moved");
+  } else if (found.id() == name.acknowledged().snapshot_id) {
+    name.withdraw();
+    world_.count("settled: name not moved");
+  } else {
+    violation(name.text(), " points at [", found.id(), "], which is neither its old snapshot nor its new one");
+  }
+  move_.reset();
+}
+
+void Actor::settle_states() {
+  using proto::Sandbox;
+  const auto text_of_state = [](State state) { return lower_case(Sandbox::State_Name(state)); };
+  std::map<std::string, Sandbox> listed;
+  for (const Sandbox& sandbox : client_->list_sandboxes({{"soak", name_}})) listed[sandbox.id()] = sandbox;
+
+  for (auto next = boxes_.begin(); next != boxes_.end();) {
+    Box& box = *next++;
+    const auto found = listed.extract(box.id);
+    const State state = found ? found.mapped().state() : Sandbox::ENDED;
+    if (state == box.state || state == box.next_state) {
+      if (box.next_state) {
+        world_.count(cat("settled: ", text_of_state(box.state), " to ", text_of_state(*box.next_state),
+                         state == box.state ? " undone" : " done"));
+      }
+    } else {
+      const bool ran = box.state == Sandbox::RUNNING || box.next_state == Sandbox::RUNNING;
+      const std::string excuse = ran && !found ? excuse_for_loss(box) : "";
+      if (excuse.empty()) {
+        violation(name_, ": sandbox ", box.id, " is ", text_of_state(state), ", and should be ",
+                  text_of_state(box.state), box.next_state ? " or " + text_of_state(*box.next_state) : "");
+      }
+      world_.count("ended, " + excuse);
+    }
+    box.state = state;
+    box.next_state.reset();
+    if (state == Sandbox::RUNNING) box.vmm = static_cast<pid_t>(found.mapped().vmm_pid());
+    if (state == Sandbox::ENDED) forget(box);
+  }
+
+  if (listed.size() > (births_ ? births_->count : 0)) {
+    violation(name_, ": no call can have made sandbox ", listed.begin()->first);
+  }
+  for (const auto& [id, sandbox] : listed) enrol(sandbox);
+  if (births_) {
+    world_.count(listed.empty()                    ? "settled: none made"
+                 : listed.size() == births_->count ? "settled: all made"
+                                                   : "settled: some made");
+  }
+  births_.reset();
+}
+
+}  // namespace forkd::test
