@@ -63,7 +63,7 @@ void Actor::step() {
   }
   if (choice == to_create) {
     NameModel& name = world_.names.at(below(world_.names.size()));
-    const bool mounts = world_.guests.layout().volume_cells > 0 && below(2) == 0 &&
+    const bool mounts = world_.guests.layout().volume_cells > 0 && below(4) > 0 &&
                         std::ranges::count(boxes_, Mount::volume, &Box::mount) == 0;
     return create(below(2) == 0 && name.acknowledged().exists ? name : world_.golden,
                   mounts ? Mount::volume : Mount::none);

@@ -9,7 +9,7 @@
 #include "base/units.h"
 #include "bench/probe_client.h"
 #include "client/detached.h"
-#include "tools/builder/builder.h"
+#include "tools/builder/boot.h"
 
 namespace forkd::test {
 namespace {
@@ -65,7 +65,13 @@ class LinuxGuests : public Guests {
 
   proto::Sandbox boot(Client& client, const std::string& scratch) const override {
     std::filesystem::copy_file(sibling_program("soak-guest"), scratch + program);
-    return builder::boot_linux(client, scratch, {.memory_bytes = 256 * mib, .disk_bytes = 256 * mib});
+    const builder::Options options;
+    builder::Kernel kernel = builder::Kernel::for_linux(options);
+    // The initramfs has the drivers. The other modules would be most of the disk, which is slow to make in emulation.
+    kernel.modules.clear();
+    proto::BootRequest request = builder::boot_request({.memory_bytes = 256 * mib, .disk_bytes = 64 * mib}, options);
+    const Fd disk = builder::make_disk(scratch, false, kernel, request, options);
+    return builder::boot(client, request, kernel, disk.get(), options);
   }
 
   void write(Client& client, const std::string& id, const CellWrite& change) const override {

@@ -115,7 +115,7 @@ void Actor::settle_states() {
         violation(name_, ": sandbox ", box.id, " is ", text_of_state(state), ", and should be ",
                   text_of_state(box.state), box.next_state ? " or " + text_of_state(*box.next_state) : "");
       }
-      world_.count("ended, " + excuse);
+      world_.count(cat(box.mount == Mount::volume ? "ended with its volume mounted, " : "ended, ", excuse));
     }
     box.state = state;
     box.next_state.reset();

@@ -24,7 +24,6 @@ constexpr uint32_t shells = 2;
 // What the daemon holds, beyond its Footprint.
 struct Usage {
   uint64_t heap_bytes = 0;
-  uint64_t cache_bytes = 0;
   uint64_t disk_bytes = 0;  // Without the audit log and the journal, which grow up to limits of their own.
 };
 
@@ -66,6 +65,9 @@ class Stage {
     rig_.require_back_at(footprint);
     CHECK(rig_.admin().collect_garbage().files() == 0);
     require_usage_near(before, footprint);
+    // Its cache has grown by the blank pages that clones have read.
+    rig_.admin().remove_snapshot(world_.golden.text());
+    EVENTUALLY(rig_.admin().status().cache_bytes() == 0);
   }
 
  private:
@@ -270,8 +272,8 @@ class Stage {
   }
 
   Usage usage() {
-    Usage found{.heap_bytes = proc_field(read_file(cat("/proc/", rig_.daemon.pid(), "/status")), "RssAnon") * kib,
-                .cache_bytes = rig_.admin().status().cache_bytes()};
+    const std::string status = read_file(cat("/proc/", rig_.daemon.pid(), "/status"));
+    Usage found{.heap_bytes = proc_field(status, "RssAnon") * kib};
     if (!disk_) return found;
     found.disk_bytes = disk_->used_bytes() - fs::file_size(rig_.daemon.state_dir() + "/running");
     for (const auto& entry : fs::recursive_directory_iterator(rig_.daemon.state_dir() + "/audit")) {
@@ -287,16 +289,14 @@ class Stage {
     Usage after;
     eventually([&] {
       after = usage();
-      return after.cache_bytes <= before.cache_bytes && after.disk_bytes <= before.disk_bytes + disk_slack;
+      return after.disk_bytes <= before.disk_bytes + disk_slack;
     });
     const Footprint left = rig_.footprint();
     std::cout << "Before and after: " << footprint.processes << " and " << left.processes << " processes, "
               << footprint.descriptors << " and " << left.descriptors << " descriptors, "
               << format_size(before.heap_bytes) << " and " << format_size(after.heap_bytes) << " of heap, "
-              << format_size(before.cache_bytes) << " and " << format_size(after.cache_bytes) << " of caches, "
               << format_size(before.disk_bytes) << " and " << format_size(after.disk_bytes) << " of disk\n";
     CHECK(after.heap_bytes <= before.heap_bytes + heap_slack);
-    CHECK(after.cache_bytes <= before.cache_bytes);
     CHECK(after.disk_bytes <= before.disk_bytes + disk_slack);
   }
 
