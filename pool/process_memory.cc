@@ -26,6 +26,18 @@ void read_process_file(int file, std::span<std::byte> buffer, uint64_t offset) {
   }
 }
 
+// Throws if the process has let go of its memory, which it does some time before its pidfd says that it has ended.
+std::string status_of_living(const std::string& folder) {
+  std::string status;
+  try {
+    status = read_file(folder + "status");
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::exhausted) throw;
+  }
+  if (proc_field(status, "VmSize") == 0) fail_process_ended();
+  return status;
+}
+
 // Documentation/admin-guide/mm/pagemap.rst
 PageUse use_of(uint64_t entry) {
   constexpr uint64_t exclusive = uint64_t{1} << 56, file = uint64_t{1} << 61, swapped = uint64_t{1} << 62,
@@ -42,7 +54,7 @@ ProcessMemory::ProcessMemory(pid_t pid, pid_t vmm_pid, int vmm_pidfd) {
   const Fd folder(::open(cat("/proc/", pid).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!folder && errno == ENOENT) fail_process_ended();
   const std::string path = cat("/proc/self/fd/", check(folder.get(), "open /proc/", pid), "/");
-  const bool related = pid == vmm_pid || std::cmp_equal(proc_field(read_file(path + "status"), "PPid"), vmm_pid);
+  const bool related = pid == vmm_pid || std::cmp_equal(proc_field(status_of_living(path), "PPid"), vmm_pid);
   pollfd ended{.fd = vmm_pidfd, .events = POLLIN};
   if (::poll(&ended, 1, 0) != 0) fail_process_ended();
   if (!related) fail(ErrorCode::guest_failed, "the VMM named a process that is not its own");
@@ -50,6 +62,7 @@ ProcessMemory::ProcessMemory(pid_t pid, pid_t vmm_pid, int vmm_pidfd) {
     pagemap_ = open_file(path + "pagemap", O_RDONLY);
     memory_ = open_file(path + "mem", O_RDONLY);
   } catch (const Error& error) {
+    status_of_living(path);
     fail(error.code(), "cannot read the memory of process ", pid, " (", error.what(),
          "); as root, forkd needs CAP_SYS_PTRACE, and otherwise kernel.yama.ptrace_scope of 0 or 1");
   }
