@@ -196,13 +196,15 @@ void Catalog::put(Kind kind, const std::string& key, Reference reference) {
   for (const auto& record : reference.records) stored.add_snapshot_ids(record->manifest.id());
   stored.set_record(reference.note);
   const std::string contents = wrap_checked(reference_file, stored.SerializeAsString());
+  const std::string path = path_of(kind, key);
   try {
-    replace_file(path_of(kind, key), contents);
+    replace_file(path, contents);
   } catch (const Error&) {
     // If only the last sync failed, the next start may find either version. Both must then be whole.
-    if (!surely_lacks(path_of(kind, key), contents)) in_doubt_.push_back(std::move(reference));
+    if (!surely_lacks(path, contents)) in_doubt_.emplace(path, std::move(reference));
     throw;
   }
+  in_doubt_.erase(path);
   // What the key pointed at is dropped outside the lock.
   std::swap(state_.lock()->of(kind)[key], reference);
 }
@@ -212,6 +214,7 @@ void Catalog::erase(Kind kind, const std::string& key) {
   if (::unlink(path.c_str()) != 0 && errno != ENOENT) check(-1, "remove ", path);
   // Before the snapshot's files go, or a crash could bring the name back without them.
   sync_folder(path_);
+  in_doubt_.erase(path);
   const auto dropped = state_.lock()->of(kind).extract(key);
 }
 

@@ -76,7 +76,8 @@ class Catalog {
   Fd lock_;
   size_t history_;
   std::mutex changing_;
-  std::vector<Reference> in_doubt_;  // Under changing_. After a crash, the disk may or may not hold these.
+  // Under changing_, by path. After a crash the disk may or may not hold these, until that path has changed for sure.
+  std::multimap<std::string, Reference> in_doubt_;
   mutable Locked<State> state_;
 };
 

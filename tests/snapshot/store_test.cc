@@ -1,4 +1,5 @@
 #include <catch2/catch.hpp>
+#include <filesystem>
 #include <future>
 #include <random>
 
@@ -209,6 +210,25 @@ TEST_CASE("files go with the last name, pin, child or reference") {
   CHECK(holds(child));
   child.snapshot = nullptr;
   CHECK(data_files(store, state).empty());
+}
+
+TEST_CASE("a change of a name that may have failed holds its snapshot only until the name changes for sure") {
+  const TempDir state;
+  Store store(state.path(), 0);
+  store.tag(make_root(store, run_of(0, 1, 1)).snapshot, "base");
+  const std::weak_ptr first = store.resolve("base");
+  // The name's file then has what was to be written, as when only the last sync fails.
+  const std::string draft = state / "snapshots/refs/base:latest.name.new";
+  std::filesystem::create_directory(draft);
+  CHECK_THROWS(store.tag(first.lock(), "base"));
+  std::filesystem::remove(draft);
+
+  if (GENERATE(false, true)) {
+    store.tag(make_root(store, run_of(0, 1, 2)).snapshot, "base");
+  } else {
+    store.remove("base");
+  }
+  CHECK(first.expired());
 }
 
 TEST_CASE("a child finds its root after a restart, although the root has no name") {
