@@ -1,11 +1,11 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
-#include <filesystem>
 #include <iostream>
 
 #include "bench/benchmarks.h"
 #include "bench/compare/compare.h"
 #include "bench/plan/command_line.h"
+#include "bench/plan/host_reading.h"
 
 namespace forkd::bench {
 namespace {
@@ -80,12 +80,7 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   Report report;
   report.add("guest", compare_options.linux_guest ? "linux" : "probe");
   if (*compared) report.add("host", compare_options.files.empty() ? "native" : "emulated");
-  for (const char* module : {"kvm_intel", "kvm_amd", "kvm_pvm"}) {
-    if (std::filesystem::exists(std::filesystem::path("/sys/module") / module / "parameters")) {
-      report.add("kvm", module);
-      break;
-    }
-  }
+  if (const std::string module = plan::kvm_module(); !module.empty()) report.add("kvm", module);
   latency_options.memory_bytes = parse_size(memory);
   latency_options.interval = parse_duration(interval);
   if (*latency) measure_latency(latency_options, report);

@@ -8,7 +8,8 @@ add_library(forkd_settings STATIC config_file.cc settings.cc)
 target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIVATE forkd_toml_text)
 
 # From a client's socket to a guest's agent. It knows nothing of sandboxes or tenants.
-add_library(forkd_calls STATIC call.cc command_relay.cc connection.cc file_relay.cc guest_relay.cc scope.cc)
+add_library(forkd_calls STATIC
+  call.cc command_relay.cc connection.cc file_relay.cc guest_relay.cc list_parts.cc named_sandbox.cc scope.cc)
 target_link_libraries(forkd_calls PUBLIC forkd_pool PRIVATE forkd_files OpenSSL::Crypto)
 
 add_executable(forkd
@@ -22,12 +23,10 @@ add_executable(forkd
   host.cc
   journal.cc
   lifecycle.cc
-  list_parts.cc
   main.cc
   metrics.cc
   metrics_server.cc
   monitor.cc
-  named_sandbox.cc
   recovery.cc
   sandbox.cc
   sandbox_defaults.cc

@@ -106,7 +106,7 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
   if (request.has_create()) {
     if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
     const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
-      call->finish(request.create().count() == 0 ? describe(made.front()) : describe_all(made));
+      finish_in_parts(*call, request.create().count() == 0 ? describe(made.front()) : describe_all(made));
     };
     co_await creator_.create(*call, caller, request.create(), answer);
   } else if (request.has_exec()) {
@@ -302,8 +302,7 @@ proto::Status Api::status_for(const Tenant& caller) const {
   proto::Status status = host_.status();
   status.set_tenant(caller.name);
   status.set_admin(caller.admin);
-  const auto visible = [&](const auto& entry) { return caller.can_see(entry.second->tenant); };
-  status.set_sandboxes(std::ranges::count_if(table_.living(), visible));
+  status.set_sandboxes((caller.admin ? table_.living() : table_.of_tenant(caller)).size());
   return status;
 }
 

@@ -101,8 +101,8 @@ void declare_existence_commands(CommandLine& line, SandboxArguments& given) {
                     line.format());
            })
       .sandbox_id(given.id)
-      .flag("--steps", given.steps, "Add the time of each step of its start")
-      .json();
+      .json()
+      .flag("--steps", given.steps, "Add the time of each step of its start");
   Command update = root.add("update", "Change a sandbox's lifetime, limits or labels", "update 3f2a --ttl 30m", [&] {
     proto::UpdateRequest request = given.flags->changes();
     if (given.allow_none && request.has_allow()) line.fail_usage("--allow-none excludes --allow");

@@ -1,0 +1,38 @@
+# Parsing Asio, Protobuf and Catch2 is most of a cold build, so several files of a folder are compiled as one unit. The
+# linter does the same, and so keeps their names apart. CMake leaves out files that have options of their own.
+function(compile_in_units folder)
+  set(files_per_unit 8)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "\\.cc$")
+    list(LENGTH sources count)
+    if(count LESS 2 OR target MATCHES "^(probe-guest|forkd_test_support|.*fuzz.*)$")
+      continue()
+    endif()
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    # GCC takes an included .cc file for a header, in which a type without linkage would be suspect.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+    set(position 0)
+    foreach(source ${sources})
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE)
+      cmake_path(GET source PARENT_PATH home)
+      cmake_path(GET home FILENAME home)
+      math(EXPR unit "${position} / ${files_per_unit}")
+      math(EXPR position "${position} + 1")
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${home}_${unit})
+    endforeach()
+  endforeach()
+
+  get_directory_property(below DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(subfolder ${below})
+    compile_in_units(${subfolder})
+  endforeach()
+endfunction()
+
+# Not what goes into a guest, a VMM or a user's program, which would then link more than they call.
+foreach(part pool forkd tools bench tests)
+  if(FORKD_UNITY AND (FORKD_TESTS OR NOT part STREQUAL "tests"))
+    compile_in_units(${PROJECT_SOURCE_DIR}/${part})
+  endif()
+endforeach()
