@@ -36,7 +36,15 @@ class BeastEngine final : public MessageParser::Engine, beast::http::basic_parse
   }
 
   size_t parse(std::string_view input, beast::error_code& error) override {
-    return this->put(boost::asio::const_buffer(input.data(), input.size()), error);
+    // Beast 1.81 asserts that it is not asked twice about less than the shortest last chunk.
+    constexpr size_t last_chunk_bytes = std::string_view("0\r\n\r\n").size();
+    if (inside_chunk_head_ && input.size() < last_chunk_bytes) {
+      error = beast::http::error::need_more;
+      return 0;
+    }
+    const size_t taken = this->put(boost::asio::const_buffer(input.data(), input.size()), error);
+    inside_chunk_head_ = has_head && error == beast::http::error::need_more;
+    return taken;
   }
   void parse_end(beast::error_code& error) override {
     if (this->got_some()) return this->put_eof(error);
@@ -80,6 +88,8 @@ class BeastEngine final : public MessageParser::Engine, beast::http::basic_parse
     return on_body_impl(bytes, error);
   }
   void on_finish_impl(Code& /*error*/) override {}
+
+  bool inside_chunk_head_ = false;
 };
 
 [[noreturn]] void refuse_large_head() {
