@@ -68,6 +68,10 @@ void Actor::step() {
     return create(below(2) == 0 && name.acknowledged().exists ? name : world_.golden,
                   mounts ? Mount::volume : Mount::none);
   }
+  if (const auto holder = std::ranges::find(boxes_, Mount::volume, &Box::mount);
+      choice == to_write && holder != boxes_.end() && below(2) == 0) {
+    box = &*holder;
+  }
   if (choice == to_retag) return retag();
   if (choice == to_untag) return untag();
   if (box->state == Sandbox::PAUSED) return resume(*box);
@@ -166,6 +170,8 @@ void Actor::write(Box& box) {
   const Guests::Layout layout = world_.guests.layout();
   const uint32_t cells = layout.own_cells + (box.mount == Mount::none ? 0 : layout.volume_cells);
   CellWrite change{.first = below(cells), .seed = below(8) == 0 ? 0 : ++world_.last_seed};
+  // Few sandboxes have the volume itself, whose writes are the ones that must outlive them.
+  if (box.mount == Mount::volume && below(2) == 0) change.first = layout.own_cells + below(layout.volume_cells);
   change.count = 1 + below(std::min(layout.cells_per_write, cells - change.first));
 
   Contents changed = box.contents.at(0);
@@ -175,7 +181,8 @@ void Actor::write(Box& box) {
   world_.guests.write(*client_, box.id, change);
   box.writing = false;
   box.contents = {changed};
-  world_.count(change.first < layout.own_cells ? "write" : "write to a volume");
+  const char* to_volume = box.mount == Mount::volume ? "write to a volume" : "write to a volume's copy";
+  world_.count(change.first < layout.own_cells ? "write" : to_volume);
 }
 
 void Actor::verify(Box& box) {
