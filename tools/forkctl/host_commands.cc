@@ -22,8 +22,7 @@ struct HostArguments {
 void declare_doctor(CommandLine& line, HostArguments& given) {
   SelfTestOptions& options = given.self_test_options;
   Command doctor = line.root().add(
-      "doctor", "Say what this host can do, and how to mend what it cannot",
-      "doctor\n  forkctl doctor --self-test --snapshot base\n  forkctl doctor --self-test --no-linux --json", [&] {
+      "doctor", "Say what this host can do, and how to mend what it cannot", "doctor --self-test --snapshot base", [&] {
         line.set_status(given.self_test ? run_self_test(line.daemon(), options, line.format())
                                         : run_doctor(line.socket_path(), line.format()));
       });
