@@ -10,6 +10,7 @@
 #include "bench/plan/ramp.h"
 #include "pool/capacity.h"
 #include "pool/pool_sizer.h"
+#include "snapshot/store/snapshot_name.h"
 
 namespace forkd::bench::plan {
 namespace {
@@ -113,6 +114,11 @@ std::string to_toml(const Settings& settings) {
                       settings.growth_reserve, settings.memory_overcommit, settings.vcpu_overcommit);
   // No character of a snapshot's name needs escaping.
   for (const auto& [name, size] : settings.pools) {
+    if (snapshot::is_snapshot_id(name)) {
+      // The configuration takes only names.
+      text += fmt::format("\n# forkctl pool set {} --min {} --max {}\n", name, size.min, size.max);
+      continue;
+    }
     text += fmt::format("\n[fleet.pools.\"{}\"]\nmin = {}\nmax = {}\n", name, size.min, size.max);
   }
   return text;

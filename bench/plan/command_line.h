@@ -40,7 +40,9 @@ inline CLI::App* add_command(CLI::App& app, std::span<char*> words, Arguments& t
 
   group = "Daemon";
   add("--socket", to.socket, "PATH", "Of a running daemon, in place of the planner's own");
-  add("--import", to.imports, "FILE", "An exported snapshot, for its own")->allow_extra_args(false)->default_str("");
+  add("--import", to.imports, "[NAME=]FILE", "An exported snapshot, for its own")
+      ->allow_extra_args(false)
+      ->default_str("");
   add("--host", to.host, "auto|kvm|emulated", "Of its own");
   plan->add_flag("--no-pools", to.no_pools, "Sets no warm pools, and advises none")->group(group);
 

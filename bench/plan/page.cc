@@ -129,7 +129,7 @@ Plot memory_plot(const Plan& plan) {
   for (const Step& step : plan.steps) {
     const MemoryUse& memory = step.memory;
     // An overloaded step has sandboxes that are counted, but not yet made.
-    if (memory.sandboxes == 0 || step.gave_up) continue;
+    if (memory.sandboxes == 0 || step.gave_up || (step.stopped && !plan.emulated)) continue;
     const double count = memory.sandboxes;
     const auto add = [&](Series& series, double bytes) {
       series.points.push_back({count, bytes / mib, cat(memory.sandboxes, ": ", format_size(std::llround(bytes)))});

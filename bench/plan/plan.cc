@@ -15,7 +15,13 @@ const Step* find_step(const Plan& plan, Phase phase) {
   return found == plan.steps.end() ? nullptr : &*found;
 }
 
+bool found_limit(const Plan& plan) {
+  return plan.limit && plan.limit->resource != "max_sandboxes";
+}
+
 bool is_confirmed(const Plan& plan) {
+  // The advised settings would refuse the overload on any host.
+  if (!found_limit(plan)) return false;
   const Step *check = find_step(plan, Phase::check), *overload = find_step(plan, Phase::overload);
   return check != nullptr && overload != nullptr && judge(*check, plan.request.objective) == Verdict::held &&
          judge(*overload, plan.request.objective) != Verdict::held;

@@ -32,6 +32,8 @@ const Step* costed_step(const Plan& plan);
 const Step* find_step(const Plan& plan, Phase phase);
 // The objective held at the predicted load, and did not at the overload.
 bool is_confirmed(const Plan& plan);
+// Otherwise the ramp ended first, and the answer is a lower bound.
+bool found_limit(const Plan& plan);
 // For each arrival, over its whole life, without the planner's own.
 double cpu_ms_per_sandbox(const Step& step, uint32_t cpus);
 // For the rate that was asked about.

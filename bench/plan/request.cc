@@ -103,6 +103,9 @@ void parse_daemon(const Arguments& arguments, Request& request) {
              "; bring it with --import FILE, use a running daemon with --socket, or name probe or probe-SIZE");
     }
   }
+  if (!request.imports.empty() && std::ranges::all_of(request.mix, is_probe, &Share::snapshot)) {
+    reject("name the snapshots of --import with --snapshot");
+  }
   // The probe guest runs on any KVM, also where Linux needs the emulated host.
   request.host = !arguments.host.empty() ? arguments.host : request.imports.empty() ? "kvm" : "auto";
   if (request.host != "auto" && request.host != "kvm" && request.host != "emulated") {

@@ -39,12 +39,22 @@ std::string daemons_spelling(const std::string& snapshot) {
   return snapshot::try_canonical_name(snapshot).value_or(snapshot);
 }
 
-void import_snapshot(const std::string& socket, const std::string& file) {
-  Child forkctl(
-      {sibling_program("forkctl"), "--socket", socket, "snapshot", "import", std::filesystem::absolute(file).string()},
-      {.descriptors = {{STDERR_FILENO, STDOUT_FILENO}}, .environment = {"FORKD_API_KEY="}});
+// FILE, or NAME=FILE, as the last arguments of `forkctl snapshot import`.
+std::vector<std::string> import_arguments(const std::string& given) {
+  const size_t equals = given.find('=');
+  if (equals == std::string::npos || !snapshot::try_canonical_name(given.substr(0, equals))) {
+    return {std::filesystem::absolute(given)};
+  }
+  return {std::filesystem::absolute(given.substr(equals + 1)), given.substr(0, equals)};
+}
+
+void import_snapshot(const std::string& socket, const std::string& given) {
+  std::vector<std::string> command{sibling_program("forkctl"), "--socket", socket, "snapshot", "import"};
+  std::ranges::copy(import_arguments(given), std::back_inserter(command));
+  Child forkctl(command, {.descriptors = {{STDERR_FILENO, STDOUT_FILENO}}, .environment = {"FORKD_API_KEY="}});
   if (forkctl.wait() != 0) {
-    fail(ErrorCode::invalid_argument, "cannot import ", printable(file), "; make it with `forkctl snapshot export`");
+    fail(ErrorCode::invalid_argument, "cannot import ", printable(given),
+         "; --import takes a FILE of `forkctl snapshot export`, or NAME=FILE");
   }
 }
 
@@ -53,8 +63,14 @@ void import_snapshot(const std::string& socket, const std::string& file) {
 void catch_interruptions() {
   struct sigaction action{};
   action.sa_handler = [](int) { interrupted = 1; };
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) check(::sigaction(signal, &action, nullptr), "catch signals");
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    // Only a second Ctrl-C skips the clean-up. The other two often come twice.
+    action.sa_flags = static_cast<int>(SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0));
+    struct sigaction earlier{};
+    check(::sigaction(signal, &action, &earlier), "catch signals");
+    const bool under_nohup = signal == SIGHUP && earlier.sa_handler == SIG_IGN;
+    if (under_nohup) check(::sigaction(signal, &earlier, nullptr), "ignore hang-ups");
+  }
   // A reader of the progress that goes away must not prevent the clean-up either.
   std::signal(SIGPIPE, [](int) { interrupted = 1; });
 }
@@ -102,7 +118,7 @@ Site::~Site() {
 }
 
 void Site::start_own(const Request& request) {
-  for (const std::string& file : request.imports) open_file(file, O_RDONLY);
+  for (const std::string& file : request.imports) open_file(import_arguments(file).front(), O_RDONLY);
   own_.emplace(request.host);
   own_->start({"--config", own_->write_config(open_limits)});
   socket_path_ = own_->socket_path();

@@ -99,7 +99,8 @@ Section costs(const Plan& plan, const Step& step) {
 }
 
 Section check_section(const Plan& plan) {
-  Section section{is_confirmed(plan) ? "Check, with these settings: confirmed" : "Check, with these settings: FAILED"};
+  Section section{is_confirmed(plan) ? "Check, with these settings: confirmed"
+                                     : "Check, with these settings: NOT confirmed"};
   for (const auto& [phase, label] : {std::pair{Phase::check, "Predicted load"}, {Phase::overload, "1.5 times that"}}) {
     if (const Step* step = find_step(plan, phase)) {
       section.facts.emplace_back(
@@ -181,10 +182,12 @@ std::string headline(const Plan& plan) {
   if (plan.emulated) return "This host is emulated, so only memory was measured.";
   if (!plan.answer) return "No load that was tried met the objective.";
   const Objective& objective = plan.request.objective;
-  return fmt::format(
-      "This host carries {:.0f} sandboxes, at {} arrivals a second, with {} within {}. {}", plan.answer->sandboxes,
-      format_rate(plan.answer->rate), percentile_name(objective), format_ms(objective.limit_ms),
-      is_confirmed(plan) ? "The check confirmed it." : "The check did NOT confirm it: do not rely on it.");
+  const char* verdict =
+      is_confirmed(plan) ? "The check confirmed it." : "The check did NOT confirm it: do not rely on it.";
+  if (!found_limit(plan)) verdict = "The ramp ended before it found the host's limit.";
+  return fmt::format("This host carries {}{:.0f} sandboxes, at {} arrivals a second, with {} within {}. {}",
+                     found_limit(plan) ? "" : "at least ", plan.answer->sandboxes, format_rate(plan.answer->rate),
+                     percentile_name(objective), format_ms(objective.limit_ms), verdict);
 }
 
 std::vector<Section> summarise(const Plan& plan) {

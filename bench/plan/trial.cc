@@ -75,14 +75,16 @@ class Trial {
     // Waiting for a steady population would take a lifetime, so the step starts with one.
     const Seconds first_command = mean_time_until_done(mix_);
     const Seconds rest_of_life = mean_residence(mix_, request_.lifetime) - first_command;
-    fill(std::llround(step_.rate * rest_of_life.count()), 2 * step_.rate * first_command.count(), false);
+    const size_t population = std::llround(step_.rate * rest_of_life.count());
+    fill(population, 2 * step_.rate * first_command.count(), false);
+    if (!step_.stopped) stop_if_fewer_than(std::min<size_t>(population, admitted_.value_or(UINT32_MAX)));
     if (step_.stopped) {
       read_host_memory();
     } else {
       stagger_lives(rest_of_life);
       send_arrivals(std::max(request_.warm_up, first_command));
     }
-    inspect_sandboxes();
+    if (!step_.stopped) inspect_sandboxes();
     return std::move(step_);
   }
 
@@ -114,13 +116,22 @@ class Trial {
     return true;
   }
 
-  // Ends early if the daemon turns one away, which the arrivals will then meet as well.
+  // The step would otherwise hold at a density that it never had.
+  void stop_if_fewer_than(size_t population) {
+    const auto& visits = crowd_.visits();
+    const auto lost = std::ranges::find(visits, Visit::State::gone, &Visit::state);
+    if (crowd_.held() >= population || lost == visits.end()) return;
+    step_.stopped = Limit{lost->refusal.empty() ? "failures" : "admission",
+                          cat("only ", crowd_.held(), " of ", population, " sandboxes started")};
+  }
+
+  // Ends early once more than a twentieth have been turned away or have failed.
   void fill(size_t count, double steady_starts, bool in_turn) {
     const double at_once = std::max<double>(steady_starts, 2 * site_.first_status().host_cpus());
     const auto& visits = crowd_.visits();
     auto last_progress = Clock::now();
     while (!must_stop()) {
-      while (visits.size() < count && crowd_.held() == visits.size() && crowd_.starting() < at_once) {
+      while (crowd_.held() < count && visits.size() - crowd_.held() <= count / 20 && crowd_.starting() < at_once) {
         if (!arrive(in_turn ? visits.size() % mix_.size() : choose_snapshot_(random_), Clock::now(), true)) return;
       }
       const uint32_t starting = crowd_.starting();

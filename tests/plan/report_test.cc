@@ -28,6 +28,11 @@ TEST_CASE("Only a check that holds and then breaks confirms the answer") {
     plan.steps[2] = made_up_step(80, 11, Phase::check);
     CHECK_THAT(to_text(plan), Contains("did NOT confirm"));
   }
+  SECTION("The ramp found no limit") {
+    plan.limit.reset();
+    CHECK_FALSE(is_confirmed(plan));
+    CHECK_THAT(to_text(plan), Contains("carries at least"));
+  }
   SECTION("The overload holds") {
     plan.steps[3] = made_up_step(120, 0, Phase::overload);
     CHECK(boost::json::parse(to_json(plan)).at_pointer("/answer/confirmed") == false);
