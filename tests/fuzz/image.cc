@@ -27,8 +27,8 @@ struct Field {
 };
 // POSIX's ustar header.
 constexpr Field name_field{0, 100}, mode_field{100, 8}, uid_field{108, 8}, gid_field{116, 8}, size_field{124, 12},
-    time_field{136, 12}, checksum_field{148, 8}, type_field{156, 1}, link_field{157, 100}, magic_field{257, 8},
-    major_field{329, 8}, minor_field{337, 8};
+    time_field{136, 12}, checksum_field{148, 8}, type_field{156, 1}, link_field{157, 100}, magic_field{257, 6},
+    version_field{263, 2}, major_field{329, 8}, minor_field{337, 8};
 
 std::string octal(uint64_t number, Field field) {
   std::string digits(field.bytes - 1, '0');
@@ -43,7 +43,8 @@ std::string with_header(const Script& entry, std::string_view its_name, char its
   put(name_field, its_name);
   put(type_field, {&its_type, 1});
   put(link_field, entry.bytes(link));
-  put(magic_field, cat(std::string_view(TMAGIC, TMAGLEN), TVERSION));
+  put(magic_field, TMAGIC);
+  put(version_field, TVERSION);
   put_number(mode_field, entry.number(mode).value_or(0755));
   put_number(size_field, body.size());
   for (const Field field : {uid_field, gid_field, time_field}) put_number(field, entry.number(owner).value_or(0));
