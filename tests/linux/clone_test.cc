@@ -8,8 +8,7 @@
 namespace forkd::test {
 namespace {
 
-TEST_CASE("20 clones run at once, each with its own files and processes") {
-  constexpr size_t count = 20;
+void check_clones_at_once(size_t count) {
   const Guest parent(one_vcpu_golden());
   const std::string first_answer = parent.tool("hold", "inherited", 1, 1);
   const std::string pid = first_answer.substr(0, first_answer.find(' '));
@@ -43,6 +42,14 @@ TEST_CASE("20 clones run at once, each with its own files and processes") {
   }
   CHECK(parent.shell("echo 3 >/proc/sys/vm/drop_caches; cat /tmp/same; ls /tmp") == "parent\nsame");
   CHECK(parent.tool("ask", "inherited") == pid + " 2");
+}
+
+TEST_CASE("clones run at once, each with its own files and processes") {
+  check_clones_at_once(6);
+}
+
+TEST_CASE("20 clones run at once, each with its own files and processes", "[.long]") {
+  check_clones_at_once(20);
 }
 
 TEST_CASE("a clone of a golden snapshot with two vCPUs runs on both") {

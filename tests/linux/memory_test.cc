@@ -45,7 +45,7 @@ TEST_CASE("a child that changed 10 MiB stores under 30 MiB") {
   CHECK(stored < 30 * mib);
 }
 
-TEST_CASE("a guest that fills and frees 300 MiB gives at least 80% back") {
+TEST_CASE("a guest that fills and frees 300 MiB gives at least 80% back", "[.long]") {
   constexpr uint64_t filled_mib = 300;
   const Guest guest(one_vcpu_golden());
   const uint64_t before = guest.private_bytes();
