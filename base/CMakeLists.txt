@@ -9,6 +9,7 @@ add_library(forkd_base STATIC
   mapping.cc
   packet_socket.cc
   random.cc
+  temp_folder.cc
   text.cc
   units.cc
   unix_socket.cc)
@@ -18,3 +19,6 @@ target_link_libraries(forkd_base PUBLIC Threads::Threads)
 
 add_library(forkd_toml_text STATIC toml_text.cc)
 target_link_libraries(forkd_toml_text PUBLIC forkd_base tomlplusplus::tomlplusplus)
+
+add_library(forkd_base64 STATIC base64.cc)
+target_link_libraries(forkd_base64 PUBLIC forkd_base OpenSSL::Crypto)

@@ -5,6 +5,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "base/error.h"
 
 namespace forkd {
@@ -50,6 +52,12 @@ Fd connect_unix(const std::string& path) {
   }
   check(result, "connect to ", path);
   return socket;
+}
+
+std::pair<Fd, Fd> make_stream_pair() {
+  std::array<int, 2> ends{};
+  check(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket pair");
+  return {Fd(ends[0]), Fd(ends[1])};
 }
 
 UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(make_stream_socket()) {

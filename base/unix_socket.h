@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "base/fd.h"
 
@@ -8,6 +9,9 @@ namespace forkd {
 
 // A stream socket. If nobody listens, the error is ErrorCode::unavailable.
 Fd connect_unix(const std::string& path);
+
+// Two stream sockets that are connected to each other.
+std::pair<Fd, Fd> make_stream_pair();
 
 // A listening stream socket that only this user can reach, and its name in the file system.
 class UnixListener {

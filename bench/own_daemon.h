@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/child.h"
-#include "bench/work_folder.h"
+#include "base/temp_folder.h"
 #include "client/client.h"
 
 namespace forkd::bench {
@@ -38,7 +38,7 @@ class OwnDaemon {
 
  private:
   std::string host_;
-  WorkFolder folder_;
+  TempFolder folder_;
   std::optional<Child> process_;
 };
 

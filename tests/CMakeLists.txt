@@ -1,6 +1,6 @@
 find_package(Catch2 2.13 REQUIRED)
 
-add_library(forkd_test_support STATIC support/main.cc support/temp_dir.cc)
+add_library(forkd_test_support STATIC support/main.cc)
 target_link_libraries(forkd_test_support PUBLIC forkd_base Catch2::Catch2)
 # Tests spend their time in the product, and compile in half the time without optimisation.
 target_compile_options(forkd_test_support PUBLIC -O0 -U_FORTIFY_SOURCE)

@@ -5,10 +5,10 @@
 
 #include "base/child.h"
 #include "base/install_paths.h"
+#include "base/temp_folder.h"
 #include "base/units.h"
 #include "bench/compare/census.h"
 #include "bench/compare/linux_files.h"
-#include "bench/work_folder.h"
 #include "forkd/emulated/kvm_check.h"
 
 namespace forkd::bench {
@@ -157,7 +157,7 @@ bool needs_emulated_host(const CompareOptions& options) {
 }
 
 int compare_on_emulated_host(const CompareOptions& options, std::vector<std::string> arguments) {
-  const WorkFolder files;
+  const TempFolder files;
   write_linux_files(files.path(), options.image, options.project);
   arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
   arguments.insert(arguments.begin(), sibling_program("forkd-emulated-host"));
@@ -168,7 +168,7 @@ int compare_on_emulated_host(const CompareOptions& options, std::vector<std::str
 void compare(const CompareOptions& options, Report& report) {
   if (!options.linux_guest) return compare_probe(options, report);
   if (!options.files.empty()) return compare_linux(options.files, options, report);
-  const WorkFolder files;
+  const TempFolder files;
   write_linux_files(files.path(), options.image, options.project);
   compare_linux(files.path(), options, report);
 }

@@ -5,11 +5,11 @@
 #include <sstream>
 #include <thread>
 
+#include "base/temp_folder.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
 #include "bench/compare/peer_process.h"
 #include "bench/report.h"
-#include "bench/work_folder.h"
 #include "pool/kernel_arguments.h"
 
 namespace forkd::bench {
@@ -61,7 +61,7 @@ class FirecrackerProcess {
 
 class FirecrackerClone final : public Clone {
  public:
-  FirecrackerClone(const std::string& program, const WorkFolder& folder, HeadStart head_start)
+  FirecrackerClone(const std::string& program, const TempFolder& folder, HeadStart head_start)
       : program_(program), folder_(folder), head_start_(head_start) {
     if (head_start != HeadStart::none) spawn();
     if (head_start == HeadStart::restore) load("false");
@@ -86,7 +86,7 @@ class FirecrackerClone final : public Clone {
   }
 
   const std::string& program_;
-  const WorkFolder& folder_;
+  const TempFolder& folder_;
   HeadStart head_start_;
   std::unique_ptr<FirecrackerProcess> vmm_;
 };
@@ -119,7 +119,7 @@ class Firecracker final : public Contender {
 
  private:
   std::string program_;
-  WorkFolder folder_;
+  TempFolder folder_;
 };
 
 }  // namespace

@@ -5,9 +5,10 @@
 
 #include "base/file.h"
 #include "base/packet_socket.h"
+#include "base/temp_folder.h"
 #include "base/units.h"
+#include "base/unix_socket.h"
 #include "bench/compare/peer_process.h"
-#include "bench/work_folder.h"
 #include "pool/kernel_arguments.h"
 
 namespace forkd::bench {
@@ -18,12 +19,6 @@ constexpr const char* qemu_program = "qemu-system-x86_64";
 std::string as_option_value(std::string path) {
   for (size_t at = 0; (at = path.find(',', at)) != std::string::npos; at += 2) path.insert(at, ",");
   return path;
-}
-
-std::pair<Fd, Fd> make_stream_pair() {
-  std::array<int, 2> ends{};
-  check(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket pair");
-  return {Fd(ends[0]), Fd(ends[1])};
 }
 
 // One QEMU and its monitor, ready to migrate through `state`.
@@ -129,7 +124,7 @@ class Qemu final : public Contender {
   }
 
   GuestFiles guest_;
-  WorkFolder folder_;
+  TempFolder folder_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "base/file.h"
 #include "base/install_paths.h"
 #include "base/units.h"
+#include "base/unix_socket.h"
 #include "forkd/emulated/boot_files.h"
 #include "forkd/emulated/file_server.h"
 #include "forkd/emulated/link.h"

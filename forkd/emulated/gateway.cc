@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "base/unix_socket.h"
 #include "forkd/emulated/link.h"
 #include "forkd/emulated/signal_queue.h"
 #include "forkd/network/tcp.h"

@@ -10,6 +10,7 @@
 #include "base/descriptor_limit.h"
 #include "base/error.h"
 #include "base/units.h"
+#include "base/unix_socket.h"
 #include "forkd/emulated/emulator.h"
 #include "forkd/emulated/gateway.h"
 #include "forkd/emulated/job.h"

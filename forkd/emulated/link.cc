@@ -24,12 +24,6 @@ constexpr size_t max_bytes_per_receive = 256 * kib;
 
 }  // namespace
 
-std::pair<Fd, Fd> make_stream_pair() {
-  std::array<int, 2> ends{};
-  check(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket pair");
-  return {Fd(ends[0]), Fd(ends[1])};
-}
-
 bool Backlog::write_to(int fd) {
   while (!empty()) {
     const ssize_t count = retry_interrupted([&] { return ::write(fd, bytes_.data() + written_, size()); });

@@ -11,9 +11,6 @@
 
 namespace forkd::emulated {
 
-// Two connected Unix stream sockets.
-std::pair<Fd, Fd> make_stream_pair();
-
 // Bytes that wait for a non-blocking descriptor to take them.
 class Backlog {
  public:

@@ -10,10 +10,6 @@
 // How HTTP and E2B spell values.
 namespace forkd::http {
 
-std::string to_base64(std::string_view bytes);
-// Takes either alphabet, with or without padding. Throws on anything else.
-std::string from_base64(std::string_view text);
-
 // A % that starts no escape stands for itself.
 std::string percent_decoded(std::string_view text);
 // The values of a repeated name are joined by commas.

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "forkd/http/encoding.h"
 #include "forkd/http/rpc.h"

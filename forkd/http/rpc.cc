@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/base64.h"
 #include "forkd/http/encoding.h"
 
 namespace forkd::http {

@@ -11,8 +11,8 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/temp_folder.h"
 #include "base/units.h"
-#include "snapshot/image/scratch_folder.h"
 
 // The layouts are in the kernel's Documentation/filesystems/ext4.
 namespace forkd::image {

@@ -10,9 +10,9 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/temp_folder.h"
 #include "base/units.h"
 #include "snapshot/image/digest.h"
-#include "snapshot/image/scratch_folder.h"
 
 namespace forkd::image {
 namespace {

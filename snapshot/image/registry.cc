@@ -11,8 +11,8 @@
 #include "base/child.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/temp_folder.h"
 #include "snapshot/image/digest.h"
-#include "snapshot/image/scratch_folder.h"
 
 namespace forkd::image {
 namespace {
@@ -45,24 +45,6 @@ class DeferredSignals {
  private:
   Fd pending_;
   sigset_t previous_{};
-};
-
-class DownloadFolder {
- public:
-  DownloadFolder() {
-    if (::mkdtemp(path_.data()) == nullptr) check(-1, "create a folder in ", scratch_folder());
-  }
-  DownloadFolder(const DownloadFolder&) = delete;
-  DownloadFolder& operator=(const DownloadFolder&) = delete;
-  ~DownloadFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_ = scratch_folder() + "/forkd-pull.XXXXXX";
 };
 
 std::string captured(const Fd& file) {
@@ -142,7 +124,7 @@ ContainerImage pull_image(const std::string& reference) {
   const std::string digest = resolve_manifest(parsed, signals);
 
   // Of skopeo's formats only dir: keeps every manifest and layer as the registry has it, and so their digests.
-  const DownloadFolder folder;
+  const TempFolder folder;
   run_skopeo({"copy", "--quiet", cat(parsed.repository, "@", digest), "dir:" + folder.path()}, signals);
   const FindBlob find = blobs_in_folder(folder.path());
   const auto find_flat = [&](const std::string& name) {

@@ -1,9 +1,8 @@
 #include "snapshot/transfer/credentials.h"
 
-#include <openssl/evp.h>
-
 #include <vector>
 
+#include "base/base64.h"
 #include "base/child.h"
 #include "base/error.h"
 #include "snapshot/transfer/json_fields.h"
@@ -21,13 +20,6 @@ std::vector<std::string> auth_files() {
   return {run_time ? *run_time + "/containers/auth.json" : cat("/run/containers/", ::getuid(), "/auth.json"),
           variable("XDG_CONFIG_HOME").value_or(in_home(".config")) + "/containers/auth.json",
           variable("DOCKER_CONFIG").value_or(in_home(".docker")) + "/config.json"};
-}
-
-std::string to_base64(std::string_view bytes) {
-  std::string text((4 * ((bytes.size() + 2) / 3)) + 1, '\0');
-  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
-  return text;
 }
 
 // A key is HOST[/NAMESPACE], or a URL, whose path means nothing.

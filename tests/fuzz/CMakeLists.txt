@@ -15,7 +15,7 @@ macro(fuzz_target name)
   list(APPEND replayed_libraries ${arg_LIBRARIES})
 endmacro()
 
-add_library(forkd_fuzz_script STATIC EXCLUDE_FROM_ALL script.cc ../support/temp_dir.cc)
+add_library(forkd_fuzz_script STATIC EXCLUDE_FROM_ALL script.cc)
 target_link_libraries(forkd_fuzz_script PUBLIC forkd_base)
 target_compile_options(forkd_fuzz_script PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=fuzzer-no-link>)
 

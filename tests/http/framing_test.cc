@@ -2,6 +2,7 @@
 
 #include <catch2/catch.hpp>
 
+#include "base/base64.h"
 #include "base/random.h"
 #include "forkd/http/encoding.h"
 #include "forkd/http/message_parser.h"

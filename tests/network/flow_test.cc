@@ -5,7 +5,7 @@
 #include <boost/asio/io_context.hpp>
 #include <catch2/catch.hpp>
 
-#include "forkd/emulated/link.h"
+#include "base/unix_socket.h"
 
 namespace forkd::network {
 namespace {
@@ -31,7 +31,7 @@ struct FakeGuest {
   }
   // Returns the far end of the connection.
   Fd connect() {
-    auto [near, far] = emulated::make_stream_pair();
+    auto [near, far] = make_stream_pair();
     set_nonblocking(near.get());
     flow->connect(std::move(near));
     return std::move(far);

@@ -1,23 +1,14 @@
 #pragma once
 
-#include <string>
-#include <string_view>
+#include <filesystem>
+
+#include "base/temp_folder.h"
 
 namespace forkd::test {
 
-// A fresh folder, removed with its contents on scope exit.
-class TempDir {
- public:
-  TempDir();
-  TempDir(const TempDir&) = delete;
-  TempDir& operator=(const TempDir&) = delete;
-  ~TempDir();
-
-  const std::string& path() const { return path_; }
-  std::string operator/(std::string_view name) const { return path_ + "/" + std::string(name); }
-
- private:
-  std::string path_;
+// By default in /tmp, where the emulated host can write too.
+struct TempDir : TempFolder {
+  TempDir() : TempFolder(std::filesystem::temp_directory_path()) {}
 };
 
 }  // namespace forkd::test
