@@ -188,6 +188,11 @@ class Cluster:
     def machine(self, name):
         return next(node["ID"] for node in nomad_get("/v1/nodes") if node["Name"] == name)
 
+    def gateway_machines(self):
+        """Where Nomad has put each gateway, by its index."""
+        running = [each for each in nomad_get("/v1/job/forkd-gateway/allocations") if each["ClientStatus"] == "running"]
+        return [each["NodeName"] for each in sorted(running, key=lambda each: each["Name"])]
+
     def features(self, gateway=0):
         with forkd.Client(self.gateways[gateway]) as client:
             return {feature.name: feature for feature in client.status().features}

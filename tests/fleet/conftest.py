@@ -1,6 +1,5 @@
-import shutil
+import os
 import socket
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,7 @@ import forkd
 def running_cluster():
     assert socket.if_nameindex()[0][1] == "lo", "run these through tests/fleet/run"
     assert Path("/proc/1/cmdline").read_bytes().count(b"--inside"), "run these through tests/fleet/run"
-    # A short path, as those of sockets must be.
-    cluster = Cluster(Path(tempfile.mkdtemp(prefix="fleet-", dir="/var/tmp")))
+    cluster = Cluster(Path(os.environ["FLEET_FOLDER"]))
     try:
         cluster.start()
         cluster.app_checksum = cluster.publish("app", 1)
@@ -22,7 +20,6 @@ def running_cluster():
     finally:
         print(cluster.logs())
         cluster.stop()
-        shutil.rmtree(cluster.folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -46,24 +46,47 @@ def load(*clients):
                 worker.result()
 
 
+@contextmanager
+def draining(cluster, name):
+    cluster.nomad("node", "drain", "-enable", "-ignore-system", "-yes", "-detach", cluster.machine(name))
+    try:
+        yield set(NODES) - {name}
+    finally:
+        cluster.nomad("node", "drain", "-disable", "-yes", cluster.machine(name))
+        cluster.nomad("node", "eligibility", "-enable", cluster.machine(name))
+        cluster.await_nodes(NODES)
+
+
 def test_a_draining_node_gets_nothing_new_and_its_sandboxes_carry_on(cluster, client):
     running = one_on_each_node(cluster)
-    cluster.nomad("node", "drain", "-enable", "-ignore-system", "-yes", "-detach", cluster.machine("birch"))
-    cluster.await_nodes(["ash", "cedar"])
-    assert {node_of(client.create("app").id) for _ in range(20)} == {"ash", "cedar"}
-    assert answers(client, running["birch"])
-    cluster.nomad("node", "drain", "-disable", "-yes", cluster.machine("birch"))
-    cluster.nomad("node", "eligibility", "-enable", cluster.machine("birch"))
-    cluster.await_nodes(NODES)
+    # A drain would also stop a gateway on that machine, at a moment of Nomad's choosing.
+    name = min(set(NODES) - set(cluster.gateway_machines()))
+    with draining(cluster, name) as others:
+        cluster.await_nodes(others)
+        assert {node_of(client.create("app").id) for _ in range(20)} == others
+        assert answers(client, running[name])
+
+
+def test_a_drain_moves_a_gateway_and_loses_no_sandbox(cluster, client):
+    running = one_on_each_node(cluster)
+    name, pid = cluster.gateway_machines()[0], listener_pid(cluster.gateways[0])
+    with draining(cluster, name) as others:
+        eventually(lambda: listener_pid(cluster.gateways[0]) != pid)
+        cluster.await_nodes(others)
+        eventually(lambda: len(machines := cluster.gateway_machines()) == 2 and set(machines) <= others)
+        with forkd.Client(cluster.gateways[0]) as moved:
+            assert all(answers(moved, each) for each in running.values())
 
 
 def test_sandboxes_work_and_start_while_nomads_server_is_down(cluster, client):
     running = one_on_each_node(cluster)
     cluster.kill("server")
-    eventually(lambda: not cluster.features()["Nomad"].available)
-    assert all(answers(client, each) for each in running.values())
-    assert checksum(client.create("app")) == cluster.app_checksum
-    cluster.start_server()
+    try:
+        eventually(lambda: not cluster.features()["Nomad"].available)
+        assert all(answers(client, each) for each in running.values())
+        assert checksum(client.create("app")) == cluster.app_checksum
+    finally:
+        cluster.start_server()
     eventually(lambda: cluster.features()["Nomad"].available)
     assert all(answers(client, each) for each in running.values())
 

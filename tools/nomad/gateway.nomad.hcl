@@ -45,8 +45,10 @@ job "forkd-gateway" {
     }
 
     restart {
-      delay = "1s"
-      mode  = "delay"
+      attempts = 10
+      interval = "1m"
+      delay    = "1s"
+      mode     = "delay"
     }
 
     service {
