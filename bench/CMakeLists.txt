@@ -15,12 +15,15 @@ add_executable(forkd-bench
   branch.cc
   burst.cc
   cold_start.cc
-  density.cc gateway.cc
+  density.cc
+  gateway.cc
   latency.cc
   load.cc
   main.cc
   pool_sizing.cc
+  scale.cc
   sharing.cc
   trace.cc)
-target_link_libraries(forkd-bench PRIVATE forkd_compare forkd_own_daemon forkd_bench_report forkd_plan CLI11::CLI11)
+target_link_libraries(forkd-bench
+  PRIVATE forkd_compare forkd_own_daemon forkd_bench_report forkd_plan forkd_files forkd_image CLI11::CLI11)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

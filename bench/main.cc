@@ -6,6 +6,7 @@
 #include "bench/compare/compare.h"
 #include "bench/plan/command_line.h"
 #include "bench/plan/host_reading.h"
+#include "bench/scale.h"
 
 namespace forkd::bench {
 namespace {
@@ -61,6 +62,9 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   burst->add_option("--requests", burst_requests, "How many")->check(CLI::Range(2, 4000));
   CLI::App* pool = app.add_subcommand("pool", "How a warm pool follows a tenfold step in arrivals");
   pool->add_option("--rate", arrivals_per_second, "Arrivals a second before the step")->check(CLI::Range(1, 10'000));
+  size_t tenants = 100;
+  CLI::App* scale = app.add_subcommand("scale", "What calls and jobs cost on a host that holds ten times as much");
+  scale->add_option("--tenants", tenants, "On the smaller host")->check(CLI::Range(2, 200));
   CLI::App* gateway = app.add_subcommand("gateway", "What a running fleet's gateway adds to a direct request");
   gateway->add_option("--gateway", gateway_options.gateway_socket, "A gateway's socket")->required();
   gateway->add_option("--node", gateway_options.node_socket, "A node's socket")->required();
@@ -92,6 +96,7 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   if (*density) measure_density(sandboxes, report);
   if (*burst) measure_burst(burst_requests, report);
   if (*pool) measure_pool_sizing(arrivals_per_second, report);
+  if (*scale) measure_scale(tenants, report);
   if (*gateway) measure_gateway(gateway_options, report);
   std::cout << (json ? report.json() : report.table());
   return EXIT_SUCCESS;

@@ -9,5 +9,6 @@ benchmark_test(compare_test probe "forkd_fork_us .*forkd_claim_us .*bare_us .*qe
   forkd-bench compare --runs 2)
 benchmark_test(compare_linux_test long "forkd_claim_nested_faults .*qemu_resume_nested_faults .*qemu_resume_python_mib "
   forkd-bench compare --linux --runs 1)
+benchmark_test(scale_test long "call_create_growth .*job_restart_growth " forkd-bench scale --tenants 2)
 benchmark_test(microbench_test unit "encode_chunk.*admit_one.*pop_and_push_chain/64"
   forkd-microbench --benchmark_min_time=0.001)
