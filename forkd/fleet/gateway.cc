@@ -9,6 +9,7 @@
 #include "base/folders.h"
 #include "base/unix_socket.h"
 #include "forkd/connection.h"
+#include "forkd/fleet/identities.h"
 #include "forkd/fleet/routes.h"
 #include "forkd/fleet/surveys.h"
 #include "forkd/list_parts.h"
@@ -30,22 +31,26 @@ class Gateway final : public daemon::Service {
   }
 
   void disconnected(uint64_t connection_number) override {
-    const auto ended = sessions_.extract(connection_number);
+    const auto ended = identities_.extract(connection_number);
     if (!ended) return;
-    for (const SessionPtr& session : ended.mapped()) session->close();
+    for (const auto& [credential, session] : ended.mapped().sessions) session->close();
   }
 
  private:
-  // Earlier identities keep their links, to which calls and sandboxes may be tied.
   SessionPtr session_for(uint64_t connection_number, const proto::Request& request) {
-    std::vector<SessionPtr>& sessions = sessions_[connection_number];
-    if (request.has_authenticate()) sessions.push_back(std::make_shared<Session>(members_, request.authenticate()));
-    if (sessions.empty()) sessions.push_back(std::make_shared<Session>(members_, std::nullopt));
-    return sessions.back();
+    Identities<Session>& identities = identities_[connection_number];
+    if (request.has_authenticate()) {
+      // A digest is never empty, so not even an empty key finds the administrator's session.
+      const std::string digest = daemon::sha256(request.authenticate().SerializeAsString());
+      identities.change_to(digest, members_, request.authenticate());
+    } else if (identities.sessions.empty()) {
+      identities.change_to("", members_, std::nullopt);
+    }
+    return identities.current();
   }
 
   Members members_;
-  std::map<uint64_t, std::vector<SessionPtr>> sessions_;
+  std::map<uint64_t, Identities<Session>> identities_;  // By connection.
 };
 
 }  // namespace

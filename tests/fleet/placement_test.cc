@@ -5,6 +5,7 @@
 #include <catch2/catch.hpp>
 
 #include "base/units.h"
+#include "forkd/fleet/identities.h"
 
 namespace forkd::fleet {
 namespace {
@@ -35,6 +36,19 @@ TEST_CASE("nodes fill by their headroom, and one pulls only when the others are 
   CHECK(nodes[2].sandboxes == 0);
   place(370);
   CHECK(std::array{nodes[0].sandboxes, nodes[1].sandboxes, nodes[2].sandboxes} == std::array{100U, 200U, 100U});
+}
+
+TEST_CASE("a connection has only so many identities, and one that is refused does not leave it the last") {
+  Identities<size_t> identities;
+  for (size_t number = 0; number < max_identities; ++number) identities.change_to(cat(number), number);
+  CHECK(*identities.current() == max_identities - 1);
+
+  identities.change_to("one more", max_identities);
+  CHECK_THROWS_WITH(identities.current(), Catch::Contains("open another connection"));
+  CHECK(identities.sessions.size() == max_identities);
+
+  identities.change_to("7", max_identities);
+  CHECK(*identities.current() == 7);
 }
 
 }  // namespace
