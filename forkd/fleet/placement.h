@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <tuple>
 
 namespace forkd::fleet {
@@ -21,6 +22,13 @@ inline std::tuple<bool, bool, double> placement_cost(const Prospect& node) {
   const bool full = node.headroom_bytes == 0 || node.sandboxes >= node.max_sandboxes;
   const double load = node.sandboxes + 1 + (node.has_snapshot ? 0 : sandboxes_worth_a_pull);
   return {full, !node.has_warm_vm, load / static_cast<double>(node.headroom_bytes + 1)};
+}
+
+// New volumes of one family go to the same node, so that one sandbox can mount several. It is the owner and the name up
+// to its first dot, whether the owner makes the volume or an administrator does, as TENANT@NAME.
+inline std::string volume_family(const std::string& caller, const std::string& name) {
+  const std::string full = name.find('@') == std::string::npos ? caller + "@" + name : name;
+  return full.substr(0, full.find('.', full.find('@')));
 }
 
 }  // namespace forkd::fleet

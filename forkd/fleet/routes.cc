@@ -2,6 +2,7 @@
 
 #include "forkd/fleet/locator.h"
 #include "forkd/fleet/node_tag.h"
+#include "forkd/fleet/placement.h"
 #include "forkd/fleet/placer.h"
 #include "forkd/fleet/surveys.h"
 #include "forkd/named_sandbox.h"
@@ -50,11 +51,9 @@ Task<NodePtr> node_for_new_volume(Session& session, std::string name) {
   // That node then says that it exists.
   NodePtr holder = co_await node_with_volume(session, name);
   if (holder) co_return holder;
-  // Names that are the same up to a dot go to the same node, so that one sandbox can mount several.
   const proto::Status identity = co_await session.known_identity();
   std::vector<NodePtr> nodes = taking_work(session.members().up());
-  const size_t dot = name.find('.');
-  order_by_key(nodes, cat(identity.tenant(), "@", name.substr(0, dot)));
+  order_by_key(nodes, volume_family(identity.tenant(), name));
   co_return nodes.front();
 }
 

@@ -38,6 +38,12 @@ TEST_CASE("nodes fill by their headroom, and one pulls only when the others are 
   CHECK(std::array{nodes[0].sandboxes, nodes[1].sandboxes, nodes[2].sandboxes} == std::array{100U, 200U, 100U});
 }
 
+TEST_CASE("a volume's family is its owner and its name up to a dot, whoever makes it") {
+  CHECK(volume_family("acme", "ci") == "acme@ci");
+  CHECK(volume_family("acme.eu", "ci.src.old") == "acme.eu@ci");
+  CHECK(volume_family("admin", "acme.eu@ci.cache") == "acme.eu@ci");
+}
+
 TEST_CASE("a connection has only so many identities, and one that is refused does not leave it the last") {
   Identities<size_t> identities;
   for (size_t number = 0; number < max_identities; ++number) identities.change_to(cat(number), number);
