@@ -193,6 +193,9 @@ Fields describe_call(const Request& request) {
       return files.has_remove() ? named("remove_file", "path", path) : Fields();
     case Request::kAttach:
       return named("attach", "pid", request.attach().pid());
+    case Request::kSteer:
+      if (request.steer().input().empty() && !request.steer().end_input()) return {};
+      return named("steer", "pid", request.steer().pid());
     case Request::kKill:
       return {{"call", "kill"}, {"pid", request.kill().pid()}, {"signal", request.kill().signal()}};
     case Request::kPublishPort:
@@ -240,9 +243,9 @@ void record_command(daemon::Call& call, const TrailPtr& trail, const std::string
 }
 
 const std::string* sandbox_of(const Request& request) {
-  return daemon::sandbox_named_by(
-      request, {Request::kExec, Request::kFiles, Request::kAttach, Request::kKill, Request::kPublishPort,
-                Request::kConnectPort, Request::kCommit, Request::kBranch});
+  return daemon::sandbox_named_by(request,
+                                  {Request::kExec, Request::kFiles, Request::kAttach, Request::kSteer, Request::kKill,
+                                   Request::kPublishPort, Request::kConnectPort, Request::kCommit, Request::kBranch});
 }
 
 void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::string& by, const Request& request) {
@@ -250,12 +253,16 @@ void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::s
   const bool moves_contents = files.has_read() || files.has_write() || files.has_read_tree() || files.has_write_tree();
   Fields fields = describe_call(request);
   if (fields.empty() && !moves_contents) return;
+  // As with `attach`, the log says who gave a command input. A record for each key would show how a password is typed.
+  const CommandPtr steered = request.has_steer() ? trail->command_with(request.steer().pid()) : nullptr;
+  if (steered && steered->steered_by.contains(by)) return;
   add_caller(fields, *trail, by);
   if (moves_contents) return call.watch(std::make_unique<FileWatcher>(trail, std::move(fields), files));
   // Whoever may only visit a port must not be able to rotate the log away.
   const bool visitor = call.peer().scope && call.peer().scope->reach != daemon::Scope::Reach::sandbox;
   if (visitor) fields["visitor"] = true;
-  const Write write = [trail, visitor](Fields all) {
+  const Write write = [trail, visitor, steered, by](Fields all) {
+    if (steered && !all.contains("error")) steered->steered_by.insert(by);
     if (visitor) return trail->write_or_count("call", std::move(all));
     trail->write("call", std::move(all));
   };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "forkd/audit/budget.h"
 #include "forkd/audit/log.h"
 #include "forkd/audit/record.h"
@@ -14,6 +16,7 @@ struct OpenCommand {
   Clock::time_point started = Clock::now();
   uint32_t pid = 0;
   bool closed = false;
+  std::set<std::string> steered_by;  // The tenants whose `steer` has its record.
 };
 using CommandPtr = std::shared_ptr<OpenCommand>;
 

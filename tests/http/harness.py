@@ -148,6 +148,10 @@ class Daemon:
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
+    def audit(self, sandbox_id: str, kind: str) -> list[Any]:
+        text = self.forkctl("audit", "--json", "--sandbox", sandbox_id, "--kind", kind)
+        return [json.loads(line) for line in text.splitlines()]
+
     def remove_sandboxes(self) -> None:
         if ids := [sandbox["id"] for sandbox in json.loads(self.forkctl("ls", "--json"))]:
             self.forkctl("rm", *ids)

@@ -207,3 +207,17 @@ def test_the_audit_log_has_what_a_token_did_and_not_the_token(daemon, alice):
     assert [record["kind"] for record in records] == ["created", "exec", "exit", "ended"]
     assert (records[1]["tenant"], records[1]["argv"]) == ("alice", ["ping"])
     assert sandbox["envdAccessToken"] not in text
+
+
+def test_the_audit_log_says_that_a_command_was_sent_input_and_not_what(daemon, alice):
+    sandbox = alice.create()
+    # The probe guest refuses all three.
+    for method, members in [
+        ("SendInput", {"input": {"stdin": base64.b64encode(b"hunter2").decode()}}),
+        ("Update", {"pty": {"size": {"rows": 24, "cols": 80}}}),
+        ("CloseStdin", {}),
+    ]:
+        daemon.holder(sandbox).expect(501, "POST", f"/process.Process/{method}", {"process": {"pid": 7}, **members})
+    records = daemon.audit(sandbox["sandboxID"], "call")
+    assert [(each["call"], each["pid"], "error" in each) for each in records] == [("steer", 7, True)] * 2
+    assert "hunter2" not in str(records)

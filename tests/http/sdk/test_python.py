@@ -33,7 +33,7 @@ def test_commands_in_the_foreground(e2b, sandbox):
     eventually(lambda: sandbox.commands.list() == [])
 
 
-def test_commands_in_the_background_and_terminals(e2b, sandbox):
+def test_commands_in_the_background_and_terminals(e2b, sandbox, daemon):
     commands = sandbox.commands
     command = commands.run("exec cat", background=True, stdin=True)
     assert [each.pid for each in commands.list()] == [command.pid]
@@ -41,6 +41,9 @@ def test_commands_in_the_background_and_terminals(e2b, sandbox):
     commands.stream_input(command.pid, ["two ", b"three"])
     commands.close_stdin(command.pid)
     assert command.wait().stdout == "one two three"
+    assert [(each["call"], each["pid"]) for each in daemon.audit(sandbox.sandbox_id, "call")] == [
+        ("steer", command.pid)
+    ]
 
     sleeper = commands.run("exec sleep 900", background=True, timeout=0)
     with pytest.raises(e2b.SandboxException, match="not open"):
