@@ -31,10 +31,6 @@ bool fair_share_allows(const daemon::Tenant& tenant, size_t own, size_t all, siz
   return all + (tenant.admin ? 0 : own) < capacity;
 }
 
-void stop_listening(const Listener& listener) {
-  ::shutdown(listener.handle.get(), SHUT_RDWR);
-}
-
 }  // namespace
 
 // It counts against the limits for as long as anything holds it, such as a lookup that its guest has given up on.
@@ -126,7 +122,7 @@ void Service::follow(proto::Event::Kind kind, const daemon::SandboxPtr& sandbox)
     revoke(*site);
   } else if (kind == proto::Event::ENDED) {
     sites_.erase(found);
-    for (const auto& [port, listener] : std::exchange(site->ports, {})) stop_listening(*listener);
+    while (!site->ports.empty()) unpublish(*site, site->ports.begin()->first);
     // Those that the guest was done with, and whose peers have yet to read the rest.
     for (const ConnectionPtr& connection : site->open_connections()) connection->cut();
   }
@@ -283,7 +279,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, const 
     if (site == sites_.end() || !site->second->ports.contains(guest_port)) {
       fail(ErrorCode::not_found, "sandbox ", sandbox->id(), " does not publish port ", guest_port);
     }
-    stop_listening(*site->second->ports.extract(guest_port).mapped());
+    unpublish(*site->second, guest_port);
     reply.mutable_done();
     co_return call->finish(std::move(reply));
   }
@@ -307,17 +303,22 @@ Task<uint16_t> Service::publish(SitePtr site, uint16_t guest_port) {
   const auto listener = std::make_shared<Listener>();
   *listener = co_await outside_.listen();
   site->sandbox->running_vm();
-  size_t all_ports = 0, own_ports = 0;
-  for (const auto& [id, other] : sites_) {
-    all_ports += other->ports.size();
-    if (&other->sandbox->tenant == &site->sandbox->tenant) own_ports += other->ports.size();
-  }
-  if (!fair_share_allows(site->sandbox->tenant, own_ports, all_ports, ports_that_fit())) {
+  size_t& own_ports = port_counts_[&site->sandbox->tenant];
+  if (!fair_share_allows(site->sandbox->tenant, own_ports, port_count_, ports_that_fit())) {
     fail(ErrorCode::exhausted, "the host publishes too many ports; close one with `forkctl port --close`");
   }
   site->ports[guest_port] = listener;
+  ++own_ports;
+  ++port_count_;
   spawn(executor_, forward(site, guest_port, listener));
   co_return listener->port;
+}
+
+void Service::unpublish(Site& site, uint16_t guest_port) {
+  ::shutdown(site.ports.at(guest_port)->handle.get(), SHUT_RDWR);
+  site.ports.erase(guest_port);
+  --port_counts_[&site.sandbox->tenant];
+  --port_count_;
 }
 
 Task<> Service::forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Listener> listener) {

@@ -53,6 +53,7 @@ class Service {
   void revoke(Site& site);
 
   Task<uint16_t> publish(SitePtr site, uint16_t guest_port);
+  void unpublish(Site& site, uint16_t guest_port);
   Task<> forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Listener> listener);
 
   Executor executor_;
@@ -65,6 +66,8 @@ class Service {
   std::map<std::string, SitePtr> sites_;  // Only of sandboxes that have used the network.
   size_t max_connections_;
   size_t connection_count_ = 0;
+  size_t port_count_ = 0;
+  std::map<const daemon::Tenant*, size_t> port_counts_;
 };
 
 }  // namespace forkd::network

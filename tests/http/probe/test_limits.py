@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import select
 import struct
 import subprocess
@@ -185,3 +186,21 @@ def test_a_client_that_reads_nothing_is_dropped(daemon):
         for _ in range(10000):
             connection.sendall(request)
     alice.create()
+
+
+def test_a_tenant_publishes_its_share_of_ports_and_gets_back_those_that_close(daemon, alice, monkeypatch):
+    first, second = (alice.create()["sandboxID"] for _ in "12")
+    # The host then has 16 ports, of which one tenant gets half.
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (512, 512))
+
+    def publish(sandbox, ports):
+        return [daemon.run_forkctl("port", sandbox, str(port)).returncode == 0 for port in ports]
+
+    with monkeypatch.context() as patch:
+        patch.setenv("FORKD_API_KEY", alice.headers["X-API-Key"])
+        assert publish(first, range(1, 10)) == [True] * 8 + [False]
+        assert "too many ports" in daemon.run_forkctl("port", second, "1").stderr
+        daemon.forkctl("port", first, "1", "--close")
+        assert publish(second, [1, 2]) == [True, False]
+        daemon.forkctl("rm", first)
+        assert publish(second, range(2, 10)) == [True] * 7 + [False]
