@@ -126,6 +126,21 @@ TEST_CASE("Records are numbered across restarts, and a crash is noted and leaves
   CHECK(column(records, "v") == "1 1 1 1 1");
 }
 
+TEST_CASE("A log whose last records could not be written at its close says so when it is next opened") {
+  const TempDir folder;
+  {
+    OpenLog first(folder);
+    first.add("acme");
+    first.run(first.log.flush());
+    first.add("acme", 1, 2 * kib);
+    const FileSizeLimit full(kib);
+    first.run(first.log.close());
+  }
+  OpenLog second(folder);
+  second.run(second.log.close());
+  CHECK(column(read_log(folder), "kind") == "call lost");
+}
+
 TEST_CASE("Rotation bounds a tenant's files, says what it removed, and spares other tenants") {
   const TempDir folder;
   OpenLog open(folder, {.keep_bytes = mib});

@@ -95,6 +95,25 @@ TEST_CASE("A message is parsed byte by byte, and what follows it is left") {
   CHECK(parser.head().field("late").empty());
 }
 
+TEST_CASE("A head has the same limit however it is cut") {
+  const size_t piece_bytes = GENERATE(1 * kib, 20 * kib, 64 * kib);
+  const auto parses = [&](size_t head_bytes) {
+    std::string head = "GET / HTTP/1.1\r\n";
+    while (head.size() + 2 * kib < head_bytes) head += cat("A: ", std::string(kib, 'a'), "\r\n");
+    head += "B: ";
+    head.resize(head_bytes - 4, 'b');
+    head += "\r\n\r\n";
+    MessageParser parser(MessageParser::Kind::request);
+    std::string input;
+    for (size_t offset = 0; offset < head.size(); offset += piece_bytes) {
+      parser.feed(input += head.substr(offset, piece_bytes));
+    }
+    return parser.has_head();
+  };
+  CHECK(parses(max_head_bytes - kib));
+  CHECK_THROWS_WITH(parses(max_head_bytes + kib), Contains("head has at most"));
+}
+
 TEST_CASE("Only a response without a length may end with its stream") {
   const auto end_after = [](std::string input) {
     MessageParser parser(MessageParser::Kind::response);

@@ -1,5 +1,6 @@
 """Framing, and the limits on what a client can hold."""
 
+import base64
 import contextlib
 import os
 import re
@@ -24,6 +25,15 @@ def hold_request(client):
     """Opens a request that waits for its body. Returns the connection and the first status."""
     connection = client.dial(client.head("POST", "/sandboxes", "Content-Length: 2", "Expect: 100-continue"))
     return connection, int(connection.recv(4096).split()[1])
+
+
+def make_deaf(holder):
+    """Returns once the guest reads nothing more."""
+    body = envelope({"process": {"cmd": "spin"}})
+    lines = "Content-Type: application/connect+json", f"Content-Length: {len(body)}"
+    head = holder.head("POST", "/process.Process/Start", *lines)
+    with holder.dial(head + body) as connection, connection.makefile("rb") as response:
+        assert any(b'"pid"' in line for line in response)
 
 
 def test_requests_are_pipelined_and_may_be_chunked(alice):
@@ -204,3 +214,39 @@ def test_a_tenant_publishes_its_share_of_ports_and_gets_back_those_that_close(da
         assert publish(second, [1, 2]) == [True, False]
         daemon.forkctl("rm", first)
         assert publish(second, range(2, 10)) == [True] * 7 + [False]
+
+
+def test_input_that_a_guest_does_not_take_is_given_up(daemon):
+    daemon.start('http.stall_timeout = "200ms"')
+    holder = daemon.holder(daemon.tenant("alice").create())
+    make_deaf(holder)
+    # More than a stream's window.
+    upload = holder.request("POST", "/files?path=/a", bytes(300 << 10), {"Content-Type": "application/octet-stream"})
+    assert upload.status == 504
+    assert "stopped taking input" in upload.json["message"]
+    message = {"process": {"pid": 1}, "input": {"stdin": base64.b64encode(b"x").decode()}}
+    assert holder.expect(504, "POST", "/process.Process/SendInput", message)["code"] == "deadline_exceeded"
+
+
+def test_a_daemon_that_stops_records_the_calls_that_were_open_or_only_counted(daemon):
+    daemon.start('on_stop = "keep"\naudit.guest_bytes_per_minute = "1K"')
+    sandbox = daemon.tenant("alice").create(network={"allowPublicTraffic": True})
+    holder, visits = daemon.holder(sandbox), 20
+    try:
+        for _ in range(visits):
+            daemon.client().to(sandbox, 8080).expect(502, "GET", "/")
+        make_deaf(holder)
+        lines = "Content-Type: application/octet-stream", "Content-Length: 9", "Expect: 100-continue"
+        with holder.dial(holder.head("POST", "/files?path=/a", *lines)) as connection:
+            assert connection.recv(4096).startswith(b"HTTP/1.1 100")
+            # The upload has been sent to the daemon, which reads it before it answers a later connection.
+            daemon.forkctl("status")
+            daemon.stop()
+    finally:
+        # This one adopts the VM, which would otherwise spin on.
+        daemon.start()
+
+    files, calls, lost = (daemon.audit(sandbox["sandboxID"], kind) for kind in ("file", "call", "lost"))
+    assert [(each["path"], each["error"]) for each in files] == [("/a", "the daemon stopped")]
+    assert lost
+    assert len(calls) + sum(each["records"] for each in lost) == visits
