@@ -15,7 +15,6 @@
 #include "base/unix_socket.h"
 #include "forkd/emulated/boot_files.h"
 #include "forkd/emulated/file_server.h"
-#include "forkd/emulated/link.h"
 #include "forkd/emulated/signal_queue.h"
 #include "forkd/emulated/tsc_rate.h"
 

@@ -2,7 +2,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include <boost/asio/use_awaitable.hpp>
 #include <list>
 
 #include "base/error.h"

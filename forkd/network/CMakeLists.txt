@@ -3,7 +3,7 @@ add_library(forkd_network_policy STATIC address.cc policy.cc settings.cc tcp.cc)
 target_link_libraries(forkd_network_policy PUBLIC forkd_base)
 
 add_library(forkd_network_io STATIC flow.cc outside.cc)
-target_link_libraries(forkd_network_io PUBLIC forkd_network_policy forkd_pool PRIVATE OpenSSL::Crypto)
+target_link_libraries(forkd_network_io PUBLIC forkd_network_policy forkd_pool PRIVATE forkd_base64)
 
 # These call into the daemon, so they are linked as part of it.
 add_library(forkd_network OBJECT port_relay.cc service.cc)

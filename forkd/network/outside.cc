@@ -1,11 +1,11 @@
 #include "forkd/network/outside.h"
 
-#include <openssl/evp.h>
 #include <sys/socket.h>
 
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <sstream>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
@@ -66,13 +66,6 @@ Task<GatewayAnswer> ask_gateway(std::string request, Clock::time_point deadline 
   co_return answer;
 }
 
-std::string base64(std::string_view bytes) {
-  std::string text(bytes.size() / 3 * 4 + 5, '\0');
-  text.resize(::EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                                reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
-  return text;
-}
-
 }  // namespace
 
 Task<std::vector<Address>> Outside::resolve(const Destination& destination) {
@@ -119,7 +112,7 @@ Task<Fd> Outside::connect_by_proxy(std::string host, uint16_t port) {
   // RFC 9110, section 9.3.6.
   const std::string target = endpoint_text(host, port);
   std::string request = cat("CONNECT ", target, " HTTP/1.1\r\nHost: ", target, "\r\n");
-  if (!proxy.credentials.empty()) request += cat("Proxy-Authorization: Basic ", base64(proxy.credentials), "\r\n");
+  if (!proxy.credentials.empty()) request += cat("Proxy-Authorization: Basic ", to_base64(proxy.credentials), "\r\n");
   request += "\r\n";
   const std::string head = co_await converse(socket.get(), request, "\r\n\r\n", Clock::now() + answer_limit);
   if (!head.starts_with("HTTP/1.1 2") && !head.starts_with("HTTP/1.0 2")) {

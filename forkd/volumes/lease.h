@@ -45,7 +45,8 @@ using VolumePtr = std::shared_ptr<Volume>;
 // readers cannot keep a writer out for ever.
 class Lease {
  public:
-  // At the end of the line. `on_last` runs if the volume is not lasting when its last lease ends.
+  // At the end of the line, or at its head if the claim is granted already. `on_last` runs if the volume is not lasting
+  // when its last lease ends.
   Lease(VolumePtr volume, Claim claim, std::function<void(const Volume&)> on_last);
   Lease(Lease&&) noexcept = default;
   Lease& operator=(Lease&&) = delete;
