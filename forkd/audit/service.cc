@@ -179,7 +179,8 @@ Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const pr
     co_return record_host_call(call, *log_, caller.name, request);
   }
   const daemon::SandboxPtr sandbox = table_.find(caller, *id);
-  if (!request.has_kill()) co_await log_->keep_up(sandbox->tenant.name);
+  // A `kill` ends work, and a `steer` that waited here could be overtaken by the next.
+  if (!request.has_kill() && !request.has_steer()) co_await log_->keep_up(sandbox->tenant.name);
   call.throw_if_ended();
   if (const TrailPtr trail = trail_of(*sandbox)) record_sandbox_call(call, trail, caller.name, request);
 }
