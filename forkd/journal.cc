@@ -27,10 +27,13 @@ std::string frame_of(const proto::JournalEntry& entry) {
 
 Journal::Journal(const std::string& state_dir)
     : path_(state_dir + "/running"),
+      draft_path_(path_ + ".new"),
       boot_id_(read_file("/proc/sys/kernel/random/boot_id")),
       lock_(snapshot::lock_folder(state_dir)),
       file_(open_file(path_, O_RDWR | O_CREAT)),
       rewrite_at_bytes_(least_rewrite_bytes) {
+  // The last daemon may have been killed during a rewrite.
+  ::unlink(draft_path_.c_str());
   FrameDecoder decoder;
   try {
     for (size_t count = 1; count > 0;) {
@@ -90,6 +93,7 @@ void Journal::rewrite_if_due() {
   try {
     if (file_bytes_ > rewrite_at_bytes_) rewrite();
   } catch (const Error& error) {
+    ::unlink(draft_path_.c_str());
     spdlog::warn("{}", error.what());
   }
 }
@@ -98,10 +102,9 @@ void Journal::rewrite() {
   rewrite_at_bytes_ = file_bytes_ + least_rewrite_bytes;
   std::string frames;
   for (const auto& [id, entry] : entries_) frames += frame_of(entry);
-  const std::string draft_path = path_ + ".new";
-  Fd draft = open_file(draft_path, O_RDWR | O_CREAT | O_TRUNC);
-  write_all(draft.get(), bytes_of(frames), draft_path);
-  check(::rename(draft_path.c_str(), path_.c_str()), "replace ", path_);
+  Fd draft = open_file(draft_path_, O_RDWR | O_CREAT | O_TRUNC);
+  write_all(draft.get(), bytes_of(frames), draft_path_);
+  check(::rename(draft_path_.c_str(), path_.c_str()), "replace ", path_);
   file_ = std::move(draft);
   file_bytes_ = frames.size();
   rewrite_at_bytes_ = 2 * file_bytes_ + least_rewrite_bytes;

@@ -30,6 +30,7 @@ class Journal {
   void rewrite();
 
   std::string path_;
+  std::string draft_path_;
   std::string boot_id_;
   Fd lock_;
   Fd file_;

@@ -186,16 +186,24 @@ TEST_CASE("10,000 cycles end at the baseline", "[.long]") {
   churn(10'000);
 }
 
-TEST_CASE("Updates do not grow the journal without bound") {
+TEST_CASE("Updates do not grow the journal without bound, and a rewrite that fails leaves no draft") {
   Rig rig({.flags = {"--on-stop", "keep"}});
+  const std::string journal = rig.daemon.state_dir() + "/running", draft = journal + ".new";
+  // The first rewrite finds the disk full.
+  REQUIRE(std::filesystem::is_character_file("/dev/full"));
+  std::filesystem::create_symlink("/dev/full", draft);
   proto::UpdateRequest update;
   update.set_sandbox(rig.create());
   for (int round = 0; round < 500; ++round) {
     (*update.mutable_labels())["note"] = cat(round, std::string(30 * kib, '.'));
     rig.admin().update(update);
   }
-  CHECK(std::filesystem::file_size(rig.daemon.state_dir() + "/running") < 5 * mib);
+  CHECK_THAT(rig.daemon.log(), Catch::Contains("running.new"));
+  REQUIRE_FALSE(std::filesystem::exists(draft));
+  CHECK(std::filesystem::file_size(journal) < 5 * mib);
+  replace_file(draft, "as a kill leaves it");
   rig.start();
+  CHECK_FALSE(std::filesystem::exists(draft));
   CHECK(rig.admin().inspect(update.sandbox()).labels().at("note").starts_with("499."));
 }
 
