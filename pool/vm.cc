@@ -14,9 +14,25 @@ namespace {
 // Generous, because an emulated host under load takes seconds for what is milliseconds on hardware.
 constexpr auto vmm_answer_limit = std::chrono::seconds(60);
 
+// Only the codes that a sound VMM has cause to give. The others speak for the daemon: a gateway takes `unavailable`
+// for the loss of the node, and a client takes `not_found` for that of the sandbox.
+ErrorCode vmm_error_code(ErrorCode claimed) {
+  switch (claimed) {
+    case ErrorCode::internal:
+    case ErrorCode::invalid_argument:
+    case ErrorCode::exhausted:
+    case ErrorCode::unsupported:
+    case ErrorCode::damaged:
+      return claimed;
+    default:
+      return ErrorCode::guest_failed;
+  }
+}
+
 Error vmm_error(const proto::Error& error) {
   constexpr size_t longest_message = 1024;
-  return {from_proto(error).code(), printable(std::string_view(error.message()).substr(0, longest_message))};
+  return {vmm_error_code(from_proto(error).code()),
+          printable(std::string_view(error.message()).substr(0, longest_message))};
 }
 
 }  // namespace
