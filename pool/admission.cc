@@ -76,12 +76,18 @@ Holding& Holding::operator-=(const Holding& other) {
 void Admission::submit(const std::string& tenant, const Quota& quota, const Request& request) {
   Account& account = accounts_[tenant];
   account.quota = quota;
+  if (account.waiting.empty()) in_line_.push_back(&account);
   account.waiting.push_back(request);
   ++queued_;
 }
 
 void Admission::withdraw(const std::string& tenant, uint64_t id) {
   queued_ -= accounts_[tenant].waiting.remove_if([&](const Request& request) { return request.id == id; });
+  drop_empty_lines();
+}
+
+void Admission::drop_empty_lines() {
+  std::erase_if(in_line_, [](const Account* account) { return account->waiting.empty(); });
 }
 
 void Admission::take(const std::string& tenant, const Holding& holding) {
@@ -135,9 +141,7 @@ void Admission::grant_what_fits(TimePoint now, std::vector<Decision>& decisions)
     std::list<Request>::iterator next;
   };
   std::vector<Line> lines;
-  for (auto& [tenant, account] : accounts_) {
-    if (!account.waiting.empty()) lines.push_back({&account, account.waiting.begin()});
-  }
+  for (Account* account : in_line_) lines.push_back({account, account->waiting.begin()});
   while (!lines.empty()) {
     const auto line = std::ranges::min_element(
         lines, {}, [](const Line& each) { return std::pair(each.account->held.memory_bytes, each.next->id); });
@@ -160,8 +164,8 @@ std::vector<Admission::Decision> Admission::decide(TimePoint now) {
   if (queued_ == 0) return decisions;
   grant_what_fits(now, decisions);
 
-  for (auto& entry : accounts_) {
-    Account& account = entry.second;
+  for (Account* each : in_line_) {
+    Account& account = *each;
     queued_ -= account.waiting.remove_if([&](const Request& request) {
       const auto for_good = lack_on_empty_host(account, request);
       if (!for_good && request.deadline > now) return false;
@@ -170,11 +174,13 @@ std::vector<Admission::Decision> Admission::decide(TimePoint now) {
       return true;
     });
   }
+  drop_empty_lines();
   for (; queued_ > capacity_.limits.queue; --queued_) {
-    Account& longest =
-        std::ranges::max_element(accounts_, {}, [](const auto& entry) { return entry.second.waiting.size(); })->second;
+    Account& longest = **std::ranges::max_element(
+        in_line_, {}, [](const Account* each) { return std::pair(each->waiting.size(), each->waiting.back().id); });
     decisions.push_back({longest.waiting.back().id, refusal(Resource::queue, longest, false, now)});
     longest.waiting.pop_back();
+    drop_empty_lines();
   }
   return decisions;
 }

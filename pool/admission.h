@@ -54,6 +54,8 @@ class Admission {
   };
 
   explicit Admission(const HostLimits& limits) : capacity_{.limits = limits} {}
+  Admission(const Admission&) = delete;
+  Admission& operator=(const Admission&) = delete;
 
   const Capacity& capacity() const { return capacity_; }
   const Holding& held() const { return held_; }
@@ -86,9 +88,11 @@ class Admission {
                                                const Holding& hosts);
   Refusal refusal(Resource resource, const Account& account, bool for_good, TimePoint now) const;
   void grant_what_fits(TimePoint now, std::vector<Decision>& decisions);
+  void drop_empty_lines();
 
   Capacity capacity_;
   std::map<std::string, Account> accounts_;
+  std::vector<Account*> in_line_;  // Those that have a request waiting.
   Holding held_;
   size_t queued_ = 0;
 };

@@ -154,6 +154,18 @@ TEST_CASE("A tenant that asks without pause gets its rate, and a second's worth 
   }
 }
 
+TEST_CASE("Among tenants that wait alike, a full queue drops the latest to come") {
+  Admission admission({.sandboxes = 1, .queue = 2});
+  admission.observe(idle_host);
+  admission.take("holder", guests(1));
+  uint64_t id = 0;
+  for (const char* tenant : {"a", "c", "b"}) admission.submit(tenant, {}, {++id, guests(1), 0, start_of_test + 1h});
+  const auto decisions = admission.decide(start_of_test);
+  REQUIRE(decisions.size() == 1);
+  CHECK(decisions[0].id == id);
+  CHECK(admission.queued() == 2);
+}
+
 TEST_CASE("The first room that comes free goes to the quiet tenant, however long the flood") {
   for (uint32_t seed = 0; seed < 100; ++seed) {
     CAPTURE(seed);
