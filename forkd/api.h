@@ -42,13 +42,12 @@ class Api final : public Service {
   TransferService transfers_{host_, table_, snapshots_};
   Lifecycle lifecycle_{host_, table_, snapshots_};
   Creator creator_{host_, table_, snapshots_, lifecycle_};
-  // Ahead of the other observers, which see the allowlist that it puts in each description.
   network::Service network_{host_, table_, lifecycle_};
   audit::Service audit_{host_, table_, lifecycle_, network_};
   Events events_{table_, host_.tenants};
   Timeouts timeouts_{host_.executor, table_, lifecycle_};
   Monitor monitor_{host_, table_, lifecycle_};
-  // But for commands, which can outlast the daemon.
+  // Of all connections, for wind_down() to end. It leaves out commands, which can outlast the daemon.
   std::set<CallPtr> open_calls_;
   fleet::Puller puller_{host_, snapshots_};
   bool stopping_ = false;

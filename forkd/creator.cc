@@ -223,16 +223,12 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   description.set_disk_bytes(base->description().disk_bytes());
   description.set_created_unix_ns(unix_time_ns());
   description.set_expires_unix_ns(expiry_from_now(order.options));
-  *description.mutable_allow() = order.options.allow();
-  describe_workspace(order.options, description);
+  describe_options(order.options, description);
   if (const auto share = std::ranges::find(order.shares, launched.id, &Share::sandbox_id);
       share != order.shares.end()) {
     sandbox.volumes = std::move(share->volumes);
     sandbox.volumes.settle(launched.id);
   }
-  description.set_on_timeout(order.options.on_timeout());
-  description.set_public_ports(order.options.public_ports());
-  description.set_resume_on_use(order.options.resume_on_use());
   sandbox.options = order.options;
   description.mutable_labels()->swap(*sandbox.options.mutable_labels());
   sandbox.origin = order.origin;

@@ -127,11 +127,11 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
   for (const auto& [key, value] : request.labels()) (*options.mutable_labels())[key] = value;
   if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
   if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
-  record.mutable_sandbox()->set_on_timeout(options.on_timeout());
   if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
   if (request.has_allow()) *options.mutable_allow() = request.allow().rules();
   check_options(options, host_.cgroups);
   options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
+  describe_options(options, *record.mutable_sandbox());
   if (request.has_ttl_ms()) record.mutable_sandbox()->set_expires_unix_ns(expiry_from_now(options));
 
   if (paused) {
@@ -142,7 +142,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
     if (request.has_cpu_millis()) limit_cpu(*sandbox->vm, options, sandbox->description.vcpus());
   }
   sandbox->options = options;
-  sandbox->description.set_on_timeout(options.on_timeout());
+  describe_options(options, sandbox->description);
   *sandbox->description.mutable_labels() = record.sandbox().labels();
   sandbox->description.set_expires_unix_ns(record.sandbox().expires_unix_ns());
   table_.announce(proto::Event::UPDATED, sandbox);

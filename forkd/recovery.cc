@@ -14,6 +14,7 @@ SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
   sandbox->description = record.sandbox();
   sandbox->description.set_state(proto::Sandbox::RUNNING);
   sandbox->options = record.options();
+  describe_options(sandbox->options, sandbox->description);
   sandbox->origin = record.origin();
   sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
   sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);

@@ -76,6 +76,17 @@ void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cg
     fail(ErrorCode::unsupported, "this host cannot limit a sandbox's CPU: ", cgroups.problem());
 }
 
+void describe_options(const proto::SandboxOptions& options, proto::Sandbox& description) {
+  description.set_on_timeout(options.on_timeout());
+  description.set_public_ports(options.public_ports());
+  description.set_resume_on_use(options.resume_on_use());
+  *description.mutable_allow() = options.allow();
+  *description.mutable_volumes() = options.volumes();
+  *description.mutable_writable() = options.writable();
+  *description.mutable_hide() = options.hide();
+  description.set_disk_quota_bytes(options.disk_quota_bytes());
+}
+
 uint64_t expiry_from_now(const proto::SandboxOptions& options) {
   const std::chrono::nanoseconds ttl = std::chrono::milliseconds(options.ttl_ms());
   return options.ttl_ms() == 0 ? 0 : unix_time_ns() + ttl.count();

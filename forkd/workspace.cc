@@ -51,13 +51,6 @@ void check_workspace(const proto::SandboxOptions& options) {
   }
 }
 
-void describe_workspace(const proto::SandboxOptions& options, proto::Sandbox& description) {
-  *description.mutable_volumes() = options.volumes();
-  *description.mutable_writable() = options.writable();
-  *description.mutable_hide() = options.hide();
-  description.set_disk_quota_bytes(options.disk_quota_bytes());
-}
-
 Task<> prepare_workspace(pool::Vm& vm, const proto::SandboxOptions& options, const volumes::Attachment& volumes) {
   proto::HostMessage request;
   proto::Prepare& prepare = *request.mutable_prepare();

@@ -7,7 +7,6 @@ namespace forkd::daemon {
 
 bool has_workspace(const proto::SandboxOptions& options);
 void check_workspace(const proto::SandboxOptions& options);
-void describe_workspace(const proto::SandboxOptions& options, proto::Sandbox& description);
 
 // Attaches and mounts the volumes, and sets the boundaries.
 Task<> prepare_workspace(pool::Vm& vm, const proto::SandboxOptions& options, const volumes::Attachment& volumes);

@@ -227,6 +227,24 @@ TEST_CASE("A sandbox that is tied to its connection ends with it, running or pau
   rig.require_back_at(before);
 }
 
+TEST_CASE("A sandbox shows its allowlist from its first reply on, and after an update and a restart") {
+  Rig rig({.flags = {"--on-stop", "keep"}});
+  proto::SandboxOptions options;
+  options.add_allow("a.test");
+  const auto rules_of = [](const Sandbox& sandbox) {
+    return std::vector(sandbox.allow().begin(), sandbox.allow().end());
+  };
+  const Sandbox made = rig.admin().create("probe", options);
+  CHECK(rules_of(made) == std::vector<std::string>{"a.test"});
+  proto::UpdateRequest update;
+  update.set_sandbox(made.id());
+  update.mutable_allow()->add_rules("b.test");
+  CHECK(rules_of(rig.admin().update(update)) == std::vector<std::string>{"b.test"});
+  rig.admin().logs(made.id());
+  rig.start();
+  CHECK(rules_of(rig.admin().inspect(made.id())) == std::vector<std::string>{"b.test"});
+}
+
 TEST_CASE("Events tell a sandbox's life in order") {
   Rig rig;
   const uint64_t listener = rig.admin().listen_to_events();
