@@ -11,7 +11,7 @@ void check_environment(const google::protobuf::RepeatedPtrField<std::string>& va
 // are held to their windows, so neither can make the daemon's memory grow.
 Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command command);
 
-// The sandbox that a `list_commands`, `attach` or `kill` names. Null for any other request.
+// The sandbox that a `list_commands`, `attach`, `steer` or `kill` names. Null for any other request.
 const std::string* sandbox_of_detached_call(const proto::Request& request);
 Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const proto::Request& request);
 

@@ -16,7 +16,8 @@ class Lifecycle {
   using StopHook = std::function<Task<>(SandboxPtr, bool urgent)>;
   void before_stop(StopHook hook) { before_stop_ = std::move(hook); }
 
-  // For each call that needs the guest. Resumes a sandbox that the daemon paused of its own accord.
+  // For each call that needs the guest. Resumes a sandbox that the daemon paused of its own accord, or that
+  // has `resume_on_use`.
   Task<std::shared_ptr<pool::Vm>> use(Call& call, SandboxPtr sandbox);
 
   // A snapshot without a name, charged to `payer`. The sandbox carries on.

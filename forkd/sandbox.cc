@@ -2,6 +2,7 @@
 
 #include "forkd/command_relay.h"
 #include "forkd/workspace.h"
+#include "pool/guest_command.h"
 
 namespace forkd::daemon {
 
@@ -36,12 +37,8 @@ proto::SandboxRecord Sandbox::record() const {
 }
 
 proto::Command Sandbox::complete(const proto::Command& command) const {
-  const proto::CommandDefaults& defaults = base->description().defaults();
-  proto::Command completed;
-  *completed.mutable_env() = defaults.env();
+  proto::Command completed = pool::default_command(base->description());
   completed.mutable_env()->MergeFrom(options.env());
-  completed.set_user(defaults.user());
-  completed.set_workdir(defaults.workdir());
   completed.MergeFrom(command);
   return completed;
 }

@@ -40,15 +40,15 @@ Task<std::shared_ptr<Outcome>> run_to_end(Vm& vm, proto::Command command, std::s
   co_return outcome;
 }
 
-proto::Command with_defaults(const proto::SnapshotDescription& description) {
+}  // namespace
+
+proto::Command default_command(const proto::SnapshotDescription& description) {
   proto::Command command;
   *command.mutable_env() = description.defaults().env();
   command.set_user(description.defaults().user());
   command.set_workdir(description.defaults().workdir());
   return command;
 }
-
-}  // namespace
 
 Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::chrono::seconds limit) {
   const auto outcome = co_await run_to_end(vm, std::move(command), what, limit);
@@ -64,14 +64,14 @@ Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::
 }
 
 Task<> run_after_fork(Vm& vm, const proto::SnapshotDescription& description) {
-  proto::Command command = with_defaults(description);
+  proto::Command command = default_command(description);
   command.MergeFrom(description.after_fork());
   std::string what = "the snapshot's after-fork command";
   co_await run_guest_command(vm, std::move(command), std::move(what), own_command_limit);
 }
 
 Task<> run_empty_command(Vm& vm, const proto::SnapshotDescription& description) {
-  proto::Command command = with_defaults(description);
+  proto::Command command = default_command(description);
   command.add_argv("true");
   std::string what = "`true`";
   co_await run_to_end(vm, std::move(command), std::move(what), own_command_limit);

@@ -5,6 +5,9 @@
 // Commands that the daemon runs in a guest on a snapshot's behalf, with no client attached.
 namespace forkd::pool {
 
+// The snapshot's environment, user and folder, without an argv.
+proto::Command default_command(const proto::SnapshotDescription& description);
+
 // Throws unless it ends with status 0 within `limit`. `what` names it in errors, which quote the end of its output.
 Task<> run_guest_command(Vm& vm, proto::Command command, std::string what, std::chrono::seconds limit);
 

@@ -34,7 +34,7 @@ template <typename... Parts>
 
 // What the clients and the source of the faults share.
 struct World {
-  void count(const std::string& what, uint64_t times = 1) { (*counts.lock())[what] += times; }
+  void count(const std::string& what) { ++(*counts.lock())[what]; }
 
   const Plan plan;
   const Guests& guests;
