@@ -95,7 +95,7 @@ void TransferService::require_runnable(const proto::SnapshotDescription& descrip
   if (description.machine_state().empty()) return;
   if (const auto problem = host_.launcher.why_unusable(description)) {
     fail(ErrorCode::unsupported, "the snapshot cannot run here: ", *problem,
-         "; repeat this with --disk-only to get just its disk, and then run `forkctl snapshot rebake ", name, "`");
+         "; repeat this with --disk-only to get just its disk, and then run `forkctl snapshot rebake ", name, " NEW`");
   }
 }
 

@@ -62,7 +62,7 @@ std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& 
   if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
   if (const auto problem = why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
-         "; rebake it with `forkctl snapshot rebake NAME`");
+         "; rebake it with `forkctl snapshot rebake NAME NEW`, under a new name if other hosts share the old one");
   }
   forget_closed_snapshots();
   auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),

@@ -235,7 +235,8 @@ TEST_CASE("A snapshot that needs a missing CPU feature is refused, rebaked, and 
   require_unknown_cpu_feature(cat(rig.daemon.state_dir(), "/snapshots/data/", built.id(), ".manifest"));
   rig.start();
   CHECK_THAT(rig.admin().inspect_snapshot("app").problem(), Contains(unknown_cpu_feature));
-  CHECK_FAILS(rig.create("app"), unsupported, cat(unknown_cpu_feature, "; rebake it"));
+  CHECK_FAILS(rig.create("app"), unsupported,
+              cat(unknown_cpu_feature, "; rebake it with `forkctl snapshot rebake NAME NEW`"));
 
   const ProgramResult rebaked = rig.ctl({"snapshot", "rebake", "app"});
   CHECK_THAT(rebaked.output, Contains("Warming up") && !Contains("pong"));
