@@ -1,7 +1,6 @@
 #include <filesystem>
 #include <sstream>
 
-#include "base/install_paths.h"
 #include "tests/audit/records.h"
 #include "tests/daemon/rig.h"
 
@@ -9,8 +8,8 @@ namespace forkd::test {
 namespace {
 
 ProgramResult forkctl_audit(const Rig& rig, std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), {sibling_program("forkctl"), "--socket", rig.daemon.socket_path(), "audit"});
-  return run_program(arguments);
+  arguments.insert(arguments.begin(), "audit");
+  return rig.forkctl(std::move(arguments));
 }
 
 proto::SandboxOptions labelled(const std::string& key, const std::string& value) {

@@ -25,8 +25,7 @@ std::string http_get(const Rig& rig, const std::string& path) {
 }
 
 std::string forkctl(const Rig& rig, std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), {sibling_program("forkctl"), "--socket", rig.daemon.socket_path()});
-  ProgramResult result = run_program(arguments);
+  ProgramResult result = rig.forkctl(std::move(arguments));
   CAPTURE(result.output);
   REQUIRE(result.status == 0);
   return std::move(result.output);

@@ -24,10 +24,6 @@ struct RecipeRig : Rig {
     return builder::build_recipe(client, name, builder::parse_recipe(parent + toml, scratch / "recipe.toml"), noting);
   }
   proto::Snapshot build(const std::string& name, const std::string& toml) { return build(admin(), name, toml); }
-  ProgramResult ctl(std::vector<std::string> arguments) const {
-    arguments.insert(arguments.begin(), {sibling_program("forkctl"), "--socket", daemon.socket_path()});
-    return run_program(arguments);
-  }
 
   builder::Options options;
   std::string shown;
@@ -56,9 +52,9 @@ TEST_CASE("A rebuild runs only the steps from the first changed one on") {
   rig.build("app", changed);
   CHECK_THAT(rig.shown, Contains("pong") && !Contains("cached"));
   CHECK(rig.admin().list_sandboxes().empty());
-  CHECK_THAT(rig.ctl({"snapshot", "ls"}).output, !Contains("build-cache"));
-  CHECK_THAT(rig.ctl({"snapshot", "ls", "--all"}).output, Contains("admin@build-cache:"));
-  CHECK(rig.ctl({"snapshot", "prune"}).output == "Removed 3 cached steps\n");
+  CHECK_THAT(rig.forkctl({"snapshot", "ls"}).output, !Contains("build-cache"));
+  CHECK_THAT(rig.forkctl({"snapshot", "ls", "--all"}).output, Contains("admin@build-cache:"));
+  CHECK(rig.forkctl({"snapshot", "prune"}).output == "Removed 3 cached steps\n");
   CHECK(rig.answers(rig.create("app")));
 }
 
@@ -126,7 +122,7 @@ TEST_CASE("--keep-failed leaves the sandbox that failed, and no other") {
   RecipeRig rig;
   replace_file(rig.scratch / "r.toml",
                cat("parent = 'probe'\nallow = ['a.test']\n[[step]]\nrun = ['ping']\n[[", table, "]]\nrun = ['oops']"));
-  const ProgramResult result = rig.ctl({"build", "app", "--recipe", rig.scratch / "r.toml", "--keep-failed"});
+  const ProgramResult result = rig.forkctl({"build", "app", "--recipe", rig.scratch / "r.toml", "--keep-failed"});
   CHECK(result.status == 125);
   const auto left = rig.admin().list_sandboxes();
   REQUIRE(left.size() == 1);
@@ -160,9 +156,9 @@ TEST_CASE("A rollback walks back through a name's history, and its pool follows"
   rig.admin().set_pool("app", 1);
   Client tenant = rig.tenant("acme");
   CHECK_FAILS(client::rollback_snapshot(tenant.connection(), "app"), permission_denied, "public snapshot");
-  CHECK(rig.ctl({"snapshot", "rollback", "app"}).output == second + "\n");
-  CHECK(rig.ctl({"snapshot", "rollback", "app"}).output == first + "\n");
-  CHECK_THAT(rig.ctl({"snapshot", "rollback", "app"}).output, Contains("no earlier snapshot"));
+  CHECK(rig.forkctl({"snapshot", "rollback", "app"}).output == second + "\n");
+  CHECK(rig.forkctl({"snapshot", "rollback", "app"}).output == first + "\n");
+  CHECK_THAT(rig.forkctl({"snapshot", "rollback", "app"}).output, Contains("no earlier snapshot"));
   EVENTUALLY(rig.admin().list_pools().at(0).snapshot_id() == first);
   CHECK(rig.admin().create("app").snapshot_id() == first);
 
@@ -212,8 +208,8 @@ TEST_CASE("A snapshot's defaults yield to a request, and to the operator") {
 
   rig.start({.config = "network.limit = ['b.test']"});
   CHECK_FAILS(rig.create("app"), permission_denied, "--no-defaults");
-  CHECK(rig.ctl({"run", "--no-defaults", "app", "--", "ping"}).output == "pong\n");
-  CHECK(rig.ctl({"snapshot", "rebake", "app", "--no-defaults"}).status == 0);
+  CHECK(rig.forkctl({"run", "--no-defaults", "app", "--", "ping"}).output == "pong\n");
+  CHECK(rig.forkctl({"snapshot", "rebake", "app", "--no-defaults"}).status == 0);
   CHECK(rig.admin().create("app").allow().empty());
 }
 
@@ -238,11 +234,11 @@ TEST_CASE("A snapshot that needs a missing CPU feature is refused, rebaked, and 
   CHECK_FAILS(rig.create("app"), unsupported,
               cat(unknown_cpu_feature, "; rebake it with `forkctl snapshot rebake NAME NEW`"));
 
-  const ProgramResult rebaked = rig.ctl({"snapshot", "rebake", "app"});
+  const ProgramResult rebaked = rig.forkctl({"snapshot", "rebake", "app"});
   CHECK_THAT(rebaked.output, Contains("Warming up") && !Contains("pong"));
   REQUIRE(rebaked.status == 0);
   CHECK(rig.checksum(rig.create("app"), 0, 1) == warmed);
-  CHECK_THAT(rig.ctl({"snapshot", "inspect", "app"}).output,
+  CHECK_THAT(rig.forkctl({"snapshot", "inspect", "app"}).output,
              Contains(built.build().kernel_digest()) && Contains("1:ECX=0x") && Contains("format_version:") &&
                  Contains("\n  run = ['ping']\n") && !Contains("problem"));
 }

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/install_paths.h"
 #include "bench/probe_client.h"
 
 namespace forkd::test {
@@ -131,6 +132,11 @@ uint64_t Rig::metric(const std::string& name_and_labels) {
   const size_t place = text.find(label);
   if (place == std::string::npos) fail(ErrorCode::not_found, "there is no metric ", name_and_labels);
   return std::stoull(text.substr(place + label.size()));
+}
+
+ProgramResult Rig::forkctl(std::vector<std::string> arguments) const {
+  arguments.insert(arguments.begin(), {sibling_program("forkctl"), "--socket", daemon.socket_path()});
+  return run_program(arguments);
 }
 
 std::vector<pid_t> Rig::processes() const {

@@ -76,6 +76,7 @@ class Rig {
   // Flips a byte in the middle of the snapshot's own pages.
   void damage(const std::string& snapshot_id) const;
   uint64_t metric(const std::string& name_and_labels);
+  ProgramResult forkctl(std::vector<std::string> arguments) const;
 
   // The zygote and the VMs, those of earlier daemons included.
   std::vector<pid_t> processes() const;
