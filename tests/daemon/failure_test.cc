@@ -223,6 +223,27 @@ TEST_CASE("A flipped byte gives an error that names the snapshot, never a wrong 
   CHECK(rig.answers(rig.create()));
 }
 
+TEST_CASE("A sandbox stays tied to its connection unless `keep` succeeds") {
+  Rig rig;
+  proto::SandboxOptions tied;
+  tied.set_remove_on_disconnect(true);
+  std::optional client(rig.daemon.connect());
+  const std::string kept = client->create("probe", tied).id(), refused = client->create("probe", tied).id();
+  const auto keep = [&](const std::string& id) {
+    proto::Request request;
+    request.mutable_keep()->add_sandboxes(id);
+    outcome(*client, client->connection().start(request));
+  };
+  keep(kept);
+  limit_file_size(rig.daemon.pid(), 0);
+  CHECK_FAILS(keep(refused), exhausted, "/running");
+  limit_file_size(rig.daemon.pid(), RLIM_INFINITY);
+  client.reset();
+  EVENTUALLY(rig.state(refused) == Sandbox::ENDED);
+  CHECK(rig.admin().inspect(refused).cause() == Sandbox::DISCONNECT);
+  CHECK(rig.answers(kept));
+}
+
 TEST_CASE("A full disk leaves the earlier state whole") {
   Rig rig;
   const std::string earlier = rig.publish("saved", 64, 1);

@@ -4,8 +4,12 @@
 
 #include <filesystem>
 
+#include "base/frame.h"
 #include "base/install_paths.h"
 #include "client/volumes.h"
+#include "proto/sandbox.pb.h"
+#include "snapshot/format/checked_file.h"
+#include "snapshot/store/store.h"
 #include "tests/daemon/rig.h"
 
 namespace forkd::test {
@@ -40,6 +44,22 @@ struct VolumeRig : Rig {
                         cat("forkctl=", sibling_program("forkctl")), "bash", "-euo", "pipefail", "-c", script});
   }
 };
+
+// Makes it look as if a daemon had died while it resumed its only sandbox, whose VMM is too new to be adopted.
+void leave_pin_and_unadoptable_vm(const std::string& state_dir) {
+  constexpr snapshot::FileType entry_type{"FORKDRUN", 1};
+  const std::string path = state_dir + "/running", frames = read_file(path);
+  const std::string last = frames.substr(frames.rfind(entry_type.magic));
+  proto::JournalEntry entry;
+  REQUIRE(entry.ParseFromString(snapshot::unwrap_checked(last, entry_type, path).payload));
+  REQUIRE(entry.has_vm());
+  entry.mutable_vm()->set_vmm_protocol_version(UINT32_MAX);
+  std::string changed;
+  append_frame(changed, snapshot::wrap_checked(entry_type, entry.SerializeAsString()));
+  replace_file(path, changed);
+  snapshot::Store store(state_dir);
+  store.pin(entry.id(), store.resolve(entry.base_snapshot_id()), entry.record().SerializeAsString());
+}
 
 }  // namespace
 
@@ -117,6 +137,36 @@ TEST_CASE_METHOD(VolumeRig, "A lease lasts through pauses and restarts, and ends
     start();
   }
   CHECK(answers(hold("work")));
+}
+
+TEST_CASE_METHOD(VolumeRig, "A removal that cuts a pause short still has the guest flush its volumes") {
+  const Sandbox sandbox = admin().create("probe", mounting({"work"}));
+  const auto vmm = static_cast<pid_t>(sandbox.vmm_pid());
+  proto::Request pause, removal;
+  pause.mutable_pause()->set_id(sandbox.id());
+  removal.mutable_remove()->set_id(sandbox.id());
+  // Both calls begin, in this order, before the pause gets any answer.
+  send_signal(vmm, SIGSTOP);
+  const uint64_t pausing = admin().connection().start(pause);
+  admin().status();
+  const uint64_t removing = admin().connection().start(removal);
+  admin().status();
+  send_signal(vmm, SIGCONT);
+  CHECK_FAILS(outcome(admin(), pausing), not_found, "is being removed");
+  outcome(admin(), removing);
+  CHECK(admin().inspect(sandbox.id()).end_reason() == "it was removed");
+  CHECK(first().writer().empty());
+}
+
+TEST_CASE_METHOD(VolumeRig, "A VM that cannot be adopted falls back on its pin, unless it could write to a volume") {
+  const bool writes = GENERATE(true, false);
+  const std::string id = hold(writes ? "work" : "work:ro");
+  admin().logs(id);
+  daemon.stop(SIGKILL);
+  leave_pin_and_unadoptable_vm(daemon.state_dir());
+  start();
+  CHECK(state(id) == (writes ? Sandbox::ENDED : Sandbox::PAUSED));
+  if (writes) CHECK_THAT(admin().inspect(id).end_reason(), Catch::Contains("cannot take over"));
 }
 
 TEST_CASE_METHOD(VolumeRig, "A branch's copies of volumes last exactly as long as the branch") {
