@@ -2,6 +2,7 @@
 
 #include "forkd/command_relay.h"
 #include "forkd/workspace.h"
+#include "pool/guest_command.h"
 
 namespace forkd::daemon {
 
@@ -36,12 +37,8 @@ proto::SandboxRecord Sandbox::record() const {
 }
 
 proto::Command Sandbox::complete(const proto::Command& command) const {
-  const proto::CommandDefaults& defaults = base->description().defaults();
-  proto::Command completed;
-  *completed.mutable_env() = defaults.env();
+  proto::Command completed = pool::default_command(base->description());
   completed.mutable_env()->MergeFrom(options.env());
-  completed.set_user(defaults.user());
-  completed.set_workdir(defaults.workdir());
   completed.MergeFrom(command);
   return completed;
 }
@@ -74,6 +71,17 @@ void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cg
   if (options.cpu_millis() < least_cpu_millis) fail(ErrorCode::invalid_argument, "a CPU limit is at least 0.01");
   if (!cgroups.problem().empty())
     fail(ErrorCode::unsupported, "this host cannot limit a sandbox's CPU: ", cgroups.problem());
+}
+
+void describe_options(const proto::SandboxOptions& options, proto::Sandbox& description) {
+  description.set_on_timeout(options.on_timeout());
+  description.set_public_ports(options.public_ports());
+  description.set_resume_on_use(options.resume_on_use());
+  *description.mutable_allow() = options.allow();
+  *description.mutable_volumes() = options.volumes();
+  *description.mutable_writable() = options.writable();
+  *description.mutable_hide() = options.hide();
+  description.set_disk_quota_bytes(options.disk_quota_bytes());
 }
 
 uint64_t expiry_from_now(const proto::SandboxOptions& options) {
