@@ -53,16 +53,21 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
       key.set_tenant(name);
     }
   }
+  index_keys();
+}
+
+void Tenants::index_keys() {
+  digests_by_id_.clear();
+  for (const auto& [digest, key] : keys_) digests_by_id_[key.id()] = digest;
 }
 
 Tenant& Tenants::identify(const Peer& peer) {
   if (peer.scope) {
-    const auto is_named = [&](const auto& entry) { return entry.second.id() == peer.scope->key_id; };
-    const auto key = std::ranges::find_if(keys_, is_named);
-    if (key == keys_.end() || !peer.scope->is_proven_by(key->first)) {
+    const auto digest = digests_by_id_.find(peer.scope->key_id);
+    if (digest == digests_by_id_.end() || !peer.scope->is_proven_by(digest->second)) {
       fail(ErrorCode::permission_denied, "the token is wrong, or its API key has been removed");
     }
-    return named(key->second.tenant());
+    return named(keys_.at(digest->second).tenant());
   }
   if (peer.key_digest) {
     const auto key = keys_.find(*peer.key_digest);
@@ -138,6 +143,7 @@ Task<> Tenants::replace_keys(Keys keys) {
   }
   co_await workers_.run([&] { snapshot::write_checked_file(keys_path_, keys_type, stored.SerializeAsString()); });
   keys_ = std::move(keys);
+  index_keys();
 }
 
 proto::KeyList Tenants::list_keys() const {

@@ -52,6 +52,7 @@ class Tenants {
   using Keys = std::map<std::string, proto::Key>;  // By the digest of the secret.
 
   Task<> replace_keys(Keys keys);
+  void index_keys();
 
   const Settings& settings_;
   Workers& workers_;
@@ -59,6 +60,7 @@ class Tenants {
   std::map<std::string, Tenant> tenants_;
   std::map<uid_t, std::string> names_by_uid_;
   Keys keys_;
+  std::map<std::string, std::string> digests_by_id_;
   Turnstile keys_writer_{1};
 };
 

@@ -107,7 +107,6 @@ void Service::check_allowlist(const daemon::Tenant& caller, const proto::Request
 }
 
 void Service::follow(proto::Event::Kind kind, const daemon::SandboxPtr& sandbox) {
-  *sandbox->description.mutable_allow() = sandbox->options.allow();
   if (kind == proto::Event::CREATED || kind == proto::Event::RESUMED || kind == proto::Event::ADOPTED) {
     sandbox->vm->agent().on_dial([this, weak = std::weak_ptr(sandbox)](uint64_t stream, const proto::Dial& request) {
       on_dial(site_of(daemon::SandboxPtr(weak)), stream, request);

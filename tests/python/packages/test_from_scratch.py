@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from own_daemon import BUILD, REPOSITORY, OwnDaemon
+from own_daemon import BUILD, REPOSITORY
 
 pytestmark = pytest.mark.long
 HERE = Path(__file__).parent
@@ -30,18 +30,29 @@ def deb(work):
     return next(work.glob("forkd_*.deb"))
 
 
-@pytest.fixture(scope="module")
-def root(work, deb):
-    """A minimal Debian into which apt has installed the package, QEMU and systemd. It takes root to make one."""
+def make_debian(root, *packages):
+    """A minimal one, from this machine's mirror. It takes root to make it."""
     fields = "$(REPO_URI) $(CODENAME) $(COMPONENT) $(ORIGIN)"
     targets = subprocess.check_output(
         ["apt-get", "indextargets", "--format", fields, "Created-By: Packages"], text=True
     )
     sources = {f"deb {line.removesuffix(' Debian')}" for line in targets.splitlines() if line.endswith(" main Debian")}
-    packages = f"--include={deb}", "--include=qemu-system-x86,systemd,udev"
-    options = "--mode=root", "--variant=apt", "--hook-dir=/usr/share/mmdebstrap/hooks/file-mirror-automount"
-    run("unshare", "--mount", "mmdebstrap", *options, *packages, "bookworm", work / "root", *sorted(sources))
-    return work / "root"
+    options = ["--mode=root", "--variant=apt", "--hook-dir=/usr/share/mmdebstrap/hooks/file-mirror-automount"]
+    options += [f"--include={package}" for package in ("mount", *packages)]
+    run("unshare", "--mount", "mmdebstrap", *options, "bookworm", root, *sorted(sources))
+    return root
+
+
+def run_inside(root, *command):
+    """The mounts and all processes end with the namespaces."""
+    enter = 'mount --rbind "$0" "$0"; cd "$0"; mount --rbind /dev dev; mount --rbind /sys sys; mount -t proc proc proc'
+    enter += '; pivot_root . mnt; umount -l /mnt; exec env -i HOME=/root PATH=/usr/bin:/usr/sbin "$@"'
+    run("unshare", "--mount", "--pid", "--fork", "--kill-child", "sh", "-ec", enter, root, *command)
+
+
+@pytest.fixture(scope="module")
+def root(work, deb):
+    return make_debian(work / "root", deb, "qemu-system-x86", "systemd", "udev")
 
 
 def test_lintian_finds_nothing(work, deb):
@@ -50,10 +61,7 @@ def test_lintian_finds_nothing(work, deb):
 
 def test_the_package_alone_builds_base_and_runs_it(root):
     shutil.copy(HERE / "first_run.sh", root)
-    # The mounts and all processes end with the namespaces.
-    enter = 'mount --rbind "$0" "$0"; cd "$0"; mount --rbind /dev dev; mount --rbind /sys sys; mount -t proc proc proc'
-    enter += "; pivot_root . mnt; umount -l /mnt; exec env -i HOME=/root PATH=/usr/bin:/usr/sbin /first_run.sh"
-    run("unshare", "--mount", "--pid", "--fork", "--kill-child", "sh", "-ec", enter, root)
+    run_inside(root, "/first_run.sh")
 
 
 def test_the_service_keeps_sandboxes_across_a_restart(root, deb):
@@ -63,13 +71,12 @@ def test_the_service_keeps_sandboxes_across_a_restart(root, deb):
     run(BUILD / "bin/forkd-emulated-host", HERE / "boot_systemd.sh", root, "/under_systemd.sh")
 
 
-def test_a_clone_builds_base_and_runs_it():
-    with tempfile.TemporaryDirectory(prefix="clone.", dir=BUILD) as clone:
-        run("git", "clone", "--quiet", f"file://{REPOSITORY}", clone)
-        run(f"{clone}/tools/build", "programs")
-        with OwnDaemon("auto", programs=Path(clone, "build/bin")) as daemon:
-            daemon.forkctl("build", "base")
-            assert daemon.forkctl("run", "base", "--", "true") == ""
+def test_the_readme_takes_an_ordinary_user_from_a_clone_to_a_sandbox(work):
+    root = make_debian(work / "new", "sudo", "git")
+    run("git", "clone", "--quiet", f"file://{REPOSITORY}", root / "etc/skel/forkd")
+    (root / "etc/sudoers.d/new").write_text("new ALL=(ALL) NOPASSWD: ALL\n")
+    run_inside(root, "useradd", "--create-home", "--shell", "/bin/bash", "new")
+    run_inside(root, "su", "--login", "new", "--command", "cd forkd && tests/python/packages/new_user.sh")
 
 
 @pytest.mark.parametrize("protobuf", ["protobuf", "protobuf==4.21.*"])

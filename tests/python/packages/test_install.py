@@ -11,6 +11,7 @@ from importlib import metadata
 
 import tomllib
 from own_daemon import BUILD, REPOSITORY, OwnDaemon
+from pages import block
 
 import forkd
 
@@ -94,6 +95,7 @@ def test_a_program_builds_against_the_cmake_package(prefix, installed_daemon, tm
           client.remove(sandbox.id());
         }
     """
+        + f"void example_of_the_manual() {{ {block('api: forkd::client::Client').text} }}"
     )
     output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     output_of("cmake", "--build", tmp_path / "build")
