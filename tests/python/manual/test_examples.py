@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from examples import SHELL
+from catalogue import SHELL
 from own_daemon import BUILD, REPOSITORY, OwnDaemon
 from pages import block
 from waiting import eventually

@@ -2,7 +2,7 @@ import re
 import subprocess
 
 import pytest
-from examples import CONFIGURATIONS, NOT_RUN, RUN_ELSEWHERE, SHELL
+from catalogue import CONFIGURATIONS, NOT_RUN, RUN_ELSEWHERE, SHELL
 from own_daemon import BUILD
 from pages import BLOCKS, FENCED, PAGES, block
 
