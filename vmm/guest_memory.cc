@@ -16,6 +16,10 @@ std::vector<GuestMemory::Region> GuestMemory::regions() const {
   return all;
 }
 
+GuestAddress GuestMemory::address_of(uint64_t offset) {
+  return GuestAddress{offset < layout::hole_start ? offset : offset - layout::hole_start + layout::hole_end};
+}
+
 std::span<std::byte> GuestMemory::at(GuestAddress address, uint64_t length) const {
   const auto start = static_cast<uint64_t>(address);
   const bool high = start >= layout::hole_end;

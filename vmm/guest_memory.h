@@ -34,6 +34,9 @@ class GuestMemory {
   // One below the hole, and one above it if the guest is large.
   std::vector<Region> regions() const;
 
+  // Of the byte at this offset in the host's mapping, and in a snapshot. Neither has the hole.
+  static GuestAddress address_of(uint64_t offset);
+
   // Throws unless the whole range is memory.
   std::span<std::byte> at(GuestAddress address, uint64_t length) const;
 

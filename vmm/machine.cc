@@ -64,9 +64,8 @@ void Machine::restore(const proto::MachineState& state) {
 void Machine::map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs) {
   for (const proto::PageRun& run : runs) {
     if (!can_map_ahead_) return;
-    const uint64_t offset = uint64_t{run.first()} * page_bytes;
-    const uint64_t address = offset < layout::hole_start ? offset : offset - layout::hole_start + layout::hole_end;
-    can_map_ahead_ = vcpus_.front().pre_fault(GuestAddress{address}, uint64_t{run.count()} * page_bytes);
+    const GuestAddress address = GuestMemory::address_of(run.first() * page_bytes);
+    can_map_ahead_ = vcpus_.front().pre_fault(address, uint64_t{run.count()} * page_bytes);
   }
 }
 

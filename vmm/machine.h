@@ -24,7 +24,6 @@ class Machine {
   MemoryBacking& backing() { return backing_; }
   Board& board() { return board_; }
   bool running() const { return phase_ == Phase::running; }
-  bool empty() const { return phase_ == Phase::empty; }
 
   // A trace of the steps up to the guest's next answer.
   void begin_trace();

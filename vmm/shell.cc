@@ -25,7 +25,7 @@ void send_event(int control, const proto::VmmEvent& event, std::span<const int> 
   send_packet(control, event.SerializeAsString(), Wait::yes, descriptors);
 }
 
-// fork(2) leaves the pages of files unmapped. One call costs less than the faults, and no client waits for it.
+// fork(2) leaves the pages of files unmapped. One call costs less than the faults that a restore would take.
 void map_own_program() {
   const auto* headers = reinterpret_cast<const Elf64_Phdr*>(::getauxval(AT_PHDR));  // NOLINT(performance-no-int-to-ptr)
   const uintptr_t base = ::getauxval(AT_PHDR) / page_bytes * page_bytes;

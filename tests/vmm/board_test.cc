@@ -123,6 +123,13 @@ TEST_CASE_METHOD(Entropy, "a restored queue carries on where it was, across the 
   CHECK_THAT(failure_of(ErrorCode::damaged, [&] { clone.board.restore(state); }), Contains("number of queues"));
 }
 
+TEST_CASE("an offset into memory has the address that leads to it, on both sides of the hole") {
+  const FakeGuest guest;
+  const uint64_t offset = GENERATE(as<uint64_t>{}, 0, layout::hole_start - 1, layout::hole_start,
+                                   layout::hole_start + FakeGuest::high_bytes - 1);
+  CHECK((guest.memory.at(vmm::GuestMemory::address_of(offset), 1).data() == &guest.mapping.bytes()[offset]));
+}
+
 TEST_CASE("the balloon drops exactly the whole pages that are reported free") {
   constexpr uint32_t inflate = 0, reporting = 2;
   FakeGuest guest;
