@@ -8,8 +8,8 @@
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 #include "vmm/boot/kernel_loader.h"
-#include "vmm/kvm/flexible.h"
 #include "vmm/layout.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::fuzz {
 namespace kernel {

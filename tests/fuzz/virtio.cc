@@ -11,7 +11,7 @@
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 #include "tests/vmm/fake_guest.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::fuzz {
 namespace virtio {

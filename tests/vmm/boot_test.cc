@@ -7,7 +7,7 @@
 #include "tests/vmm/fake_guest.h"
 #include "vmm/boot/acpi.h"
 #include "vmm/boot/kernel_loader.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::test {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "base/file.h"
 #include "tests/vmm/fake_guest.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/packet_socket.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::test {
 

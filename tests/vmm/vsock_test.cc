@@ -3,7 +3,7 @@
 #include "base/packet_socket.h"
 #include "proto/wire_limits.h"
 #include "tests/vmm/fake_guest.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::test {
 namespace {

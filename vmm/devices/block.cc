@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/units.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::vmm {
 namespace {

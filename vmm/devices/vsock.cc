@@ -8,7 +8,7 @@
 
 #include "base/packet_socket.h"
 #include "proto/wire_limits.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::vmm {
 namespace {

@@ -3,6 +3,7 @@
 #include <asm/kvm_para.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 namespace forkd::vmm {

@@ -4,7 +4,7 @@
 
 #include "base/kvm_abi.h"
 #include "proto/machine.pb.h"
-#include "vmm/kvm/flexible.h"
+#include "vmm/kvm/counted_array.h"
 
 namespace forkd::vmm {
 

@@ -5,10 +5,11 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/file.h"
 #include "base/kvm_abi.h"
+#include "vmm/kvm/counted_array.h"
 #include "vmm/kvm/cpuid.h"
-#include "vmm/kvm/flexible.h"
 #include "vmm/kvm/msr.h"
 #include "vmm/kvm/pre_fault.h"
 

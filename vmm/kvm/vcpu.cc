@@ -7,10 +7,11 @@
 #include <algorithm>
 
 #include "vmm/kick.h"
+#include "vmm/kvm/counted_array.h"
 #include "vmm/kvm/cpuid.h"
-#include "vmm/kvm/flexible.h"
 #include "vmm/kvm/msr.h"
 #include "vmm/kvm/pre_fault.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::vmm {
 namespace {

@@ -3,8 +3,8 @@
 #include <sys/ioctl.h>
 
 #include "base/kvm_abi.h"
-#include "vmm/kvm/flexible.h"
 #include "vmm/layout.h"
+#include "vmm/struct_bytes.h"
 
 namespace forkd::vmm {
 

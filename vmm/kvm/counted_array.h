@@ -3,12 +3,8 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "base/error.h"
-
-// KVM's structures as storage and as saved bytes.
 namespace forkd::vmm {
 
 // A header that is followed by an array. C++ lays out the kernel's flexible array members differently from C, so
@@ -33,18 +29,5 @@ class CountedArray {
  private:
   std::vector<uint64_t> words_;
 };
-
-template <typename T>
-std::string struct_bytes(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-template <typename T>
-T struct_from(const std::string& bytes, std::string_view what) {
-  if (bytes.size() != sizeof(T)) fail(ErrorCode::damaged, "the saved ", what, " has the wrong size");
-  T value;
-  std::memcpy(&value, bytes.data(), sizeof value);
-  return value;
-}
 
 }  // namespace forkd::vmm
