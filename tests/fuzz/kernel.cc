@@ -1,12 +1,11 @@
 // The loader of ELF kernels and bzImages.
-#include <asm/bootparam.h>
-#include <elf.h>
 #include <sys/mman.h>
 
 #include "base/fd.h"
 #include "base/mapping.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
+#include "tests/vmm/kernel_headers.h"
 #include "vmm/boot/kernel_loader.h"
 #include "vmm/layout.h"
 #include "vmm/struct_bytes.h"
@@ -68,28 +67,13 @@ void run(std::string_view input) {
 }
 
 std::vector<std::string> seeds() {
-  constexpr uint64_t load_address = 2 * mib, code_bytes = 1024;
-  const Elf64_Ehdr elf{.e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64},
-                       .e_machine = EM_X86_64,
-                       .e_entry = load_address,
-                       .e_phoff = sizeof(Elf64_Ehdr),
-                       .e_phentsize = sizeof(Elf64_Phdr),
-                       .e_phnum = 2};
-  const Elf64_Phdr segment{.p_type = PT_LOAD, .p_paddr = load_address, .p_filesz = code_bytes, .p_memsz = mib};
-  const setup_header setup{.setup_sects = 1,
-                           .syssize = code_bytes / 16,
-                           .boot_flag = 0xaa55,
-                           .header = 0x53726448,
-                           .version = 0x20f,
-                           .initrd_addr_max = 2 * gib - 1,
-                           .xloadflags = XLF_KERNEL_64,
-                           .cmdline_size = 2047,
-                           .pref_address = load_address,
-                           .init_size = mib};
+  constexpr uint64_t code_bytes = test::KernelHeaders::code_bytes;
+  test::KernelHeaders headers;
+  headers.elf.e_phnum = 2;
   const auto part_of = [](const auto& header) { return step(part, vmm::struct_bytes(header)); };
   const std::string rest = step(zeros, 2 * code_bytes) + step(initramfs_bytes, 100) + step(command_line_bytes, 10);
-  return {part_of(elf) + part_of(segment) + part_of(segment) + rest,
-          step(zeros, offsetof(boot_params, hdr)) + part_of(setup) + rest};
+  return {part_of(headers.elf) + step(zeros, code_bytes) + part_of(headers.segment) + part_of(headers.segment) + rest,
+          step(zeros, offsetof(boot_params, hdr)) + part_of(headers.setup) + rest};
 }
 
 }  // namespace

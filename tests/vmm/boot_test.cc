@@ -1,10 +1,9 @@
-#include <asm/bootparam.h>
-#include <elf.h>
 
 #include <catch2/catch.hpp>
 #include <numeric>
 
 #include "tests/vmm/fake_guest.h"
+#include "tests/vmm/kernel_headers.h"
 #include "vmm/boot/acpi.h"
 #include "vmm/boot/kernel_loader.h"
 #include "vmm/struct_bytes.h"
@@ -12,15 +11,13 @@
 namespace forkd::test {
 namespace {
 
-constexpr uint64_t load_address = 2 * mib;
-
 template <typename T>
 T field_at(std::string_view bytes, uint64_t offset) {
   return vmm::struct_from<T>(std::string(bytes.substr(offset, sizeof(T))), "field");
 }
 
 // Small kernels of both kinds, whose headers a test may spoil first.
-struct Kernels {
+struct Kernels : KernelHeaders {
   std::string elf_file() const {
     std::string file = vmm::struct_bytes(elf) + code;
     for (int i = 0; i < elf.e_phnum; ++i) file += vmm::struct_bytes(segment);
@@ -40,25 +37,7 @@ struct Kernels {
 
   FakeGuest guest;
   vmm::GuestMemory memory{guest.mapping.bytes().first(8 * mib)};
-  std::string code = std::string(1024, 'c'), initramfs = "initramfs", command_line = "quiet";
-  Elf64_Ehdr elf{.e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64},
-                 .e_machine = EM_X86_64,
-                 .e_entry = load_address + 0x200,
-                 .e_phoff = sizeof(Elf64_Ehdr) + 1024,
-                 .e_phentsize = sizeof(Elf64_Phdr),
-                 .e_phnum = 1};
-  Elf64_Phdr segment{
-      .p_type = PT_LOAD, .p_offset = sizeof(Elf64_Ehdr), .p_paddr = load_address, .p_filesz = 1024, .p_memsz = mib};
-  setup_header setup{.setup_sects = 1,
-                     .syssize = 1024 / 16,
-                     .boot_flag = 0xaa55,
-                     .header = 0x53726448,
-                     .version = 0x20f,
-                     .initrd_addr_max = 2 * gib - 1,
-                     .xloadflags = XLF_KERNEL_64,
-                     .cmdline_size = 2047,
-                     .pref_address = load_address,
-                     .init_size = mib};
+  std::string code = std::string(code_bytes, 'c'), initramfs = "initramfs", command_line = "quiet";
 };
 
 TEST_CASE_METHOD(Kernels, "an ELF file or a bzImage is loaded with its initramfs, command line and memory map") {

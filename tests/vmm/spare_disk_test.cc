@@ -67,9 +67,7 @@ TEST_CASE_METHOD(SpareDisk, "a read-only volume takes no write, and cannot be re
 
 TEST_CASE_METHOD(SpareDisk, "a restored guest's requests wait for its volume") {
   attach(guest, false);
-  FakeGuest clone;
-  clone.poke(0, guest.peek(0, data + page_bytes));
-  clone.board.restore(guest.save());
+  FakeGuest clone(guest, guest.save());
   driver.guest = &clone;
   CHECK(driver.read(VIRTIO_MMIO_CONFIG) == volume_bytes / 512);
   CHECK(request(VIRTIO_BLK_T_OUT) == '?');
