@@ -1,5 +1,3 @@
-file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
-foreach(part ${parts})
-  cmake_path(GET part PARENT_PATH folder)
-  add_subdirectory(${folder})
+foreach(part format image store transfer)
+  add_subdirectory(${part})
 endforeach()

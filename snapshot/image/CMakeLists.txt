@@ -4,6 +4,9 @@ target_link_libraries(forkd_cpio PUBLIC forkd_base)
 add_library(forkd_digest STATIC digest.cc)
 target_link_libraries(forkd_digest PUBLIC forkd_base PRIVATE crypto)
 
+add_library(forkd_json_fields STATIC json_fields.cc)
+target_link_libraries(forkd_json_fields PUBLIC forkd_base Boost::json)
+
 foreach(library libarchive ext2fs com_err)
   pkg_check_modules(found_${library} REQUIRED ${library})
 endforeach()
@@ -23,4 +26,4 @@ add_library(forkd_image STATIC
   tree_writer.cc)
 target_link_libraries(forkd_image
   PUBLIC forkd_cpio forkd_digest forkd_proto
-  PRIVATE forkd_snapshot_format archive ext2fs com_err xxhash Boost::json)
+  PRIVATE forkd_json_fields forkd_snapshot_format archive ext2fs com_err xxhash)

@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <boost/json/parse.hpp>
-#include <boost/json/value.hpp>
 #include <filesystem>
 #include <set>
 
 #include "base/error.h"
 #include "base/units.h"
 #include "snapshot/image/digest.h"
+#include "snapshot/image/json_fields.h"
 
 namespace forkd::image {
 namespace {
-
-using Json = boost::json::value;
 
 // What registries accept for a manifest, and containers/image for a configuration.
 constexpr uint64_t max_json_bytes = 4 * mib;
@@ -24,25 +22,18 @@ constexpr std::string_view our_platform = "linux/amd64";
   fail(ErrorCode::invalid_argument, "its JSON has no valid \"", key, "\"");
 }
 
-// Go, in which most builders are written, makes no difference between a null field and a missing one.
-const Json& field(const Json& parent, std::string_view key) {
-  static const Json null;
-  const Json* found = parent.is_object() ? parent.get_object().if_contains(key) : nullptr;
-  return found == nullptr ? null : *found;
-}
-
+// These refuse a field of another type. Null passes: Go, in which most builders are written, makes no difference
+// between that and a missing field.
 std::string text_field(const Json& parent, std::string_view key) {
-  const Json& value = field(parent, key);
-  if (value.is_null()) return "";
-  if (!value.is_string() || value.get_string().find('\0') != boost::json::string::npos) fail_field(key);
-  return value.get_string().c_str();
+  const Json& value = member(parent, key);
+  std::string text = text_member(parent, key);
+  if ((!value.is_null() && !value.is_string()) || text.find('\0') != std::string::npos) fail_field(key);
+  return text;
 }
 
 std::span<const Json> list_field(const Json& parent, std::string_view key) {
-  const Json& value = field(parent, key);
-  if (value.is_null()) return {};
-  if (!value.is_array()) fail_field(key);
-  return {value.get_array().data(), value.get_array().size()};
+  if (const Json& value = member(parent, key); !value.is_null() && !value.is_array()) fail_field(key);
+  return list_member(parent, key);
 }
 
 std::vector<std::string> texts_field(const Json& parent, std::string_view key) {
@@ -103,7 +94,7 @@ Json read_checked_json(const Blob& blob, const std::string& digest, std::string_
 Blob described_blob(const FindBlob& find, const Json& descriptor) {
   const std::string name = blob_name(digest_field(descriptor));
   Blob blob = require_blob(find, name);
-  const Json& size = field(descriptor, "size");
+  const Json& size = member(descriptor, "size");
   if (!size.is_int64()) fail_field("size");
   if (std::cmp_not_equal(blob.size, size.get_int64())) {
     fail(ErrorCode::damaged, name, " has ", blob.size, " bytes instead of ", size.get_int64(),
@@ -135,11 +126,11 @@ bool is_our_platform(const Json& platform) {
 }
 
 void require_our_platform(const Json& config) {
-  if (field(config, "rootfs").is_null()) {
+  if (member(config, "rootfs").is_null()) {
     fail(ErrorCode::unsupported, "it is not a container image: its configuration has no root file system");
   }
   if (!is_our_platform(config)) fail_platform({platform_name(config)});
-  if (const std::string type = text_field(field(config, "rootfs"), "type"); !type.empty() && type != "layers") {
+  if (const std::string type = text_field(member(config, "rootfs"), "type"); !type.empty() && type != "layers") {
     fail(ErrorCode::unsupported, "its root file system is of the unknown type '", printable(type), "'");
   }
 }
@@ -159,8 +150,8 @@ bool may_be_image(const Json& entry) {
 std::vector<Json> image_entries(const Json& index) {
   std::vector<Json> entries;
   std::ranges::copy_if(list_field(index, "manifests"), std::back_inserter(entries), [](const Json& entry) {
-    return may_be_image(entry) && platform_name(field(entry, "platform")) != "unknown/unknown" &&
-           field(field(entry, "annotations"), "io.containerd.manifest.subject").is_null();
+    return may_be_image(entry) && platform_name(member(entry, "platform")) != "unknown/unknown" &&
+           member(member(entry, "annotations"), "io.containerd.manifest.subject").is_null();
   });
   return entries;
 }
@@ -169,12 +160,12 @@ std::vector<Json> image_entries(const Json& index) {
 std::string choose_platform(const std::vector<Json>& entries) {
   const Json* best = nullptr;
   const auto rank = [](const Json& entry) {
-    const Json& platform = field(entry, "platform");
+    const Json& platform = member(entry, "platform");
     return std::pair(platform.is_null(), text_field(platform, "variant"));
   };
   std::set<std::string> others;
   for (const Json& entry : entries) {
-    const Json& platform = field(entry, "platform");
+    const Json& platform = member(entry, "platform");
     if (!platform.is_null() && !is_our_platform(platform)) {
       others.insert(platform_name(platform));
     } else if (best == nullptr || rank(entry) < rank(*best)) {
@@ -223,13 +214,13 @@ std::vector<Json> choose_name(const std::vector<Listed>& all, const std::string&
 }
 
 ContainerImage assemble(std::string digest, const Json& config, std::vector<Layer> layers) {
-  const std::vector<std::string> diff_ids = texts_field(field(config, "rootfs"), "diff_ids");
+  const std::vector<std::string> diff_ids = texts_field(member(config, "rootfs"), "diff_ids");
   if (diff_ids.size() != layers.size()) {
     fail(ErrorCode::damaged, "its manifest has ", layers.size(), " layers, and its configuration ", diff_ids.size());
   }
   for (size_t i = 0; i < layers.size(); ++i) layers[i].diff_id = checked_digest(diff_ids[i]);
 
-  const Json& settings = field(config, "config");
+  const Json& settings = member(config, "config");
   ContainerImage image{.digest = std::move(digest),
                        .layers = std::move(layers),
                        .environment = texts_field(settings, "Env"),
@@ -244,7 +235,7 @@ ContainerImage assemble(std::string digest, const Json& config, std::vector<Laye
 }
 
 ContainerImage read_manifest(const FindBlob& find, const Json& manifest, const std::string& digest) {
-  const Json& descriptor = field(manifest, "config");
+  const Json& descriptor = member(manifest, "config");
   if (descriptor.is_null()) fail(ErrorCode::unsupported, "its manifest is neither OCI's nor Docker's version 2");
   const Json config =
       read_checked_json(described_blob(find, descriptor), digest_field(descriptor), "its configuration");
@@ -265,7 +256,7 @@ ContainerImage read_layout(const FindBlob& find, const std::vector<Json>& entrie
     Listed listed{.identity = digest_field(entry)};
     listed.entry = entry;
     for (const char* key : {"io.containerd.image.name", "org.opencontainers.image.ref.name"}) {
-      std::string value = text_field(field(entry, "annotations"), key);
+      std::string value = text_field(member(entry, "annotations"), key);
       if (!value.empty()) listed.names.push_back(std::move(value));
     }
     listed.names.push_back(listed.identity);
@@ -275,7 +266,7 @@ ContainerImage read_layout(const FindBlob& find, const std::vector<Json>& entrie
   const auto group = [](const Listed& listed) { return listed.names.size() > 1 ? listed.names.front() : ""; };
   std::map<std::string, std::string> first_of_group;
   for (Listed& listed : all) {
-    if (field(listed.entry, "platform").is_null()) continue;
+    if (member(listed.entry, "platform").is_null()) continue;
     listed.identity = first_of_group.try_emplace(group(listed), listed.identity).first->second;
   }
   return read_image_by_digest(find, choose_platform(choose_name(all, name)));
@@ -322,7 +313,7 @@ ContainerImage read_image_by_digest(const FindBlob& find, const std::string& dig
   std::string next = digest;
   for (int depth = 0; depth <= max_nested_indexes; ++depth) {
     const Json json = read_checked_json(require_blob(find, blob_name(next)), next, "its manifest");
-    if (field(json, "manifests").is_null()) return read_manifest(find, json, next);
+    if (member(json, "manifests").is_null()) return read_manifest(find, json, next);
     next = choose_platform(image_entries(json));
   }
   fail(ErrorCode::invalid_argument, "its indexes are nested more than ", max_nested_indexes, " deep");
@@ -330,7 +321,7 @@ ContainerImage read_image_by_digest(const FindBlob& find, const std::string& dig
 
 std::optional<std::string> choose_from_index(std::string_view json) {
   const Json index = parse_json(json, "its manifest");
-  if (field(index, "manifests").is_null()) return std::nullopt;
+  if (member(index, "manifests").is_null()) return std::nullopt;
   return choose_platform(image_entries(index));
 }
 

@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "snapshot/image/digest.h"
+#include "snapshot/image/json_fields.h"
 #include "snapshot/transfer/bundle.h"
-#include "snapshot/transfer/json_fields.h"
 
 namespace forkd::transfer {
 namespace {

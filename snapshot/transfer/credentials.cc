@@ -5,7 +5,7 @@
 #include "base/base64.h"
 #include "base/child.h"
 #include "base/error.h"
-#include "snapshot/transfer/json_fields.h"
+#include "snapshot/image/json_fields.h"
 #include "snapshot/transfer/user_files.h"
 
 namespace forkd::transfer {

@@ -6,7 +6,7 @@
 #include <sstream>
 #include <thread>
 
-#include "snapshot/transfer/json_fields.h"
+#include "snapshot/image/json_fields.h"
 #include "snapshot/transfer/registry_settings.h"
 
 namespace forkd::transfer {

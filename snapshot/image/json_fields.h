@@ -6,7 +6,7 @@
 #include <string_view>
 
 // Lenient reading of others' JSON: what is missing, or has another type, is null or empty.
-namespace forkd::transfer {
+namespace forkd {
 
 using Json = boost::json::value;
 
@@ -16,4 +16,4 @@ const Json& member(const Json& parent, std::string_view key);
 std::string text_member(const Json& parent, std::string_view key);
 std::span<const Json> list_member(const Json& parent, std::string_view key);
 
-}  // namespace forkd::transfer
+}  // namespace forkd

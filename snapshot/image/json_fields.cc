@@ -1,8 +1,8 @@
-#include "snapshot/transfer/json_fields.h"
+#include "snapshot/image/json_fields.h"
 
 #include <boost/json/parse.hpp>
 
-namespace forkd::transfer {
+namespace forkd {
 
 Json parse_or_null(std::string_view text) {
   boost::json::error_code ignored;
@@ -26,4 +26,4 @@ std::span<const Json> list_member(const Json& parent, std::string_view key) {
   return {value.get_array().data(), value.get_array().size()};
 }
 
-}  // namespace forkd::transfer
+}  // namespace forkd
