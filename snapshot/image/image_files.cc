@@ -67,6 +67,13 @@ ByteStream Blob::stream() const {
   }};
 }
 
+std::string Blob::digest(std::string_view like) const {
+  Hasher hasher(like);
+  const ByteStream all = stream();
+  for (std::string_view bytes = all.next(); !bytes.empty(); bytes = all.next()) hasher.add(bytes);
+  return std::move(hasher).finish();
+}
+
 bool is_image_folder(const std::string& folder) {
   const auto has = [&](const char* name) { return ::access(cat(folder, "/", name).c_str(), F_OK) == 0; };
   return has("oci-layout") || (has("manifest.json") && has("repositories"));

@@ -21,6 +21,8 @@ struct Blob {
   uint64_t size = 0;
 
   ByteStream stream() const;
+  // Reads all of it, and uses the algorithm of the digest `like`.
+  std::string digest(std::string_view like = "sha256:") const;
 };
 
 // Takes a relative path, as in "blobs/sha256/…".

@@ -50,13 +50,6 @@ class LayerStream {
   bool ended_ = false;
 };
 
-void check_blob(const Layer& layer) {
-  Hasher hasher(layer.digest);
-  const ByteStream stream = layer.blob.stream();
-  for (std::string_view bytes = stream.next(); !bytes.empty(); bytes = stream.next()) hasher.add(bytes);
-  require_digest("it", std::move(hasher).finish(), layer.digest);
-}
-
 // Returns false if the path is no whiteout.
 bool apply_whiteout(std::string_view path, TreeWriter& tree) {
   while (path.ends_with('/')) path.remove_suffix(1);
@@ -86,7 +79,7 @@ void drop_builder_attributes(Attributes& attributes) {
 
 void apply_layer(const Layer& layer, TreeWriter& tree, uint64_t max_bytes, const EntryVisitor& added) {
   // A pass of its own, so that no parser sees bytes that the manifest does not vouch for.
-  if (!layer.digest.empty()) check_blob(layer);
+  if (!layer.digest.empty()) require_digest("it", layer.blob.digest(layer.digest), layer.digest);
 
   tree.begin_layer();
   LayerStream stream(layer, max_bytes);

@@ -172,10 +172,7 @@ std::string fingerprint_of(const LocalSource& local) {
   }
   if (!std::filesystem::is_regular_file(local.path)) return "";
   const auto file = std::make_shared<const Fd>(open_file(local.path, O_RDONLY));
-  const ByteStream stream = Blob{.file = file, .size = file_size(file->get())}.stream();
-  Hasher hasher;
-  for (std::string_view bytes = stream.next(); !bytes.empty(); bytes = stream.next()) hasher.add(bytes);
-  return std::move(hasher).finish() + local.image_name;
+  return Blob{.file = file, .size = file_size(file->get())}.digest() + local.image_name;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "proto/wire_limits.h"
+#include "snapshot/format/description.h"
 #include "snapshot/format/layer.h"
 #include "snapshot/store/snapshot_name.h"
 
@@ -101,12 +102,6 @@ const google::protobuf::RepeatedPtrField<proto::Layer>& Record::layers(Space spa
   return space == Space::memory ? manifest.memory_layers() : manifest.disk_layers();
 }
 
-uint32_t Record::pages(Space space) const {
-  const proto::SnapshotDescription& description = manifest.description();
-  if (space == Space::disk) return description.disk_bytes() / page_bytes;
-  return description.machine_state().empty() ? 0 : description.shape().memory_bytes() / page_bytes;
-}
-
 void Record::sync() const {
   for (const auto& [name, stored] : files) stored->sync();
 }
@@ -167,7 +162,8 @@ Error about_snapshot(std::string_view id, const Error& error) {
 Index parse_index_of(const Record& record, Space space, std::string_view bytes) {
   const std::string name = index_name(record.manifest.id(), space);
   const Index index = parse_index(bytes, name);
-  if (index.snapshot_id != record.manifest.id() || index.space != space || index.pages != record.pages(space) ||
+  if (index.snapshot_id != record.manifest.id() || index.space != space ||
+      index.pages != pages_of(record.manifest.description(), space) ||
       index.layers != static_cast<uint32_t>(record.layers(space).size())) {
     fail(ErrorCode::damaged, name, " does not belong to this manifest");
   }

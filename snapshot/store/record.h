@@ -36,7 +36,6 @@ struct Record {
   Record(DataFolder& folder, proto::Manifest checked, std::shared_ptr<const Record> root_record);
 
   const google::protobuf::RepeatedPtrField<proto::Layer>& layers(Space space) const;
-  uint32_t pages(Space space) const;
   std::shared_ptr<StoredFile> file(const std::string& name) const { return files.at(name); }
 
   // Makes its files durable, but not their names in the folder.

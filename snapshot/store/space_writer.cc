@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "proto/wire_limits.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/record.h"
 
 namespace forkd::snapshot {
@@ -159,7 +160,7 @@ void SpaceWriter::take_over_layers() {
 
 void SpaceWriter::repack(const proto::WorkingSet& first) {
   std::vector<bool> moved(base_->index(space_).pages);
-  for (const auto* runs : {&first.fork_reads(), &first.fork_writes(), &first.warm_up_pages()}) {
+  for (const auto* runs : parts_of(first)) {
     for (const proto::PageRun& run : *runs) {
       const uint64_t end = uint64_t{run.first()} + run.count();
       for (const Extent& extent : extents_from(extents_, run.first())) {

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/folders.h"
 #include "proto/api.pb.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/catalog.h"
 
 namespace forkd::snapshot {
@@ -13,7 +14,7 @@ namespace {
 
 uint64_t working_set_pages(const proto::WorkingSet& set) {
   std::vector<std::pair<uint64_t, uint64_t>> runs;
-  for (const auto* part : {&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()}) {
+  for (const auto* part : parts_of(set)) {
     for (const proto::PageRun& run : *part) runs.emplace_back(run.first(), uint64_t{run.first()} + run.count());
   }
   std::ranges::sort(runs);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "proto/wire_limits.h"
+#include "snapshot/format/description.h"
 
 namespace forkd::snapshot {
 namespace {
@@ -57,7 +58,7 @@ void WorkingSetCursor::advance(uint32_t pages) {
   while (page_ == end_) {
     const proto::PageRun* run = nullptr;
     int index = next_run_;
-    for (const auto* runs : {&set_.fork_reads(), &set_.fork_writes(), &set_.warm_up_pages()}) {
+    for (const auto* runs : parts_of(set_)) {
       if (index >= 0 && index < runs->size()) run = &runs->Get(index);
       index -= runs->size();
     }

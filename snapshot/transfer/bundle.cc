@@ -46,7 +46,7 @@ void check_cpuid(const proto::CpuModel& cpu) {
 }
 
 void check_working_set(const proto::WorkingSet& set, uint64_t pages) {
-  for (const auto* runs : {&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()}) {
+  for (const auto* runs : snapshot::parts_of(set)) {
     uint64_t total = 0;
     for (const proto::PageRun& run : *runs) {
       total += run.count();
@@ -148,11 +148,6 @@ void drop_memory(proto::Bundle& bundle) {
 
 const proto::BundledSpace& space_of(const proto::BundledSnapshot& bundled, Space space) {
   return space == Space::memory ? bundled.memory() : bundled.disk();
-}
-
-uint32_t pages_of(const proto::SnapshotDescription& description, Space space) {
-  if (space == Space::disk) return description.disk_bytes() / page_bytes;
-  return description.machine_state().empty() ? 0 : description.shape().memory_bytes() / page_bytes;
 }
 
 std::vector<ListedBlob> list_blobs(const proto::Bundle& bundle) {

@@ -7,7 +7,7 @@
 
 #include "base/units.h"
 #include "proto/bundle.pb.h"
-#include "snapshot/format/index.h"
+#include "snapshot/format/description.h"
 
 // A bundle describes a snapshot between machines. Its indices and layers are blobs: the store's files with this
 // blank in place of their ID, so that equal contents have equal digests everywhere.
@@ -34,8 +34,6 @@ proto::Bundle parse_bundle(std::string_view bytes);
 void drop_memory(proto::Bundle& bundle);
 
 const proto::BundledSpace& space_of(const proto::BundledSnapshot& bundled, snapshot::Space space);
-// Zero for the memory of a snapshot that has only a disk, whose bundle has no index for it.
-uint32_t pages_of(const proto::SnapshotDescription& description, snapshot::Space space);
 
 struct ListedBlob {
   enum class Kind : uint8_t { index, layer };

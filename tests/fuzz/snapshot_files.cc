@@ -112,7 +112,7 @@ std::vector<MadeSnapshot> make_snapshots(const Script& script, bool blank_ids, P
     for (const Space space : snapshot::both_spaces) {
       const snapshot::Index index{.snapshot_id = blank_ids ? transfer::blank_id : ids.at(all.size()),
                                   .space = space,
-                                  .pages = transfer::pages_of(made.described, space)};
+                                  .pages = snapshot::pages_of(made.described, space)};
       const Script its_parts(parts.bytes(space == Space::memory ? memory : disk));
       made.indices[space] = make_space(its_parts, index, made.layers[space], patcher);
     }
@@ -175,7 +175,7 @@ BundleFiles make_bundle(const Script& script) {
     proto::BundledSnapshot& bundled = *bundle.mutable_snapshot();
     *bundled.mutable_description() = made.described;
     for (const auto& [space, layers] : made.layers) {
-      if (transfer::pages_of(made.described, space) == 0) continue;
+      if (snapshot::pages_of(made.described, space) == 0) continue;
       proto::BundledSpace& part = space == Space::memory ? *bundled.mutable_memory() : *bundled.mutable_disk();
       add_blob(*part.mutable_index(), made.indices.at(space));
       for (const std::string& layer : layers) add_blob(*part.add_layers()->mutable_blob(), layer);
