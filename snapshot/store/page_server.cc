@@ -100,7 +100,7 @@ Watch PageServer::watch(std::shared_ptr<const MemoryImage> image, Fd userfaultfd
   watch.image_ = std::move(image);
   watch.mailbox_ = mailbox_;
   watch.handler_ = std::make_shared<FailureHandler>(std::move(on_failure));
-  auto watcher = std::make_shared<Watcher>(watch.image_, std::move(userfaultfd), watch.handler_, options_);
+  auto watcher = std::make_shared<Watcher>(watch.image_, std::move(userfaultfd), watch.handler_, options_.prefetch);
   mailbox_->post([id = watch.id_, watcher = std::move(watcher)](PageLoop& loop) { loop.add_watcher(id, watcher); });
   return watch;
 }

@@ -18,8 +18,6 @@ struct PageServerOptions {
   uint64_t cache_budget_bytes = 4 * gib;
   bool use_io_uring = true;
   Prefetch prefetch = Prefetch::working_set;
-  // The largest window that a run of sequential faults grows to. As much again is read beyond it.
-  uint64_t read_ahead_bytes = 4 * mib;
 };
 
 struct PageServerStatistics {

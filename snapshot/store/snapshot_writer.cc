@@ -55,10 +55,6 @@ void SnapshotWriter::add_disk(uint64_t first_block, std::span<const std::byte> b
   abandon_on_failure([&] { writer(Space::disk).add(first_block, blocks); });
 }
 
-void SnapshotWriter::clear_memory(uint64_t first_page, uint64_t count) {
-  abandon_on_failure([&] { writer(Space::memory).clear(first_page, count); });
-}
-
 void SnapshotWriter::add_disk_chunk(const proto::DiskChunk& chunk) {
   abandon_on_failure([&] {
     if (chunk.first_block() < next_chunk_block_) {

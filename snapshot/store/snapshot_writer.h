@@ -32,8 +32,6 @@ class SnapshotWriter {
   // those that are zero.
   void add_memory(uint64_t first_page, std::span<const std::byte> pages);
   void add_disk(uint64_t first_block, std::span<const std::byte> blocks);
-  // The same as adding pages of zeros.
-  void clear_memory(uint64_t first_page, uint64_t count);
   // Stores a client's frame as it is. Chunks come in rising order.
   void add_disk_chunk(const proto::DiskChunk& chunk);
 

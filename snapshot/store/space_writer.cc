@@ -31,7 +31,7 @@ void SpaceWriter::add(uint64_t first, std::span<const std::byte> pages) {
   check_range(first, pages.size() / page_bytes);
   for (auto page = static_cast<uint32_t>(first); !pages.empty(); ++page, pages = pages.subspan(page_bytes)) {
     if (is_zero(pages.first(page_bytes))) {
-      clear(page, 1);
+      clear_page(page);
     } else {
       add_page(page, pages.first(page_bytes));
     }
@@ -56,14 +56,11 @@ void SpaceWriter::add_encoded(uint64_t first, const EncodedChunk& chunk) {
   chunks_.push_back(append(chunk));
 }
 
-void SpaceWriter::clear(uint64_t first, uint64_t count) {
-  check_range(first, count);
-  if (count == 0) return;
-  const auto page = static_cast<uint32_t>(first);
+void SpaceWriter::clear_page(uint32_t page) {
   if (changes_.empty() || changes_.back().chunk || changes_.back().end != page) {
     changes_.push_back({page, page, std::nullopt, 0});
   }
-  changes_.back().end += count;
+  ++changes_.back().end;
 }
 
 void SpaceWriter::flush() {

@@ -24,7 +24,6 @@ class SpaceWriter {
 
   void add(uint64_t first, std::span<const std::byte> pages);
   void add_encoded(uint64_t first, const EncodedChunk& chunk);
-  void clear(uint64_t first, uint64_t count);
 
   // Counts the layers that `base` added as this snapshot's own, where a child inherits them.
   void take_over_layers();
@@ -46,6 +45,7 @@ class SpaceWriter {
   uint16_t new_layer() const { return static_cast<uint16_t>(layers_.size()); }
   void check_range(uint64_t first, uint64_t count) const;
   void add_page(uint32_t page, std::span<const std::byte> bytes);
+  void clear_page(uint32_t page);
   void flush();
   ChunkEntry append(const EncodedChunk& chunk);
   void apply_changes();

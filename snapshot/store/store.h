@@ -61,7 +61,7 @@ class Store {
   // Null if there is no such snapshot, or its manifest is unreadable.
   std::shared_ptr<const proto::SnapshotDescription> description_of(std::string_view id) const;
   bool has_name(std::string_view name) const;
-  // Of the layers that the owner's names and these snapshots need, and no public name does.
+  // Of the layers and indices that the owner's names and these snapshots need, and no public name does.
   uint64_t private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const;
 
   // What the owner's names and their histories lead to, and the public names: snapshots and their roots.

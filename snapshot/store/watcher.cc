@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "proto/wire_limits.h"
 #include "snapshot/format/description.h"
 
 namespace forkd::snapshot {
@@ -10,6 +9,8 @@ namespace {
 
 // A fault costs as much as mapping some hundreds of filled pages, but each mapped page must also be torn down.
 constexpr uint32_t fault_around_pages = 32;
+// The largest window that a run of sequential faults grows to. As much again is read beyond it.
+constexpr uint32_t max_window_pages = 4 * mib / page_bytes;
 // Zero pages show up in pagemap as the guest's own, and a commit has to look at each.
 constexpr uint32_t zero_around_pages = 16;
 
@@ -70,12 +71,11 @@ void WorkingSetCursor::advance(uint32_t pages) {
 }
 
 Watcher::Watcher(std::shared_ptr<const MemoryImage> image, Fd userfaultfd, std::shared_ptr<FailureHandler> handler,
-                 const PageServerOptions& options)
+                 Prefetch prefetch)
     : image_(std::move(image)),
       userfault_(std::move(userfaultfd), image_->snapshot()->index(Space::memory).pages),
       handler_(std::move(handler)),
-      read_ahead_pages_(std::min(options.read_ahead_bytes, max_memory_bytes) / page_bytes),
-      maps_working_set_(options.prefetch != Prefetch::on_demand),
+      maps_working_set_(prefetch != Prefetch::on_demand),
       working_set_(*image_->snapshot()) {
   // A fault that an earlier server read and never answered is reported again.
   userfault_.wake(0, image_->snapshot()->index(Space::memory).pages);
@@ -97,7 +97,7 @@ void Watcher::serve(uint32_t page, Filler& filler) {
   // KVM resolves a fault that has to wait by writing to the page, which makes that page private. So a guest that reads
   // straight on is made to wait for ever larger windows, and faults seldom.
   const bool sequential = page >= answered_up_to_ && page - answered_up_to_ < max_chunk_pages;
-  window_pages_ = sequential ? std::min(std::max(2 * window_pages_, fault_around_pages), read_ahead_pages_) : 0;
+  window_pages_ = sequential ? std::min(std::max(2 * window_pages_, fault_around_pages), max_window_pages) : 0;
   std::vector<uint32_t> chunks;
   if (window_pages_ != 0) (*placed)->list_absent_chunks(page, std::min(region_end, page + 2 * window_pages_), chunks);
   filler.request(*placed, std::move(chunks), Filler::Priority::read_ahead);

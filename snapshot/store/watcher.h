@@ -57,7 +57,7 @@ class Watcher {
   enum class Progress : uint8_t { more, stalled, done };
 
   Watcher(std::shared_ptr<const MemoryImage> image, Fd userfaultfd, std::shared_ptr<FailureHandler> handler,
-          const PageServerOptions& options);
+          Prefetch prefetch);
 
   int fd() const { return userfault_.fd(); }
   const MemoryImage& image() const { return *image_; }
@@ -89,7 +89,6 @@ class Watcher {
   std::shared_ptr<const MemoryImage> image_;
   Userfault userfault_;
   std::shared_ptr<FailureHandler> handler_;
-  uint32_t read_ahead_pages_;
   bool maps_working_set_;
   WorkingSetCursor working_set_;
   std::vector<Fault> waiting_;

@@ -18,6 +18,12 @@ std::string read_piece(std::string_view start, int file, uint64_t bytes, uint64_
   return piece;
 }
 
+std::string index_blob_of(const snapshot::Snapshot& stored, snapshot::Space space) {
+  snapshot::Index index = stored.index(space);
+  index.snapshot_id = blank_id;
+  return snapshot::encode_index(index);
+}
+
 }  // namespace
 
 std::string blob_digest_of(snapshot::StoredFile& file, const proto::Layer& layer) {
@@ -32,12 +38,6 @@ std::string blob_digest_of(snapshot::StoredFile& file, const proto::Layer& layer
     hasher.add(read_piece(header, fd.get(), layer.bytes(), offset));
   }
   return *known = std::move(hasher).finish();
-}
-
-std::string index_blob_of(const snapshot::Snapshot& stored, snapshot::Space space) {
-  snapshot::Index index = stored.index(space);
-  index.snapshot_id = blank_id;
-  return snapshot::encode_index(index);
 }
 
 proto::BundledSnapshot bundle_one(const snapshot::Snapshot& stored) {

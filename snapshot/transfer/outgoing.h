@@ -16,7 +16,6 @@ namespace forkd::transfer {
 
 // The digest of a layer's blob. The first call for a file reads all of it, and throws if it is damaged.
 std::string blob_digest_of(snapshot::StoredFile& file, const proto::Layer& layer);
-std::string index_blob_of(const snapshot::Snapshot& stored, snapshot::Space space);
 proto::BundledSnapshot bundle_one(const snapshot::Snapshot& stored);
 
 // A stored snapshot and its root, as a bundle and blobs. Every call but bundle() may wait for the disk.

@@ -85,7 +85,7 @@ TEST_CASE("a child stores only its changes, and its zeros hide its parent's page
   CHECK(store.inspect(child.snapshot->id()).own_bytes() < 5 * page_bytes);
 
   SnapshotWriter writer(store, child.snapshot);
-  writer.clear_memory(0, small_pages);
+  writer.add_memory(0, Bytes(small_pages * page_bytes));
   const auto emptied = writer.finish(describe(small_pages));
   CHECK(holds(*emptied, {}, child.disk));
   CHECK(emptied->layers(Space::memory).empty());
