@@ -32,18 +32,18 @@ std::string scope_of_key(std::string key) {
 }
 
 // The member whose key covers the reference most closely, or null.
-const Json& closest_member(const Json& by_key, const Reference& reference) {
-  std::string_view best_key;
+Json closest_member(const Json& by_key, const Reference& reference) {
+  Json best;
   size_t best_length = 0;
-  if (!by_key.is_object()) return member(by_key, "");
+  if (!by_key.is_object()) return best;
   for (const auto& entry : by_key.get_object()) {
     const std::string scope = scope_of_key(entry.key());
     if (scope.size() > best_length && cat(reference.host, "/", reference.repository, "/").starts_with(scope + "/")) {
-      best_key = entry.key();
+      best = entry.value();
       best_length = scope.size();
     }
   }
-  return member(by_key, best_key);
+  return best;
 }
 
 std::optional<Credentials> ask_helper(const std::string& helper, const Reference& reference) {
@@ -66,10 +66,10 @@ std::optional<Credentials> ask_helper(const std::string& helper, const Reference
 }
 
 std::optional<Credentials> find_in(const Json& file, const Reference& reference) {
-  if (const auto* helper = closest_member(member(file, "credHelpers"), reference).if_string()) {
-    return ask_helper(helper->c_str(), reference);
+  if (const Json helper = closest_member(member(file, "credHelpers"), reference); helper.is_string()) {
+    return ask_helper(helper.get_string().c_str(), reference);
   }
-  const Json& entry = closest_member(member(file, "auths"), reference);
+  const Json entry = closest_member(member(file, "auths"), reference);
   Credentials stored{text_member(entry, "auth"), text_member(entry, "identitytoken")};
   if (const std::string password = text_member(entry, "password"); stored.basic.empty() && !password.empty()) {
     stored.basic = to_base64(cat(text_member(entry, "username"), ":", password));

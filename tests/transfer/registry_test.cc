@@ -168,6 +168,7 @@ TEST_CASE("A registry with TLS and passwords takes the user's certificates and c
   CHECK_THAT(hosts.fails(with_docker_file(
                  cat(R"({"auths":{")", registry, "\":", wrong, ",\"", registry, "/te\":", right, "}}"))),
              Contains("log in again"));
+  CHECK_THAT(hosts.fails(with_docker_file(cat(R"({"auths":{"":)", right, "}}"))), Contains("401"));
   CHECK_THAT(hosts.fails(with_docker_file("{")), Contains("config.json is not JSON"));
 
   replace_file(hosts.home / "docker-credential-test", cat("#!/bin/sh\n[ \"$1 $(cat)\" = 'get ", registry,
