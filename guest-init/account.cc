@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <climits>
 #include <limits>
 #include <optional>
 
@@ -61,6 +62,12 @@ void add_memberships(std::string_view user, std::string_view group_text, std::ve
 }
 
 }  // namespace
+
+std::string name_for(id_t id, std::string_view text) {
+  const std::string number = cat(id);
+  const auto entry = find_entry(text, number);
+  return entry ? std::string(entry->name.substr(0, LOGIN_NAME_MAX)) : number;
+}
 
 std::string_view choose_user(std::string_view user, std::string_view preferred, std::string_view passwd_text) {
   return user.empty() && find_entry(passwd_text, preferred) ? preferred : user;

@@ -20,6 +20,9 @@ struct Account {
 // A number needs no entry, and neither does root. A user's other groups apply only if no group is named.
 Account resolve_account(std::string_view user, std::string_view passwd_text, std::string_view group_text);
 
+// The name of a user or group in the text of its file, or else the number.
+std::string name_for(id_t id, std::string_view text);
+
 // `user` unless that is empty, and else `preferred` if it has an entry.
 std::string_view choose_user(std::string_view user, std::string_view preferred, std::string_view passwd_text);
 

@@ -9,7 +9,6 @@
 
 #include "files/folder_walk.h"
 #include "files/tree_writer.h"
-#include "guest-init/fields.h"
 #include "guest-init/folder_watch.h"
 #include "guest-init/launch.h"
 
@@ -24,18 +23,6 @@ using Request = proto::FileRequest;
 
 constexpr mode_t default_file_mode = 0644;
 constexpr mode_t default_folder_mode = 0755;
-
-// Both /etc/passwd and /etc/group have lines that start NAME:PASSWORD:ID.
-std::string name_for(uint32_t id, std::string_view table) {
-  std::string number = cat(id);
-  while (!table.empty()) {
-    std::string_view line = take_field(table, '\n');
-    const std::string_view name = take_field(line, ':');
-    take_field(line, ':');
-    if (take_field(line, ':') == number) return std::string(name.substr(0, LOGIN_NAME_MAX));
-  }
-  return number;
-}
 
 Follow follow_if(bool follow) {
   return follow ? Follow::yes : Follow::no;
@@ -125,7 +112,7 @@ class FileOperations {
     if (path.empty() || path.size() >= PATH_MAX || path.find('\0') != std::string::npos) {
       fail(ErrorCode::invalid_argument, "a path must have 1 to ", PATH_MAX - 1, " bytes, none of them NUL");
     }
-    return path.starts_with('/') ? path : files::join(account_.home.empty() ? "/" : account_.home, path);
+    return path.starts_with('/') ? path : files::join(account_.home, path);
   }
 
   void send_entry(const WalkEntry& entry) {

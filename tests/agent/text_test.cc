@@ -45,6 +45,12 @@ TEST_CASE("Root and numbers need no account files") {
   CHECK(describe(resolve_account("5:6", "", "")) == "5:6 / 6");
 }
 
+TEST_CASE("An ID has the name of its entry, not of a comment, or else its number") {
+  CHECK(name_for(1000, passwd_text) == "ann");
+  CHECK(name_for(27, group_text) == "sudo");
+  CHECK(name_for(4242, passwd_text) == "4242");
+}
+
 TEST_CASE("A user that cannot be resolved never falls back to root") {
   const std::string user = GENERATE("bob", "broken", "nogid", "-1", "4294967295", "4294967296", "1x", "ann:none");
   CHECK_THROWS_AS(resolve_account(user, passwd_text, group_text), Error);
