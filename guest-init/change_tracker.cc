@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "files/local_file.h"
 
 namespace forkd::guest {
 namespace {
@@ -167,7 +168,7 @@ proto::ChangedPaths ChangeTracker::take() {
     }
     // The removal of a folder stands for all that it held.
     if (folder_path.empty()) continue;
-    const std::string path = name == "." ? folder_path : cat(folder_path, folder_path == "/" ? "" : "/", name);
+    const std::string path = name == "." ? folder_path : files::join(folder_path, name);
     struct stat status{};
     const bool exists = ::lstat(path.c_str(), &status) == 0 || errno != ENOENT;
     const auto kind = net_change(entry.mapped().first, entry.mapped().all, exists);

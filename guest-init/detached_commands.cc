@@ -1,9 +1,9 @@
 #include "guest-init/detached_commands.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "base/error.h"
+#include "base/units.h"
 #include "guest-init/command_stream.h"
 
 namespace forkd::guest {
@@ -81,7 +81,7 @@ proto::DetachedCommand summarise(const proto::Command& command) {
   // The agent must not wait for a file, so it does not know whether the guest has the preferred user.
   const std::string fallback = command.preferred_user().empty() ? "root" : command.preferred_user() + " or root";
   summary.set_user((command.user().empty() ? fallback : command.user()).substr(0, max_text_bytes));
-  summary.set_started_unix_ns(std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+  summary.set_started_unix_ns(unix_time_ns());
   summary.set_terminal(command.has_terminal());
   return summary;
 }

@@ -121,13 +121,6 @@ void FileStream::pass_changes() {
   send_done();
 }
 
-void FileStream::send_done() {
-  proto::GuestMessage message;
-  message.set_last(true);
-  message.mutable_done();
-  send(message);
-}
-
 void FileStream::watch_output() {
   window_bytes() >= data_chunk_bytes ? output_watch_.start(worker_.socket.get()) : output_watch_.stop();
 }

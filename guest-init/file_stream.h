@@ -44,7 +44,6 @@ class FileStream final : public Stream {
   std::optional<proto::GuestMessage> take_output();
   void keep_watch();
   void pass_changes();
-  void send_done();
 
   Reaper& reaper_;
   KeptWatches& watches_;

@@ -9,7 +9,7 @@ namespace forkd::proto {
 class Prepare;
 }  // namespace forkd::proto
 
-// What the agent asks of the machine around it. These calls are the only ones that take PID 1's privileges.
+// What the agent asks of the machine around it. Tests stand in for both, and so run it as an ordinary process.
 namespace forkd::guest {
 
 // All processes but the agent.

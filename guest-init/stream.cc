@@ -26,6 +26,13 @@ void Stream::send_credit(size_t bytes) {
   send(message);
 }
 
+void Stream::send_done() {
+  proto::GuestMessage message;
+  message.set_last(true);
+  message.mutable_done();
+  send(message);
+}
+
 void Stream::announce(proto::GuestMessage& message) {
   table_.link_.send(0, message);
 }

@@ -42,6 +42,7 @@ class Stream {
   void send(proto::GuestMessage& message);
   void send_data(proto::Data::Channel channel, std::string_view bytes);
   void send_credit(size_t bytes);
+  void send_done();
   // On no stream, and so whether or not this one is connected.
   void announce(proto::GuestMessage& message);
   // For a message other than Data that takes `cost` bytes of the window.

@@ -131,10 +131,7 @@ void TcpStream::advance() {
   !socket_ended_&& sendable_bytes() > 0 ? readable_.start(socket_.get()) : readable_.stop();
   !unwritten_.empty() ? writable_.start(socket_for_writing_.get()) : writable_.stop();
   if (!socket_ended_ || !host_ended_ || !unwritten_.empty()) return;
-  proto::GuestMessage message;
-  message.set_last(true);
-  message.mutable_done();
-  send(message);
+  send_done();
   retire();
 }
 
