@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/packet_socket.h"
+#include "base/proc_fields.h"
 #include "guest-init/agent.h"
 #include "guest-init/console.h"
 
@@ -109,9 +110,7 @@ std::string AgentProcess::journal() const {
 }
 
 uint64_t AgentProcess::peak_memory_bytes() const {
-  const std::string status = read_file(cat("/proc/", pid_, "/status"));
-  const std::string_view key = "VmHWM:";
-  return std::stoull(status.substr(status.find(key) + key.size())) * kib;
+  return proc_field(read_file(cat("/proc/", pid_, "/status")), "VmHWM") * kib;
 }
 
 size_t AgentProcess::open_descriptors() const {

@@ -244,9 +244,7 @@ TEST_CASE_METHOD(Commands, "The longest timeout does not wrap around") {
 TEST_CASE_METHOD(Commands, "Cancel kills the whole process group, and gets no answer") {
   const Call& call = host.start(script("sleep 300 & echo $!; wait"));
   host.wait_for_output(call, "\n");
-  proto::HostMessage message;
-  message.mutable_cancel();
-  host.send(call, message);
+  host.cancel(call);
   CHECK(is_reaped_soon(call.output));
   run("true");
   CHECK_FALSE(call.ended);

@@ -69,9 +69,7 @@ TEST_CASE_METHOD(Control, "After a renewal, a command that was stalled carries o
   REQUIRE(ask(renew_request()).done);
   CHECK(eventually([&] { return std::filesystem::exists(folder / "finished"); }));
 
-  proto::HostMessage stale;
-  stale.mutable_cancel();
-  host.send(call, stale);
+  host.cancel(call);
   host.resume(call);
   host.run(script("true"));
   CHECK(process_exists(static_cast<pid_t>(call.pid.value())));
@@ -99,10 +97,8 @@ TEST_CASE("A freeze that never completes is undone") {
 
 TEST_CASE_METHOD(Control, "A freeze under way gives way to Cancel and to Thaw") {
   make_freezes_stick();
-  proto::HostMessage cancel;
-  cancel.mutable_cancel();
   const Call& cancelled = host.open(freeze_request());
-  host.send(cancelled, cancel);
+  host.cancel(cancelled);
   const Call& overtaken = host.open(freeze_request());
   CHECK(ask(thaw_request()).done);
   CHECK_FALSE(cancelled.ended);

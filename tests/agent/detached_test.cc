@@ -16,11 +16,6 @@ struct Detached : AgentProcess {
     command.set_open_stdin(open_stdin);
     return host.run(command).pid.value();
   }
-  proto::CommandList list(uint32_t after_pid = 0) {
-    proto::HostMessage message;
-    message.mutable_list_commands()->set_after_pid(after_pid);
-    return host.finish(host.open(message)).commands;
-  }
   Call& attach(uint32_t pid, bool open_stdin = false) {
     proto::HostMessage message;
     message.mutable_attach()->set_pid(pid);
@@ -41,19 +36,19 @@ struct Detached : AgentProcess {
 TEST_CASE_METHOD(Detached, "A detached command is listed, attached to and signalled") {
   const uint32_t pid = detach("echo out; echo err >&2; exec sleep 300");
   host.start(script("exec sleep 300"));
-  REQUIRE(list().commands_size() == 1);
-  CHECK(list().commands(0).pid() == pid);
-  CHECK_THAT(list().commands(0).command_line(), Catch::StartsWith("sh -c echo out"));
+  REQUIRE(host.list_commands().commands_size() == 1);
+  CHECK(host.list_commands().commands(0).pid() == pid);
+  CHECK_THAT(host.list_commands().commands(0).command_line(), Catch::StartsWith("sh -c echo out"));
 
   CHECK(host.finish(attach(pid, true)).error.value().code() == proto::Error::CONFLICT);
   Call& call = attach(pid);
   host.wait_until([&] { return call.output == "out\n" && call.errors == "err\n"; });
-  CHECK(list().commands(0).attached());
+  CHECK(host.list_commands().commands(0).attached());
   CHECK(host.finish(attach(pid)).error.value().code() == proto::Error::CONFLICT);
   CHECK(kill(pid, 1000).error.value().code() == proto::Error::INVALID_ARGUMENT);
   CHECK(kill(pid, SIGTERM).done);
   CHECK(host.finish(call).exit.value().status() == 128 + SIGTERM);
-  CHECK(list().commands().empty());
+  CHECK(host.list_commands().commands().empty());
   CHECK(kill(pid, SIGTERM).error.value().code() == proto::Error::NOT_FOUND);
 }
 
@@ -72,9 +67,7 @@ TEST_CASE_METHOD(Detached, "A cancelled attachment leaves the command running, w
   Call& first = attach(pid, true);
   host.send_input(first, "one", false);
   host.wait_for_output(first, "one");
-  proto::HostMessage cancel;
-  cancel.mutable_cancel();
-  host.send(first, cancel);
+  host.cancel(first);
 
   Call& second = attach(pid, true);
   host.send_input(second, "two", true);
@@ -85,13 +78,13 @@ TEST_CASE_METHOD(Detached, "A cancelled attachment leaves the command running, w
 TEST_CASE_METHOD(Detached, "A command that ended unseen keeps its status and the end of its output") {
   const uint32_t pid = detach("seq 100000; exit 7");
   await_end(pid);
-  CHECK(list().commands(0).exit().status() == 7);
+  CHECK(host.list_commands().commands(0).exit().status() == 7);
   CHECK(kill(pid, SIGKILL).error.value().code() == proto::Error::CONFLICT);
   const Call& call = host.finish(attach(pid));
   CHECK(call.output.size() >= 64 * kib);
   CHECK(call.output.ends_with("99999\n100000\n"));
   CHECK(call.exit.value().status() == 7);
-  CHECK(list().commands().empty());
+  CHECK(host.list_commands().commands().empty());
 }
 
 TEST_CASE_METHOD(Detached, "Only the latest ended commands are kept, and a long list comes in parts") {
@@ -99,13 +92,13 @@ TEST_CASE_METHOD(Detached, "Only the latest ended commands are kept, and a long 
   const uint32_t oldest = detach("true");
   await_end(oldest);
   for (int count = 0; count < kept; ++count) await_end(detach("true"));
-  CHECK(list().commands_size() == kept);
+  CHECK(host.list_commands().commands_size() == kept);
   CHECK(host.finish(attach(oldest)).error.value().code() == proto::Error::NOT_FOUND);
 
   for (int count = 0; count < running; ++count) detach("exec sleep 300");
-  const proto::CommandList first = list();
+  const proto::CommandList first = host.list_commands();
   REQUIRE(first.more());
-  const proto::CommandList rest = list(first.commands().rbegin()->pid());
+  const proto::CommandList rest = host.list_commands(first.commands().rbegin()->pid());
   CHECK_FALSE(rest.more());
   CHECK(first.commands_size() + rest.commands_size() == kept + running);
 }
@@ -122,7 +115,7 @@ TEST_CASE_METHOD(Detached, "A command that a renewal cut off can be attached to,
   renew.mutable_renew()->set_keep_identity(true);
   REQUIRE(host.finish(host.open(renew)).done);
 
-  CHECK(list().commands(0).open_stdin());
+  CHECK(host.list_commands().commands(0).open_stdin());
   Call& call = attach(*cut_off.pid, true);
   host.send_input(call, "y", true);
   host.run(script("touch go"));

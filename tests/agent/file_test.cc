@@ -58,11 +58,6 @@ struct Files : AgentProcess {
     REQUIRE(call.exit.value().status() == 0);
     return call.output;
   }
-  void cancel(const Call& call) {
-    proto::HostMessage message;
-    message.mutable_cancel();
-    host.send(call, message);
-  }
   void await_change(const Call& call, const std::string& path, Change::Kind kind) {
     host.wait_until([&] {
       return std::ranges::any_of(call.changes, [&](const Change& c) { return c.path() == path && c.kind() == kind; });
@@ -205,8 +200,8 @@ TEST_CASE_METHOD(Files, "A cancelled call leaves no descriptor and no unfinished
   sender.add_contents("half");
   sender.flush();
   REQUIRE(eventually([&] { return !fs::is_empty(folder / "d"); }));
-  cancel(tree);
-  cancel(watch);
+  host.cancel(tree);
+  host.cancel(watch);
   CHECK(eventually([&] { return fs::is_empty(folder / "d") && open_descriptors() <= baseline; }));
 }
 

@@ -90,6 +90,18 @@ void HostEnd::resume(Call& call) {
   send(call, message);
 }
 
+void HostEnd::cancel(const Call& call) {
+  proto::HostMessage message;
+  message.mutable_cancel();
+  send(call, message);
+}
+
+proto::CommandList HostEnd::list_commands(uint32_t after_pid) {
+  proto::HostMessage message;
+  message.mutable_list_commands()->set_after_pid(after_pid);
+  return finish(open(message)).commands;
+}
+
 void HostEnd::wait_until(const std::function<bool()>& condition) {
   while (!condition()) {
     const auto owing = std::ranges::find_if(

@@ -50,6 +50,8 @@ class HostEnd {
   // Waits for credit as needed.
   void send_input(Call& call, std::string_view bytes, bool end);
   void resume(Call& call);
+  void cancel(const Call& call);
+  proto::CommandList list_commands(uint32_t after_pid = 0);
 
   void wait_until(const std::function<bool()>& condition);
   void wait_for_output(const Call& call, std::string_view text);

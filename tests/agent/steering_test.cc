@@ -35,16 +35,6 @@ struct Steered : AgentProcess {
     host.wait_until([&] { return call.pid.has_value(); });
     return call;
   }
-  void cancel(const Call& call) {
-    proto::HostMessage message;
-    message.mutable_cancel();
-    host.send(call, message);
-  }
-  proto::CommandList list() {
-    proto::HostMessage message;
-    message.mutable_list_commands();
-    return host.finish(host.open(message)).commands;
-  }
   Call& poll(bool stop = false) {
     proto::HostMessage message;
     message.mutable_files()->mutable_poll_watch()->set_name("kept");
@@ -62,18 +52,18 @@ struct Steered : AgentProcess {
 
 TEST_CASE_METHOD(Steered, "A detachable command is listed, takes input from other calls and outlives its own") {
   const Call& first = start_detachable("exec cat");
-  const proto::DetachedCommand listed = list().commands(0);
+  const proto::DetachedCommand listed = host.list_commands().commands(0);
   CHECK(listed.tag() == "job");
   CHECK(listed.argv(2) == "exec cat");
   CHECK(host.finish(steer(first, "one")).done);
   host.wait_for_output(first, "one");
 
   Call& second = share(first);
-  cancel(first);
+  host.cancel(first);
   steer(first, "two", true);
   CHECK(host.finish(second).output == "two");
   CHECK(second.exit.value().status() == 0);
-  CHECK(list().commands().empty());
+  CHECK(host.list_commands().commands().empty());
   CHECK(host.finish(steer(first, "late")).error.value().code() == proto::Error::NOT_FOUND);
 }
 
@@ -84,10 +74,10 @@ TEST_CASE_METHOD(Steered, "Clients that share a command all get all of its outpu
   slow.stalled = leaving.stalled = true;
   steer(first, "\n");
   host.wait_until([&] { return first.output.size() == stream_window_bytes; });
-  CHECK(list().commands(0).attached());
+  CHECK(host.list_commands().commands(0).attached());
   CHECK(first.output.size() == stream_window_bytes);
   host.resume(slow);
-  cancel(leaving);
+  host.cancel(leaving);
   CHECK(host.finish(first).output.size() == 3000000);
   CHECK((host.finish(slow).output == first.output));
 }
@@ -101,7 +91,7 @@ TEST_CASE_METHOD(Steered, "Steered input waits for its command, and keeps its or
     sent += piece;
     last = &steer(command, piece, count == 9);
   }
-  list();
+  host.list_commands();
   CHECK_FALSE(last->ended);
 
   SECTION("until it reads") {
