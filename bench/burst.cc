@@ -1,8 +1,6 @@
 #include "bench/benchmarks.h"
 #include "bench/load.h"
-#include "bench/own_daemon.h"
 #include "bench/probe_client.h"
-#include "tools/builder/builder.h"
 
 namespace forkd::bench {
 namespace {
@@ -32,10 +30,7 @@ void measure_overload(OwnDaemon& daemon, size_t capacity, Report& report) {
 
 void measure_burst(size_t requests, Report& report) {
   OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  builder::build_probe(client, "probe");
-  await_refills(client, 1, 0);
+  client::Client client = start_with_probe(daemon);
 
   const Stopwatch watch;
   const std::vector<proto::Sandbox> sandboxes = create_at_once(client, "probe", requests);

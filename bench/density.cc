@@ -1,12 +1,9 @@
 #include <set>
-#include <sstream>
 
-#include "base/file.h"
 #include "bench/benchmarks.h"
 #include "bench/load.h"
-#include "bench/own_daemon.h"
+#include "bench/plan/host_reading.h"
 #include "bench/probe_client.h"
-#include "tools/builder/builder.h"
 
 namespace forkd::bench {
 namespace {
@@ -15,15 +12,8 @@ constexpr uint64_t own_pages = 16;
 constexpr size_t compared_forks = 100;
 constexpr std::chrono::milliseconds density_interval{10};
 
-// MemFree leaves out the pages on each CPU's own lists, which can be hundreds of MiB.
 double free_kib() {
-  std::istringstream zones(read_file("/proc/zoneinfo"));
-  uint64_t pages = 0;
-  for (std::string earlier, word; zones >> word; earlier = word) {
-    uint64_t count = 0;
-    if ((word == "count:" || (earlier == "pages" && word == "free")) && zones >> count) pages += count;
-  }
-  return static_cast<double>(pages * page_bytes) / kib;
+  return static_cast<double>(plan::free_memory_bytes()) / kib;
 }
 
 Samples time_claims(client::Client& client) {
@@ -57,10 +47,7 @@ void measure_claims_during_teardown(OwnDaemon& daemon, const std::vector<std::st
 
 void measure_density(size_t sandboxes, Report& report) {
   OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  builder::build_probe(client, "probe");
-  await_refills(client, 1, 0);
+  client::Client client = start_with_probe(daemon);
 
   const auto sum_own_pages = probe_command("checksum", 0, own_pages);
   std::vector<std::string> ids, checksums;

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "bench/report.h"
+#include "tools/builder/builder.h"
 
 namespace forkd::bench {
 
@@ -38,6 +39,14 @@ void await_refills(client::Client& client, uint32_t shells, uint32_t parked) {
     if (waited.microseconds() > patience_us) fail(ErrorCode::timeout, "the daemon does not fill its pools");
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+}
+
+client::Client start_with_probe(OwnDaemon& daemon) {
+  daemon.start();
+  client::Client client = daemon.connect();
+  builder::build_probe(client, "probe");
+  await_refills(client, 1, 0);
+  return client;
 }
 
 }  // namespace forkd::bench

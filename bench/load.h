@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "client/client.h"
+#include "bench/own_daemon.h"
 
 // Ways to put requests to a daemon.
 namespace forkd::bench {
@@ -25,5 +25,8 @@ std::vector<proto::Reply> call_at_once(client::Client& client, const std::vector
 std::vector<proto::Sandbox> create_at_once(client::Client& client, const std::string& snapshot, size_t count);
 
 void await_refills(client::Client& client, uint32_t shells, uint32_t parked);
+
+// Starts the daemon, builds the snapshot "probe", and returns once a shell is ready for it.
+client::Client start_with_probe(OwnDaemon& daemon);
 
 }  // namespace forkd::bench

@@ -3,8 +3,6 @@
 
 #include "bench/benchmarks.h"
 #include "bench/load.h"
-#include "bench/own_daemon.h"
-#include "tools/builder/builder.h"
 
 namespace forkd::bench {
 namespace {
@@ -35,9 +33,7 @@ double claim_percent(client::Client& client, double arrivals_per_second, std::mt
 
 void measure_pool_sizing(double arrivals_per_second, Report& report) {
   OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  builder::build_probe(client, "probe");
+  client::Client client = start_with_probe(daemon);
   client.set_pool("probe", least_parked, most_parked);
   await_refills(client, 1, least_parked);
 

@@ -3,8 +3,6 @@
 
 #include "bench/benchmarks.h"
 #include "bench/load.h"
-#include "bench/own_daemon.h"
-#include "tools/builder/builder.h"
 
 namespace forkd::bench {
 namespace {
@@ -33,10 +31,7 @@ void trace_tier(client::Client& client, const std::string& tier, size_t requests
 void trace_starts(size_t requests, Report& report) {
   constexpr uint32_t parked = 8;
   OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  builder::build_probe(client, "probe");
-  await_refills(client, 1, 0);
+  client::Client client = start_with_probe(daemon);
   trace_tier(client, "fork", requests, report);
 
   client.set_pool("probe", parked);

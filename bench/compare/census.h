@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <map>
-#include <string>
 
 namespace forkd::bench {
 
@@ -18,8 +17,7 @@ struct Counts {
   uint64_t private_bytes = 0;
 };
 
-// KVM's counts are in debugfs, which root mounts for this process alone if need
-// be.
+// KVM's counts are in debugfs, which root mounts for this process alone if need be.
 class Census {
  public:
   // Call it before any thread or child starts.

@@ -20,7 +20,7 @@ struct GuestFiles {
   // The rest are for Linux.
   std::string disk;
   std::string agent_initramfs;  // With forkd-init.
-  std::string peer_initramfs;   // With forkd-peer-init.
+  std::string peer_initramfs;   // With peer-init.
 };
 
 // What is done before the clock starts.

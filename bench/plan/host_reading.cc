@@ -18,7 +18,7 @@
 namespace forkd::bench::plan {
 namespace {
 
-// MemAvailable leaves out the free pages on each CPU's own lists, which can be hundreds of MiB.
+// MemFree and MemAvailable leave out the free pages on each CPU's own lists, which can be hundreds of MiB.
 uint64_t bytes_on_cpu_lists() {
   constexpr std::string_view label = " count:";
   const std::string zones = read_file("/proc/zoneinfo");
@@ -46,6 +46,10 @@ HostReading read_host() {
           .available_bytes = proc_field(memory, "MemAvailable") * kib + bytes_on_cpu_lists(),
           .tasks = std::stoull(load.substr(load.find('/') + 1)),
           .most_tasks = most_tasks()};
+}
+
+uint64_t free_memory_bytes() {
+  return proc_field(read_file("/proc/meminfo"), "MemFree") * kib + bytes_on_cpu_lists();
 }
 
 CpuReading read_cpus(pid_t daemon) {

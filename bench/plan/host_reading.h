@@ -20,6 +20,8 @@ struct HostReading {
   uint64_t available_disk_bytes = 0;
 };
 HostReading read_host();
+// Unlike what is available, it leaves out the caches that the kernel could drop.
+uint64_t free_memory_bytes();
 
 // Since boot, or since the start of the process.
 struct CpuReading {

@@ -9,7 +9,7 @@
 //   pages                             prints how many pages there are
 //   read FIRST COUNT [STRIDE]         reads one word of each page
 //   write FIRST COUNT SEED [STRIDE]   fills pages with bytes that do not compress, or with zeros if SEED is 0
-//   fill FIRST COUNT SEED             fills them with a mix: a quarter like `write`, half like text, a quarter zeros
+//   fill FIRST COUNT SEED [STRIDE]    fills them with a mix: a quarter like `write`, half like text, a quarter zeros
 //   checksum FIRST COUNT [STRIDE]     prints a digest of every byte of the pages
 //   crash                             ends in a triple fault
 //   spin                              never answers again
