@@ -3,6 +3,7 @@ add_library(forkd_plan STATIC
   crowd.cc
   guard.cc
   host_reading.cc
+  memory_meter.cc
   page.cc
   plan.cc
   planner.cc

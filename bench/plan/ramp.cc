@@ -47,6 +47,17 @@ bool is_hopeless(size_t misses, double arrivals, const Objective& objective) {
   return static_cast<double>(misses) > arrivals * (tolerated_share(objective) + further_share);
 }
 
+bool keeps_filling(size_t wanted, size_t held, size_t lost) {
+  constexpr size_t tolerated_part = 20;
+  return held < wanted && lost <= wanted / tolerated_part;
+}
+
+std::optional<Limit> find_shortfall(size_t wanted, size_t held, size_t refused, size_t failed) {
+  if (held >= wanted || refused + failed == 0) return std::nullopt;
+  return Limit{refused >= failed ? "admission" : "failures",
+               fmt::format("only {} of {} sandboxes started", held, wanted)};
+}
+
 Bracket find_bracket(std::span<const Step> steps, const Objective& objective) {
   Bracket bracket;
   for (const Step& step : steps) {

@@ -25,6 +25,11 @@ Seconds measuring_time(const Request& request, double rate);
 // Whether a step of so many arrivals can end early.
 bool is_hopeless(size_t misses, double arrivals, const Objective& objective);
 
+// A step starts with `wanted` sandboxes. It replaces those that are refused or fail, up to a twentieth of that.
+bool keeps_filling(size_t wanted, size_t held, size_t lost);
+// Why it has too few, if so. It would otherwise hold at a density that it never had.
+std::optional<Limit> find_shortfall(size_t wanted, size_t held, size_t refused, size_t failed);
+
 struct Bracket {
   const Step* held = nullptr;    // The fastest that did.
   const Step* broken = nullptr;  // The slowest above that, which broke or was stopped.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <filesystem>
 #include <set>
 
 #include "base/error.h"
@@ -85,9 +86,18 @@ Objective parse_objective(const std::string& text) {
   return {.percent = percent, .limit_ms = static_cast<double>(parse_duration(limit).count())};
 }
 
+// FILE, or NAME=FILE. An absolute path cannot pass for a flag of forkctl's.
+Import parse_import(const std::string& text) {
+  const size_t equals = text.find('=');
+  const bool named = equals != std::string::npos && snapshot::try_canonical_name(text.substr(0, equals));
+  const std::string file = named ? text.substr(equals + 1) : text;
+  if (file.empty()) reject("--import takes FILE or NAME=FILE");
+  return {std::filesystem::absolute(file), named ? text.substr(0, equals) : ""};
+}
+
 void parse_daemon(const Arguments& arguments, Request& request) {
   request.socket = arguments.socket;
-  request.imports = arguments.imports;
+  for (const std::string& text : arguments.imports) request.imports.push_back(parse_import(text));
   request.pools = !arguments.no_pools;
   if (!request.socket.empty()) {
     if (!request.imports.empty() || !arguments.host.empty()) {

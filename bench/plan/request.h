@@ -53,6 +53,11 @@ struct Objective {
   bool includes_command = true;  // Otherwise the clock stops when the sandbox is ready.
 };
 
+struct Import {
+  std::string file;  // Absolute.
+  std::string name;  // Empty for the one that the file suggests.
+};
+
 struct HostSize {
   uint32_t cpus = 0;
   uint64_t memory_bytes = 0;
@@ -67,7 +72,7 @@ struct Request {
   Objective objective;
 
   std::string socket;  // Empty for a daemon of our own.
-  std::vector<std::string> imports;
+  std::vector<Import> imports;
   std::string host;
   bool pools = true;
 

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <csignal>
-#include <filesystem>
 #include <iostream>
 #include <thread>
 
@@ -39,21 +38,12 @@ std::string daemons_spelling(const std::string& snapshot) {
   return snapshot::try_canonical_name(snapshot).value_or(snapshot);
 }
 
-// FILE, or NAME=FILE, as the last arguments of `forkctl snapshot import`.
-std::vector<std::string> import_arguments(const std::string& given) {
-  const size_t equals = given.find('=');
-  if (equals == std::string::npos || !snapshot::try_canonical_name(given.substr(0, equals))) {
-    return {std::filesystem::absolute(given)};
-  }
-  return {std::filesystem::absolute(given.substr(equals + 1)), given.substr(0, equals)};
-}
-
-void import_snapshot(const std::string& socket, const std::string& given) {
-  std::vector<std::string> command{sibling_program("forkctl"), "--socket", socket, "snapshot", "import"};
-  std::ranges::copy(import_arguments(given), std::back_inserter(command));
+void import_snapshot(const std::string& socket, const Import& given) {
+  std::vector<std::string> command{sibling_program("forkctl"), "--socket", socket, "snapshot", "import", given.file};
+  if (!given.name.empty()) command.push_back(given.name);
   Child forkctl(command, {.descriptors = {{STDERR_FILENO, STDOUT_FILENO}}, .environment = {"FORKD_API_KEY="}});
   if (forkctl.wait() != 0) {
-    fail(ErrorCode::invalid_argument, "cannot import ", printable(given),
+    fail(ErrorCode::invalid_argument, "cannot import ", printable(given.file),
          "; --import takes a FILE of `forkctl snapshot export`, or NAME=FILE");
   }
 }
@@ -118,11 +108,11 @@ Site::~Site() {
 }
 
 void Site::start_own(const Request& request) {
-  for (const std::string& file : request.imports) open_file(import_arguments(file).front(), O_RDONLY);
+  for (const Import& given : request.imports) open_file(given.file, O_RDONLY);
   own_.emplace(request.host);
   own_->start({"--config", own_->write_config(open_limits)});
   socket_path_ = own_->socket_path();
-  for (const std::string& file : request.imports) import_snapshot(socket_path_, file);
+  for (const Import& given : request.imports) import_snapshot(socket_path_, given);
   client::Client builders = connect();
   for (const Share& share : request.mix) {
     if (!is_probe(share.snapshot)) continue;

@@ -25,7 +25,6 @@ class Site {
   bool is_emulated() const { return status_.emulated() || cpu_is_emulated(); }
   // From before any load.
   const proto::Status& first_status() const { return status_; }
-  const HostReading& first_reading() const { return reading_; }
   const Ceiling& ceiling() const { return ceiling_; }
   pid_t daemon_pid() const;
 

@@ -62,7 +62,7 @@ struct Step {
   CpuUse cpu;
   MemoryUse memory;
 
-  std::optional<Limit> stopped;  // For the host's sake.
+  std::optional<Limit> stopped;  // For the host's sake, or with too few sandboxes to start from.
   bool gave_up = false;          // So many arrivals had missed that the rest could not change the verdict.
 };
 

@@ -9,7 +9,7 @@ std::string format_ms(double ms);
 std::string format_rate(double rate);
 // As in "p99".
 std::string percentile_name(const Objective& objective);
-// As in "held, p99 12 ms".
+// As in "held: p99 12 ms".
 std::string describe_outcome(const Step& step, const Objective& objective);
 
 std::string headline(const Plan& plan);

@@ -7,6 +7,7 @@
 
 #include "base/locked.h"
 #include "bench/plan/crowd.h"
+#include "bench/plan/memory_meter.h"
 #include "bench/plan/ramp.h"
 
 namespace forkd::bench::plan {
@@ -60,8 +61,7 @@ class Trial {
         mix_(mix),
         admitted_(admitted),
         daemon_(site.daemon_pid()),
-        empty_(site.read(site.client())),
-        empty_cache_bytes_(site.client().status().cache_bytes()),
+        meter_(site),
         random_(request.seed),
         watch_(site),
         crowd_(site, request, site.ceiling().sandboxes, site.is_own() ? std::nullopt : admitted),
@@ -84,7 +84,7 @@ class Trial {
       stagger_lives(rest_of_life);
       send_arrivals(std::max(request_.warm_up, first_command));
     }
-    if (!step_.stopped) inspect_sandboxes();
+    if (!step_.stopped) meter_.note_sandboxes(crowd_, mix_, random_, step_.memory);
     return std::move(step_);
   }
 
@@ -94,7 +94,7 @@ class Trial {
     fill(sandboxes, 1, true);
     std::this_thread::sleep_for(daemons_look);
     read_host_memory();
-    inspect_sandboxes();
+    meter_.note_sandboxes(crowd_, mix_, random_, step_.memory);
     step_.mean_sandboxes = crowd_.held();
     return std::move(step_);
   }
@@ -116,22 +116,18 @@ class Trial {
     return true;
   }
 
-  // The step would otherwise hold at a density that it never had.
   void stop_if_fewer_than(size_t population) {
     const auto& visits = crowd_.visits();
-    const auto lost = std::ranges::find(visits, Visit::State::gone, &Visit::state);
-    if (crowd_.held() >= population || lost == visits.end()) return;
-    step_.stopped = Limit{lost->refusal.empty() ? "failures" : "admission",
-                          cat("only ", crowd_.held(), " of ", population, " sandboxes started")};
+    const size_t refused = std::ranges::count_if(visits, [](const Visit& visit) { return !visit.refusal.empty(); });
+    step_.stopped = find_shortfall(population, crowd_.held(), refused, visits.size() - crowd_.held() - refused);
   }
 
-  // Ends early once more than a twentieth have been turned away or have failed.
   void fill(size_t count, double steady_starts, bool in_turn) {
     const double at_once = std::max<double>(steady_starts, 2 * site_.first_status().host_cpus());
     const auto& visits = crowd_.visits();
     auto last_progress = Clock::now();
     while (!must_stop()) {
-      while (crowd_.held() < count && visits.size() - crowd_.held() <= count / 20 && crowd_.starting() < at_once) {
+      while (keeps_filling(count, crowd_.held(), visits.size() - crowd_.held()) && crowd_.starting() < at_once) {
         if (!arrive(in_turn ? visits.size() % mix_.size() : choose_snapshot_(random_), Clock::now(), true)) return;
       }
       const uint32_t starting = crowd_.starting();
@@ -210,7 +206,7 @@ class Trial {
       return all_sent && (open == visits.size() || visits[open].scheduled >= last.time);
     });
     tally(first.time, last.time);
-    note_host_memory(full, held);
+    meter_.note_host(full, held, step_.memory);
   }
 
   void tally(Clock::time_point first, Clock::time_point last) {
@@ -243,56 +239,14 @@ class Trial {
     }
   }
 
-  void read_host_memory() { note_host_memory(site_.read(site_.client()), crowd_.held()); }
-
-  void note_host_memory(const HostReading& full, uint32_t held) {
-    const proto::Status status = site_.client().status();
-    MemoryUse& memory = step_.memory;
-    memory.sandboxes = held;
-    memory.parked = status.parked();
-    memory.shared_bytes = status.cache_bytes();
-    if (held == 0) return;
-    const auto rise = [](uint64_t from, uint64_t to) { return static_cast<double>(to - std::min(from, to)); };
-    const double taken = rise(full.available_bytes, empty_.available_bytes);
-    memory.host_bytes = (taken - rise(empty_cache_bytes_, memory.shared_bytes)) / held;
-    memory.tasks = rise(empty_.tasks, full.tasks) / held;
-  }
-
-  // Of each snapshot, a sample of all ages.
-  void inspect_sandboxes() {
-    constexpr size_t sample_size = 32;
-    MemoryUse& memory = step_.memory;
-    for (size_t snapshot = 0; snapshot < mix_.size(); ++snapshot) {
-      std::vector<std::string> ids;
-      for (const Visit& visit : crowd_.visits()) {
-        const bool settled = visit.state != Visit::State::gone && visit.done_ms != never_ms;
-        if (settled && visit.snapshot == snapshot) ids.push_back(visit.sandbox);
-      }
-      std::ranges::shuffle(ids, random_);
-      ids.resize(std::min(ids.size(), sample_size));
-      double private_bytes = 0, disk_bytes = 0;
-      for (const std::string& id : ids) {
-        const proto::Sandbox sandbox = site_.client().inspect(id);
-        private_bytes += static_cast<double>(sandbox.private_memory_bytes()) / static_cast<double>(ids.size());
-        disk_bytes += static_cast<double>(sandbox.written_disk_bytes()) / static_cast<double>(ids.size());
-      }
-      const Guest& guest = mix_[snapshot];
-      // Short lives can leave none to look at.
-      if (ids.empty()) private_bytes = static_cast<double>(guest.private_bytes);
-      memory.private_bytes_by_snapshot[guest.share.snapshot] = private_bytes;
-      memory.private_bytes += guest.share.fraction * private_bytes;
-      memory.disk_bytes += guest.share.fraction * disk_bytes;
-    }
-    memory.host_bytes = std::max(memory.host_bytes, memory.private_bytes);
-  }
+  void read_host_memory() { meter_.note_host(site_.read(site_.client()), crowd_.held(), step_.memory); }
 
   Site& site_;
   const Request& request_;
   const Mix& mix_;
   std::optional<uint32_t> admitted_;
   pid_t daemon_;
-  HostReading empty_;
-  uint64_t empty_cache_bytes_;
+  MemoryMeter meter_;
   std::mt19937_64 random_;
   std::discrete_distribution<size_t> choose_snapshot_;
   Watch watch_;

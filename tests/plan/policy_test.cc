@@ -46,12 +46,36 @@ TEST_CASE("Bad input is refused with the flag's name") {
       {{.objective = "p99=0ms"}, "longer than zero"},
       {{.until = "exit"}, "--until"},
       {{.socket = "s", .imports = {"f"}}, "do not go with --socket"},
+      {{.imports = {"f"}}, "name the snapshots of --import"},
+      {{.snapshots = {"a"}, .imports = {"a="}}, "FILE or NAME=FILE"},
       {{.duration = "0"}, "--duration"},
       {{.steps = -1}, "--steps"},
       {{.max_memory = "4"}, "--max-memory"},
       {{.target_cpus = 64}, "give both"},
       {{.json = true, .csv = true}, "either"}};
   for (const auto& each : cases) CHECK_THROWS_WITH(parse_request(each.first), Contains(each.second));
+}
+
+TEST_CASE("An import may have a name, and its file may have an equals sign or start with a dash") {
+  const auto imports = parse_request({.snapshots = {"db"}, .imports = {"db:1=/a=b", "/a=b", "-f"}}).imports;
+  CHECK(imports.at(0).name == "db:1");
+  CHECK(imports.at(0).file == "/a=b");
+  CHECK(imports.at(1).name.empty());
+  CHECK(imports.at(1).file == "/a=b");
+  CHECK_THAT(imports.at(2).file, Catch::StartsWith("/") && Catch::EndsWith("/-f"));
+}
+
+TEST_CASE("A step replaces a few lost sandboxes, and stops if it cannot start with all") {
+  CHECK(keeps_filling(100, 99, 5));
+  CHECK_FALSE(keeps_filling(100, 99, 6));
+  CHECK_FALSE(keeps_filling(100, 100, 0));
+  CHECK(keeps_filling(1, 0, 0));
+  CHECK_FALSE(keeps_filling(1, 0, 1));
+
+  CHECK_FALSE(find_shortfall(100, 100, 5, 0));
+  CHECK(find_shortfall(100, 60, 5, 1).value().resource == "admission");
+  CHECK(find_shortfall(100, 60, 1, 5).value().resource == "failures");
+  CHECK(find_shortfall(100, 60, 6, 0).value().evidence == "only 60 of 100 sandboxes started");
 }
 
 TEST_CASE("A step holds up to exactly the tolerated share of misses, of which a refusal is one") {
@@ -142,6 +166,15 @@ TEST_CASE("The guard stops before memory, disk or process IDs run out") {
   CHECK(danger_with(&HostReading::tasks, 27'000) == "pids");
 }
 
+TEST_CASE("On a disk that was nearly full already, the guard lets a run take half of what is left") {
+  const HostReading start{100 * gib, 90 * gib, 500, 32768, 85 * gib, gib};
+  HostReading now = start;
+  now.available_disk_bytes = gib / 2;
+  CHECK_FALSE(find_danger(start, now, {}));
+  --now.available_disk_bytes;
+  CHECK(find_danger(start, now, {}).value().resource == "disk");
+}
+
 TEST_CASE("A step leaves the daemon descriptors, and its other clients room") {
   CHECK(find_ceiling(3000, true, {}).sandboxes == 2700);
   CHECK(find_ceiling(3000, true, 5000).limit.resource == "descriptors");
@@ -181,6 +214,12 @@ TEST_CASE("Each pool follows its snapshot's share of the rate") {
   CHECK(pools.at("base").min == Approx(30 + 3 * std::sqrt(30)).margin(2));
   CHECK(pools.at("acme@db:1.2").min == Approx(10 + 3 * std::sqrt(10)).margin(2));
   CHECK(size_pools(made_up_mix(), 0.01).at("base") == PoolSize{1, 2});
+}
+
+TEST_CASE("The pool of a snapshot's ID is a command in a comment, since the configuration takes only names") {
+  const std::string toml = to_toml({.pools = {{"0123456789abcdef", {2, 4}}, {"base", {3, 6}}}});
+  CHECK_THAT(toml, Contains("\n# forkctl pool set 0123456789abcdef --min 2 --max 4\n") && !Contains("pools.\"0123") &&
+                       Contains("[fleet.pools.\"base\"]\nmin = 3\nmax = 6\n"));
 }
 
 TEST_CASE("An estimate is the lowest of its bounds") {

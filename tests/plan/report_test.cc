@@ -1,6 +1,7 @@
 #include <boost/json/parse.hpp>
 #include <catch2/catch.hpp>
 
+#include "base/text.h"
 #include "base/units.h"
 #include "bench/plan/page.h"
 #include "bench/plan/plot.h"
@@ -32,6 +33,10 @@ TEST_CASE("Only a check that holds and then breaks confirms the answer") {
     plan.limit.reset();
     CHECK_FALSE(is_confirmed(plan));
     CHECK_THAT(to_text(plan), Contains("carries at least"));
+  }
+  SECTION("--max-sandboxes ended the ramp") {
+    plan.limit = Limit{"max_sandboxes", ""};
+    CHECK_THAT(to_text(plan), Contains("carries at least") && Contains("NOT confirmed"));
   }
   SECTION("The overload holds") {
     plan.steps[3] = made_up_step(120, 0, Phase::overload);
@@ -70,6 +75,17 @@ TEST_CASE("The page has three plots, and no text can add markup or control a ter
              !Contains("<script") && !Contains("nan") && !Contains("inf") && !Contains("src=") && !Contains("href"));
   CHECK_THAT(to_text(plan), !Contains("\x1b"));
   CHECK(boost::json::parse(to_json(plan)).at_pointer("/workload/command/0") == "<script>\"&'\\x1b\\xff");
+}
+
+TEST_CASE("The plot of memory leaves out steps whose sandboxes were not all made") {
+  Plan plan = made_up_plan();
+  const auto is_plotted = [&](int sandboxes) {
+    return occurrences(to_html(plan), cat("<title>", sandboxes, ": ")) > 0;
+  };
+  CHECK((is_plotted(500) && is_plotted(550) && is_plotted(600)));
+  plan.steps[1].stopped = Limit{"memory", ""};
+  plan.steps[3].gave_up = true;
+  CHECK((is_plotted(500) && !is_plotted(550) && !is_plotted(600)));
 }
 
 TEST_CASE("A plan in which nothing held has a reason, and no settings") {
