@@ -1,7 +1,7 @@
 #include "client/client.h"
 
 #include "base/error.h"
-#include "client/whole_reply.h"
+#include "client/open_call.h"
 
 namespace forkd::client {
 namespace {
@@ -9,8 +9,8 @@ namespace {
 using proto::Reply;
 using proto::Request;
 
-Reply gather(Connection& connection, uint64_t id, Reply::BodyCase expected) {
-  Reply whole = receive_whole(connection, id);
+Reply gather(OpenCall& call, Reply::BodyCase expected) {
+  Reply whole = call.receive_whole();
   if (whole.body_case() != expected) {
     fail(ErrorCode::unsupported, "the daemon sent a reply of an unexpected kind; use a client of its version");
   }
@@ -31,7 +31,8 @@ proto::Command make_command(const std::vector<std::string>& argv) {
 }
 
 Reply Client::call(Request request, Reply::BodyCase expected) {
-  return gather(connection_, connection_.start(std::move(request)), expected);
+  OpenCall open(connection_, std::move(request));
+  return gather(open, expected);
 }
 
 void Client::authenticate(const std::string& key) {
@@ -97,34 +98,17 @@ std::vector<proto::Sandbox> Client::create_many(proto::CreateRequest create) {
 proto::Sandbox Client::boot(const proto::BootRequest& boot, const std::function<void(const SendPart&)>& upload) {
   Request request;
   *request.mutable_boot() = boot;
-  const uint64_t id = connection_.start(std::move(request));
-  const auto send = [&](proto::BootPart part) {
+  OpenCall open(connection_, std::move(request));
+  const SendPart send = [&](proto::BootPart part) {
     Request next;
-    next.set_id(id);
     *next.mutable_boot_part() = std::move(part);
-    connection_.send(next);
+    open.upload(std::move(next));
   };
-
-  bool ended = false;
-  try {
-    upload([&](proto::BootPart part) {
-      // A refusal should not have to wait for gigabytes that the daemon will drop.
-      connection_.read_available();
-      if (const auto early = connection_.take(id)) {
-        ended = early->last();
-        throw_if_error(*early);
-        fail(ErrorCode::internal, "the daemon answered before it had the whole image");
-      }
-      send(std::move(part));
-    });
-  } catch (...) {
-    if (!ended) connection_.abandon(id);
-    throw;
-  }
+  upload(send);
   proto::BootPart closing;
   closing.set_end(true);
   send(closing);
-  return gather(connection_, id, Reply::kSandbox).sandbox();
+  return gather(open, Reply::kSandbox).sandbox();
 }
 
 std::vector<proto::Sandbox> Client::list_sandboxes(const std::map<std::string, std::string>& labels) {

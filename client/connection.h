@@ -43,6 +43,7 @@ class Connection {
   bool has_queued() const { return !outgoing_.empty(); }
   void write_available();
   void read_available();
+  std::optional<proto::Reply> take() { return take(any_call); }
   std::optional<proto::Reply> take(uint64_t id);
 
  private:

@@ -1,18 +1,13 @@
 #include "client/detached.h"
 
 #include "base/error.h"
+#include "client/open_call.h"
 
 namespace forkd::client {
 namespace {
 
 // More than a guest has room for. It keeps one that lies from filling this process's memory.
 constexpr size_t max_list_bytes = size_t{64} << 20;
-
-proto::Reply ask(Connection& connection, const proto::Request& request) {
-  proto::Reply reply = connection.receive(connection.start(request));
-  throw_if_error(reply);
-  return reply;
-}
 
 }  // namespace
 
@@ -21,7 +16,7 @@ std::vector<proto::DetachedCommand> list_commands(Connection& connection, const 
   proto::Request request;
   request.mutable_list_commands()->set_sandbox(sandbox);
   for (size_t bytes = 0; bytes < max_list_bytes;) {
-    const proto::CommandList part = ask(connection, request).commands();
+    const proto::CommandList part = OpenCall(connection, request).receive_whole().commands();
     commands.insert(commands.end(), part.commands().begin(), part.commands().end());
     if (!part.more() || part.commands().empty()) return commands;
     request.mutable_list_commands()->set_after_pid(commands.back().pid());
@@ -35,7 +30,7 @@ void kill_command(Connection& connection, const std::string& sandbox, uint32_t p
   request.mutable_kill()->set_sandbox(sandbox);
   request.mutable_kill()->set_pid(pid);
   request.mutable_kill()->set_signal(signal);
-  ask(connection, request);
+  OpenCall(connection, request).receive_whole();
 }
 
 }  // namespace forkd::client

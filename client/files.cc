@@ -9,22 +9,17 @@ namespace {
 using TakeItem = std::function<void(const proto::FileItem&)>;
 using Produce = std::function<void(files::ItemSender&)>;
 
-uint64_t start(Connection& connection, const proto::FileRequest& request) {
-  proto::Request call;
-  *call.mutable_files() = request;
-  return connection.start(std::move(call));
+proto::Request as_request(const proto::FileRequest& body) {
+  proto::Request request;
+  *request.mutable_files() = body;
+  return request;
 }
 
 // One open file call, which is cancelled on scope exit.
 class FileCall {
  public:
   FileCall(Connection& connection, const proto::FileRequest& request, TakeItem take)
-      : connection_(connection), id_(start(connection, request)), take_(std::move(take)) {}
-  FileCall(const FileCall&) = delete;
-  FileCall& operator=(const FileCall&) = delete;
-  ~FileCall() {
-    if (!ended_) abandon_quietly(connection_, id_);
-  }
+      : call_(connection, as_request(request)), take_(std::move(take)) {}
 
   void run(const Produce& produce = {}) {
     if (produce) {
@@ -32,44 +27,31 @@ class FileCall {
       produce(sender);
       sender.end();
     }
-    while (!ended_) receive();
-  }
-
-  static void abandon_quietly(Connection& connection, uint64_t id) noexcept {
-    try {
-      connection.abandon(id);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // The connection is broken, which ends the call too, and its next use will say so.
-    }
+    while (!call_.ended()) receive();
   }
 
  private:
   void send(proto::FileItems items) {
     const size_t cost = files::window_cost(items);
-    while (!ended_ && window_ < cost) receive();
-    if (ended_) fail(ErrorCode::internal, "the daemon ended the call before all was sent");
+    while (!call_.ended() && window_ < cost) receive();
+    if (call_.ended()) fail(ErrorCode::internal, "the daemon ended the call before all was sent");
     window_ -= cost;
     proto::Request request;
-    request.set_id(id_);
     *request.mutable_file_items() = std::move(items);
-    connection_.send(request);
+    call_.send(std::move(request));
   }
 
   void receive() {
-    const proto::Reply reply = connection_.receive(id_);
-    ended_ = reply.last();
-    throw_if_error(reply);
+    const proto::Reply reply = call_.receive();
     window_ += reply.credit().bytes();
     for (const proto::FileItem& item : reply.file_items().items()) {
       if (take_) take_(item);
     }
   }
 
-  Connection& connection_;
-  uint64_t id_;
+  OpenCall call_;
   TakeItem take_;
   size_t window_ = stream_window_bytes;
-  bool ended_ = false;
 };
 
 // For the calls that give one entry.
@@ -99,16 +81,12 @@ std::string name_of(const std::string& source) {
 }  // namespace
 
 FolderWatch::FolderWatch(Connection& connection, const proto::FileRequest& request)
-    : connection_(connection), id_(start(connection, request)) {
+    : call_(connection, as_request(request)) {
   receive();
 }
 
-FolderWatch::~FolderWatch() {
-  if (!ended_) FileCall::abandon_quietly(connection_, id_);
-}
-
 std::optional<proto::FileChange> FolderWatch::next() {
-  while (changes_.empty() && !ended_) receive();
+  while (changes_.empty() && !call_.ended()) receive();
   if (changes_.empty()) return std::nullopt;
   proto::FileChange change = std::move(changes_.front());
   changes_.pop_front();
@@ -116,9 +94,7 @@ std::optional<proto::FileChange> FolderWatch::next() {
 }
 
 void FolderWatch::receive() {
-  const proto::Reply reply = connection_.receive(id_);
-  ended_ = reply.last();
-  throw_if_error(reply);
+  const proto::Reply reply = call_.receive();
   for (const proto::FileItem& item : reply.file_items().items()) {
     if (item.has_change()) changes_.push_back(item.change());
   }

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/connection.h"
+#include "client/open_call.h"
 #include "files/tree_reader.h"
 
 namespace forkd::client {
@@ -26,9 +26,6 @@ class FolderWatch {
  public:
   // Returns once the folder is watched.
   FolderWatch(Connection& connection, const proto::FileRequest& request);
-  FolderWatch(const FolderWatch&) = delete;
-  FolderWatch& operator=(const FolderWatch&) = delete;
-  ~FolderWatch();
 
   // Waits for a change. Empty once the folder has been removed or moved.
   std::optional<proto::FileChange> next();
@@ -36,9 +33,7 @@ class FolderWatch {
  private:
   void receive();
 
-  Connection& connection_;
-  uint64_t id_;
-  bool ended_ = false;
+  OpenCall call_;
   std::deque<proto::FileChange> changes_;
 };
 

@@ -19,72 +19,52 @@ proto::Request import_request(const proto::ImportSnapshotRequest& body) {
   return request;
 }
 
-}  // namespace
-
-TransferCall::TransferCall(Client& client, proto::Request request)
-    : connection_(client.connection()), id_(connection_.start(std::move(request))) {}
-
-TransferCall::~TransferCall() {
-  try {
-    if (!ended_) connection_.abandon(id_);
-  } catch (const std::exception&) {
-    // A broken connection cancels its calls too.
-    return;
-  }
-}
-
-void TransferCall::send(proto::TransferPart part) {
-  connection_.read_available();
-  if (auto early = connection_.take(id_)) accept(std::move(*early), proto::Reply::kError);
+void send_part(OpenCall& call, proto::TransferPart part) {
   proto::Request request;
-  request.set_id(id_);
   *request.mutable_transfer_part() = std::move(part);
-  connection_.send(request);
+  call.upload(std::move(request));
 }
 
-proto::Reply TransferCall::receive(proto::Reply::BodyCase expected) {
-  return accept(connection_.receive(id_), expected);
-}
-
-proto::Reply TransferCall::finish(proto::Reply::BodyCase expected) {
-  proto::TransferPart part;
-  part.set_end(true);
-  send(std::move(part));
-  return receive(expected);
-}
-
-proto::Reply TransferCall::accept(proto::Reply reply, proto::Reply::BodyCase expected) {
-  ended_ = reply.last();
-  throw_if_error(reply);
+proto::Reply expect_reply(OpenCall& call, proto::Reply::BodyCase expected) {
+  proto::Reply reply = call.receive();
   if (reply.body_case() != expected) fail(ErrorCode::internal, "the daemon's reply does not fit the transfer");
   return reply;
 }
 
+proto::Reply end_transfer(OpenCall& call, proto::Reply::BodyCase expected) {
+  proto::TransferPart part;
+  part.set_end(true);
+  send_part(call, std::move(part));
+  return expect_reply(call, expected);
+}
+
+}  // namespace
+
 SnapshotExport::SnapshotExport(Client& client, const std::string& snapshot)
-    : call_(client, export_request(snapshot)),
-      snapshot_(call_.receive(proto::Reply::kSnapshot).snapshot()),
-      bundle_(call_.receive(proto::Reply::kTransferPart).transfer_part().bundle()) {}
+    : call_(client.connection(), export_request(snapshot)),
+      snapshot_(expect_reply(call_, proto::Reply::kSnapshot).snapshot()),
+      bundle_(expect_reply(call_, proto::Reply::kTransferPart).transfer_part().bundle()) {}
 
 std::string SnapshotExport::read(const std::string& digest, uint64_t offset) {
   proto::TransferPart part;
   part.mutable_read()->set_digest(digest);
   part.mutable_read()->set_offset(offset);
-  call_.send(std::move(part));
-  proto::Reply reply = call_.receive(proto::Reply::kTransferPart);
+  send_part(call_, std::move(part));
+  proto::Reply reply = expect_reply(call_, proto::Reply::kTransferPart);
   if (reply.transfer_part().data().empty()) fail(ErrorCode::internal, "the daemon sent nothing of ", digest);
   return std::move(*reply.mutable_transfer_part()->mutable_data());
 }
 
 void SnapshotExport::finish() {
-  call_.finish(proto::Reply::kDone);
+  end_transfer(call_, proto::Reply::kDone);
 }
 
 SnapshotImport::SnapshotImport(Client& client, const proto::ImportSnapshotRequest& request, std::string bundle)
-    : call_(client, import_request(request)) {
+    : call_(client.connection(), import_request(request)) {
   proto::TransferPart part;
   part.set_bundle(std::move(bundle));
-  call_.send(std::move(part));
-  const proto::Reply reply = call_.receive(proto::Reply::kTransferPart);
+  send_part(call_, std::move(part));
+  const proto::Reply reply = expect_reply(call_, proto::Reply::kTransferPart);
   const auto& digests = reply.transfer_part().missing().digests();
   missing_.assign(digests.begin(), digests.end());
 }
@@ -101,12 +81,12 @@ void SnapshotImport::write(std::string_view bytes) {
 void SnapshotImport::flush() {
   proto::TransferPart part;
   part.set_data(std::exchange(unsent_, {}));
-  call_.send(std::move(part));
+  send_part(call_, std::move(part));
 }
 
 proto::Snapshot SnapshotImport::finish() {
   if (!unsent_.empty()) flush();
-  return call_.finish(proto::Reply::kSnapshot).snapshot();
+  return end_transfer(call_, proto::Reply::kSnapshot).snapshot();
 }
 
 }  // namespace forkd::client

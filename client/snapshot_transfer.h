@@ -6,30 +6,10 @@
 #include <vector>
 
 #include "client/client.h"
+#include "client/open_call.h"
 
 // The calls of proto/transfer.proto. Dropping either object before finish() cancels its call.
 namespace forkd::client {
-
-class TransferCall {
- public:
-  TransferCall(Client& client, proto::Request request);
-  TransferCall(const TransferCall&) = delete;
-  TransferCall& operator=(const TransferCall&) = delete;
-  ~TransferCall();
-
-  // Throws if the daemon has ended the call meanwhile, so no other reply may be due.
-  void send(proto::TransferPart part);
-  proto::Reply receive(proto::Reply::BodyCase expected);
-  // Sends `end`, and returns the last reply.
-  proto::Reply finish(proto::Reply::BodyCase expected);
-
- private:
-  proto::Reply accept(proto::Reply reply, proto::Reply::BodyCase expected);
-
-  Connection& connection_;
-  uint64_t id_;
-  bool ended_ = false;
-};
 
 class SnapshotExport {
  public:
@@ -43,7 +23,7 @@ class SnapshotExport {
   void finish();
 
  private:
-  TransferCall call_;
+  OpenCall call_;
   proto::Snapshot snapshot_;
   std::string bundle_;
 };
@@ -63,7 +43,7 @@ class SnapshotImport {
  private:
   void flush();
 
-  TransferCall call_;
+  OpenCall call_;
   std::vector<std::string> missing_;
   std::string unsent_;
 };

@@ -96,14 +96,13 @@ void Crowd::work(Clock::time_point until) {
     fail_errno(errno, "wait for the daemon");
   }
 
-  constexpr uint64_t any_call = 0;
   for (size_t index = 0; index < lines_.size(); ++index) {
     if (sockets[index].revents == 0) continue;
     Line& line = lines_[index];
     client::Connection& connection = line.client.connection();
     connection.write_available();
     connection.read_available();
-    while (const auto reply = connection.take(any_call)) {
+    while (const auto reply = connection.take()) {
       const auto call = line.calls.find(reply->id());
       if (call == line.calls.end()) continue;
       const size_t visit = call->second;

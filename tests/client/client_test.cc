@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "base/units.h"
+#include "client/volumes.h"
 #include "proto/errors.h"
 #include "tests/client/mock_daemon.h"
 
@@ -179,6 +180,27 @@ TEST_CASE("a callback that throws cancels the command, and its late replies are 
   client.connection().start(status);
   CHECK(client.connection().receive().has_status());
   CHECK(daemon.requests(Request::kCancel).size() == 1);
+}
+
+TEST_CASE("an upload is cancelled if its source fails, and not if the daemon has ended it") {
+  MockDaemon daemon([](MockDaemon& self, const Request& request) {
+    if (request.has_import_volume()) self.send(request.id(), {}, false);
+    if (request.has_volume_data() && request.volume_data().offset() == 0) fail(ErrorCode::exhausted, "no room");
+    return request.has_import_volume() || request.has_volume_data();
+  });
+  Client client(daemon.socket_path());
+  const auto refused = [&](const TakeVolumeData& send) {
+    send(0, "first");
+    client.status();  // The refusal arrives ahead of this answer.
+    send(page_bytes, "second");
+  };
+  CHECK_THROWS_WITH(import_volume(client.connection(), "v", mib, refused), "no room");
+  const auto broken = [](const TakeVolumeData&) { throw std::range_error("unreadable"); };
+  CHECK_THROWS_AS(import_volume(client.connection(), "v", mib, broken), std::range_error);
+  client.status();
+  CHECK(daemon.requests(Request::kVolumeData).size() == 1);
+  REQUIRE(daemon.requests(Request::kCancel).size() == 1);
+  CHECK(daemon.requests(Request::kCancel)[0].id() == daemon.requests(Request::kImportVolume).at(1).id());
 }
 
 TEST_CASE("a refused boot stops the upload") {
