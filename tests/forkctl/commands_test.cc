@@ -38,6 +38,23 @@ TEST_CASE("each command's help has an example that is accepted") {
   CHECK_THAT(tried.out + tried.err, Contains("no daemon listens on " + folder / "none") && Contains("running `forkd`"));
 }
 
+TEST_CASE("every command's help has exactly one example, which is of that command") {
+  const TempDir folder;
+  std::vector<std::string> commands{""};
+  for (size_t index = 0; index < commands.size(); ++index) {
+    const std::string command = commands[index], help = run_forkctl(folder / "none", words_of(command + " --help")).out;
+    CAPTURE(command);
+    CHECK_THAT(help.substr(help.find("Example:")), Catch::Matches(cat("Example:\n  forkctl", command, "( .*)?\n+")));
+    if (help.find("Subcommands:") == std::string::npos) continue;
+    std::vector<std::string> completing = words_of("__complete" + command);
+    completing.emplace_back();
+    for (const std::string& inner : words_of(run_forkctl(folder / "none", completing).out)) {
+      commands.push_back(cat(command, " ", inner));
+    }
+  }
+  CHECK_THAT(commands, Catch::VectorContains(std::string(" volume import")));
+}
+
 TEST_CASE("a usage error gives 125 and names the fault, before any request is made") {
   const auto [line, message] = GENERATE(table<std::string, std::string>({
       {"", "name a command"},
@@ -149,6 +166,16 @@ TEST_CASE("text that a guest chose cannot control the terminal") {
   CHECK_THAT(run_forkctl(MockDaemon(always(reply)), {"inspect", "id"}).out, Contains(shown));
   CHECK_THAT(run_forkctl(MockDaemon(always(reply)), {"inspect", "--json", "id"}).out,
              Contains("caf\u00e9\\u001b[2J\\u009b\\u007f\\rover"));
+}
+
+TEST_CASE("a path that is not UTF-8 does not spoil the JSON of a list") {
+  proto::Reply reply;
+  proto::Sandbox& sandbox = *reply.mutable_sandboxes()->add_sandboxes();
+  sandbox.add_writable("/w\xff");
+  sandbox.add_hide("/h\xff");
+  sandbox.add_volumes()->set_path("/v\xff");
+  CHECK_THAT(run_forkctl(MockDaemon(always(reply)), {"ls", "--json"}).out,
+             Contains(R"("volumes":[":/v\\xff"],"writable":["/w\\xff"],"hide":["/h\\xff"])"));
 }
 
 TEST_CASE("doctor examines the host, and adds what a daemon reports") {

@@ -92,7 +92,7 @@ CommandLine::CommandLine()
                                       "forkctl")) {
   app_->set_version_flag("--version", "forkctl " FORKD_VERSION);
   app_->require_subcommand(0, 1);
-  app_->footer("Example:\n  forkctl build base\n  forkctl run base -- python3 -c 'print(6*7)'");
+  app_->footer("Example:\n  forkctl run base -- python3 -c 'print(6*7)'");
   add_socket_option(*app_);
 }
 

@@ -1,4 +1,3 @@
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include "tools/forkctl/commands.h"
 #include "tools/forkctl/exec.h"
 #include "tools/forkctl/exit_status.h"
+#include "tools/forkctl/signals.h"
 #include "tools/forkctl/terminal.h"
 
 namespace forkd::forkctl {
@@ -34,18 +34,6 @@ int parse_signal(const CommandLine& line, const std::string& text) {
   line.fail_usage(cat("there is no signal '", text, "'"));
 }
 
-// Blocks the signals for good, since forkctl ends with the attachment.
-Fd take_signals() {
-  sigset_t signals;
-  ::sigemptyset(&signals);
-  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGWINCH}) ::sigaddset(&signals, number);
-  struct sigaction hang_up{};
-  ::sigaction(SIGHUP, nullptr, &hang_up);
-  if (hang_up.sa_handler != SIG_IGN) ::sigaddset(&signals, SIGHUP);
-  ::sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals"));
-}
-
 bool has_terminal(client::Connection& connection, const DetachedArguments& given) {
   return std::ranges::any_of(client::list_commands(connection, given.id), [&](const proto::DetachedCommand& command) {
     return command.pid() == given.pid && command.terminal();
@@ -55,7 +43,8 @@ bool has_terminal(client::Connection& connection, const DetachedArguments& given
 // Returns the status to exit with.
 int attach(client::Connection& connection, const DetachedArguments& given) {
   const bool shares_terminal = ::isatty(STDIN_FILENO) != 0 && has_terminal(connection, given);
-  const Fd signals = take_signals();
+  // For good, since forkctl ends with the attachment.
+  const Fd signals = take_signals({SIGINT, SIGTERM, SIGQUIT, SIGWINCH});
   int leaving_signal = 0;
   client::ExecStreams streams{
       .out = STDOUT_FILENO,
@@ -67,10 +56,8 @@ int attach(client::Connection& connection, const DetachedArguments& given) {
       .event_fd = signals.get(),
       .on_event =
           [&](client::ExecControl& control) {
-            signalfd_siginfo info{};
-            read_fully(signals.get(), std::as_writable_bytes(std::span(&info, 1)), "a signal");
-            if (info.ssi_signo != SIGWINCH) {
-              leaving_signal = static_cast<int>(info.ssi_signo);
+            if (const int number = next_signal(signals); number != SIGWINCH) {
+              leaving_signal = number;
               fail(ErrorCode::cancelled, "detached");
             }
             if (shares_terminal) control.resize(terminal_size());

@@ -1,6 +1,5 @@
 #include "tools/forkctl/exec.h"
 
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -9,6 +8,7 @@
 
 #include "base/error.h"
 #include "tools/forkctl/exit_status.h"
+#include "tools/forkctl/signals.h"
 #include "tools/forkctl/terminal.h"
 
 namespace forkd::forkctl {
@@ -18,17 +18,10 @@ namespace {
 class SignalForwarder {
  public:
   explicit SignalForwarder(bool has_terminal) {
-    sigset_t signals;
-    ::sigemptyset(&signals);
-    for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2}) ::sigaddset(&signals, number);
-    if (has_terminal) ::sigaddset(&signals, SIGWINCH);
-    // Under nohup a hang-up is ignored, and a signalfd would receive it all the same.
-    struct sigaction hang_up{};
-    ::sigaction(SIGHUP, nullptr, &hang_up);
-    if (hang_up.sa_handler != SIG_IGN) ::sigaddset(&signals, SIGHUP);
-
-    fd_ = Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals"));
-    ::sigprocmask(SIG_BLOCK, &signals, &previous_mask_);
+    std::vector numbers{SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2};
+    if (has_terminal) numbers.push_back(SIGWINCH);
+    ::sigprocmask(SIG_BLOCK, nullptr, &previous_mask_);
+    fd_ = take_signals(numbers);
   }
   SignalForwarder(const SignalForwarder&) = delete;
   SignalForwarder& operator=(const SignalForwarder&) = delete;
@@ -37,9 +30,7 @@ class SignalForwarder {
   int fd() const { return fd_.get(); }
 
   void forward(client::ExecControl& control) {
-    signalfd_siginfo info{};
-    read_fully(fd(), std::as_writable_bytes(std::span(&info, 1)), "a signal");
-    const auto number = static_cast<int>(info.ssi_signo);
+    const int number = next_signal(fd_);
     if (number == SIGWINCH) {
       control.resize(terminal_size());
       return;

@@ -20,8 +20,8 @@ struct UnixTime {
 struct Field;
 using Record = std::vector<Field>;
 using Labels = std::map<std::string, std::string>;
-using Value =
-    std::variant<std::string, bool, uint64_t, Bytes, UnixTime, std::vector<std::string>, Labels, std::vector<Record>>;
+using Row = std::vector<std::string>;
+using Value = std::variant<std::string, bool, uint64_t, Bytes, UnixTime, Row, Labels, std::vector<Record>>;
 
 struct Field {
   std::string key;
@@ -31,5 +31,10 @@ struct Field {
 // One line each, with its newline.
 std::string to_json(const Record& record);
 std::string to_json(const std::vector<Record>& records);
+
+// For people, without controls. The first has a line for each field that is not empty; `columns` are keys.
+std::string to_text(const Record& record);
+std::string to_table(const std::vector<Record>& records, const Row& columns);
+std::string to_line(const std::vector<Value>& values);
 
 }  // namespace forkd::forkctl

@@ -1,24 +1,25 @@
 #include "tools/forkctl/report.h"
 
-#include <algorithm>
-#include <array>
-#include <cctype>
-#include <ctime>
+#include <ratio>
 #include <sstream>
 
 #include "base/text.h"
-#include "base/units.h"
 #include "tools/forkctl/record.h"
 #include "tools/forkctl/terminal.h"
 
 namespace forkd::forkctl {
 namespace {
 
-using Row = std::vector<std::string>;
-
 // A newer daemon may send a value that has no name here.
 std::string enum_text(std::string name) {
   return name.empty() ? "unknown" : lower_case(std::move(name));
+}
+
+// For fields of bytes, which need not be the UTF-8 that JSON is.
+Row readable(const google::protobuf::RepeatedPtrField<std::string>& words) {
+  Row row;
+  for (const std::string& word : words) row.push_back(without_controls(word));
+  return row;
 }
 
 std::string cause_text(const proto::Sandbox& sandbox) {
@@ -55,8 +56,8 @@ Record describe(const proto::Status& status) {
 Record describe(const proto::Sandbox& sandbox) {
   Row volumes;
   for (const proto::VolumeMount& mount : sandbox.volumes()) {
-    volumes.push_back(
-        cat(mount.name(), ":", mount.path(), mount.read_only() ? ":ro" : "", mount.private_copy() ? ":copy" : ""));
+    volumes.push_back(cat(mount.name(), ":", without_controls(mount.path()), mount.read_only() ? ":ro" : "",
+                          mount.private_copy() ? ":copy" : ""));
   }
   return {
       {"id", sandbox.id()},
@@ -80,8 +81,8 @@ Record describe(const proto::Sandbox& sandbox) {
       {"cpu_ms", sandbox.cpu_ms()},
       {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
       {"volumes", volumes},
-      {"writable", Row(sandbox.writable().begin(), sandbox.writable().end())},
-      {"hide", Row(sandbox.hide().begin(), sandbox.hide().end())},
+      {"writable", readable(sandbox.writable())},
+      {"hide", readable(sandbox.hide())},
       {"disk_quota_bytes", Bytes{sandbox.disk_quota_bytes()}},
   };
 }
@@ -113,11 +114,8 @@ Record describe_in_full(const proto::Snapshot& snapshot) {
   const auto row = [](const auto& words) { return Row(words.begin(), words.end()); };
   const proto::BuildRecord& build = snapshot.build();
   const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
-  Row services, after_fork, writable, hide;
+  Row services;
   for (const proto::Service& service : build.startup().services()) services.push_back(service.name());
-  std::ranges::transform(snapshot.after_fork().argv(), std::back_inserter(after_fork), without_controls);
-  std::ranges::transform(defaults.writable(), std::back_inserter(writable), without_controls);
-  std::ranges::transform(defaults.hide(), std::back_inserter(hide), without_controls);
   Record record = describe(snapshot);
   record.insert(record.end(), {
                                   {"source_digest", build.source_digest()},
@@ -129,7 +127,7 @@ Record describe_in_full(const proto::Snapshot& snapshot) {
                                   {"cpu_physical_address_bits", snapshot.cpu().physical_address_bits()},
                                   {"cpu_tsc_khz", snapshot.cpu().tsc_khz()},
                                   {"services", services},
-                                  {"after_fork", after_fork},
+                                  {"after_fork", readable(snapshot.after_fork().argv())},
                               });
   if (!snapshot.has_sandbox_defaults()) return record;
   record.insert(record.end(), {
@@ -138,8 +136,8 @@ Record describe_in_full(const proto::Snapshot& snapshot) {
                                   {"default_pause_on_timeout", defaults.pause_on_timeout()},
                                   {"default_cpu_millis", defaults.cpu_millis()},
                                   {"default_disk_quota_bytes", Bytes{defaults.disk_quota_bytes()}},
-                                  {"default_writable", writable},
-                                  {"default_hide", hide},
+                                  {"default_writable", readable(defaults.writable())},
+                                  {"default_hide", readable(defaults.hide())},
                               });
   return record;
 }
@@ -189,74 +187,8 @@ Record describe(const proto::DetachedCommand& command) {
   return record;
 }
 
-struct TextConverter {
-  std::string operator()(const std::string& text) const { return text; }
-  std::string operator()(bool flag) const { return flag ? "yes" : "no"; }
-  std::string operator()(uint64_t number) const { return cat(number); }
-  std::string operator()(Bytes bytes) const { return format_size(bytes.count); }
-  std::string operator()(UnixTime time) const {
-    if (time.ns == 0) return "";
-    const auto seconds = static_cast<time_t>(time.ns / std::nano::den);
-    tm local{};
-    std::array<char, 32> text{};
-    return {text.data(), std::strftime(text.data(), text.size(), "%F %T", ::localtime_r(&seconds, &local))};
-  }
-  std::string operator()(const Row& words) const {
-    std::string text;
-    for (const std::string& word : words) text += cat(text.empty() ? "" : ",", word);
-    return text;
-  }
-  std::string operator()(const Labels& labels) const {
-    Row words;
-    for (const auto& [key, value] : labels) words.push_back(cat(key, "=", value));
-    return (*this)(words);
-  }
-  // Too much for one cell. Whoever has such a field prints it apart.
-  std::string operator()(const std::vector<Record>& /*records*/) const { return ""; }
-};
-
-// The unit in a key is for programs. People see it in the value.
-std::string heading(std::string key) {
-  for (const std::string_view unit : {"_bytes", "_unix_ns"}) {
-    if (key.ends_with(unit)) key.resize(key.size() - unit.size());
-  }
-  return key;
-}
-
-void print_rows(std::vector<Row> rows) {
-  std::vector<size_t> widths;
-  for (Row& row : rows) {
-    widths.resize(row.size());
-    for (size_t column = 0; column < row.size(); ++column) {
-      // A newline in a label must not pass for another row.
-      std::ranges::replace_if(row[column], [](char c) { return c == '\n' || c == '\t'; }, ' ');
-      row[column] = without_controls(row[column]);
-      widths[column] = std::max(widths[column], row[column].size());
-    }
-  }
-  std::string text;
-  for (Row& row : rows) {
-    std::string line;
-    for (size_t column = 0; column < row.size(); ++column) {
-      row[column].resize(widths[column] + 2, ' ');
-      line += row[column];
-    }
-    text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
-  }
-  print(text);
-}
-
 void print_record(const Record& record, Format format) {
-  if (format == Format::json) {
-    print(to_json(record));
-    return;
-  }
-  std::vector<Row> rows;
-  for (const Field& field : record) {
-    std::string text = std::visit(TextConverter(), field.value);
-    if (!text.empty()) rows.push_back({heading(field.key) + ":", std::move(text)});
-  }
-  print_rows(std::move(rows));
+  print(format == Format::json ? to_json(record) : to_text(record));
 }
 
 template <typename Message>
@@ -264,23 +196,7 @@ void print_list(const std::vector<Message>& messages, const Row& columns, Format
   std::vector<Record> records;
   records.reserve(messages.size());
   for (const Message& message : messages) records.push_back(describe(message));
-  if (format == Format::json) {
-    print(to_json(records));
-    return;
-  }
-  std::vector<Row> rows(1);
-  for (const std::string& key : columns) {
-    std::string& title = rows[0].emplace_back(heading(key));
-    std::ranges::transform(title, title.begin(), [](unsigned char c) { return std::toupper(c); });
-  }
-  for (const Record& record : records) {
-    Row& row = rows.emplace_back();
-    for (const std::string& key : columns) {
-      const auto field = std::ranges::find(record, key, &Field::key);
-      row.push_back(field == record.end() ? "" : std::visit(TextConverter(), field->value));
-    }
-  }
-  print_rows(std::move(rows));
+  print(format == Format::json ? to_json(records) : to_table(records, columns));
 }
 
 }  // namespace
@@ -368,8 +284,8 @@ void report(const proto::Event& event, Format format) {
     record.insert(record.begin(), {{"kind", kind}, {"unix_ns", UnixTime{event.unix_ns()}}});
     return print(to_json(record));
   }
-  print_rows({{TextConverter()(UnixTime{event.unix_ns()}), sandbox.id(), kind, sandbox.tenant(), sandbox.snapshot(),
-               cause_text(sandbox), sandbox.end_reason()}});
+  print(to_line({UnixTime{event.unix_ns()}, sandbox.id(), kind, sandbox.tenant(), sandbox.snapshot(),
+                 cause_text(sandbox), sandbox.end_reason()}));
 }
 
 void report(const std::vector<proto::DetachedCommand>& commands, Format format) {

@@ -8,7 +8,6 @@
 #include "client/volumes.h"
 
 struct ZSTD_CCtx_s;
-struct ZSTD_DCtx_s;
 
 // A volume as one stream, which docs/volumes.md specifies. Neither end seeks, so it can be a pipe.
 namespace forkd::forkctl {
