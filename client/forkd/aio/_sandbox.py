@@ -18,6 +18,11 @@ from ._streams import GuestSocket, accepted
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# More than a guest has room for. It keeps one that lies from filling this process's memory.
+_MAX_COMMAND_LIST_BYTES = 64 << 20
+# What a listed command costs in memory apart from its bytes.
+_COMMAND_BYTES = 128
+
 
 class Sandbox:
     """A handle on a sandbox. Leaving a `with` block removes the sandbox; dropping the handle does not."""
@@ -83,14 +88,15 @@ class Sandbox:
     async def commands(self) -> list[proto.DetachedCommand]:
         """Lists the detached commands, with those that have ended and whose status nobody has collected."""
         found: list[proto.DetachedCommand] = []
-        # Linux has no more process IDs than this, whatever a guest says.
-        while not found or found[-1].pid < 1 << 22:
+        size = 0
+        while size < _MAX_COMMAND_LIST_BYTES:
             request = proto.ListCommandsRequest(sandbox=self.id, after_pid=found[-1].pid if found else 0)
             part = (await self._session.call(proto.Request(list_commands=request))).commands
             found += part.commands
             if not part.more:
-                break
-        return found
+                return found
+            size += part.ByteSize() + len(part.commands) * _COMMAND_BYTES
+        raise errors.GuestFailedError("the guest's list of commands does not end")
 
     async def attach(self, pid: int, *, stdin: bool = False) -> Process:
         """Follows a detached command, starting with the output that was kept."""

@@ -149,6 +149,22 @@ def test_odd_answers_become_errors(connect, tmp_path, answer, error, text):
             connect(tmp_path / "s").status()
 
 
+def test_a_list_of_commands_that_does_not_end_is_refused(tmp_path):
+    def serve():
+        with listener.accept()[0] as peer, peer.makefile("rb") as requests:
+            while size := int.from_bytes(requests.read(4), "big"):
+                request = proto.Request.FromString(requests.read(size))
+                command = {"pid": request.list_commands.after_pid + 1, "command_line": bytes(2 << 20)}
+                peer.sendall(
+                    framed(id=request.id, last=True, commands={"commands": [command], "more": request.id < 40})
+                )
+
+    with socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX) as listener, ThreadPoolExecutor() as threads:
+        threads.submit(serve)
+        with forkd.Client(tmp_path / "s") as client, pytest.raises(forkd.GuestFailedError, match="does not end"):
+            forkd.Sandbox(client._session, proto.Sandbox(id="id")).commands()
+
+
 def test_each_code_has_its_own_exception_which_can_cross_processes():
     made = [forkd.errors.from_proto(proto.Error(code=code)) for _, code in proto.Error.Code.items()]
     assert len({type(error) for error in made}) == len(made)
