@@ -7,7 +7,7 @@ namespace forkd::builder {
 
 // A command as a recipe would write it.
 std::string command_text(const proto::Command& command);
-// "it ended with status 3", or the like.
+// "ended with status 3", or the like.
 std::string ending_of(const proto::Exit& exit);
 
 // The end of some output, for an error to quote.
