@@ -25,6 +25,8 @@ void measure_branch(size_t runs, Report& report);
 void measure_density(size_t sandboxes, Report& report);
 void measure_burst(size_t requests, Report& report);
 void measure_pool_sizing(double arrivals_per_second, Report& report);
+// The same work on a host of `size` tenants, and on one of ten times as many.
+void measure_scale(size_t size, Report& report);
 
 // This one starts nothing, and is a client of a fleet that runs.
 struct GatewayOptions {

@@ -6,7 +6,6 @@
 #include "bench/compare/compare.h"
 #include "bench/plan/command_line.h"
 #include "bench/plan/host_reading.h"
-#include "bench/scale.h"
 
 namespace forkd::bench {
 namespace {

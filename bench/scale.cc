@@ -1,5 +1,3 @@
-#include "bench/scale.h"
-
 #include <fcntl.h>
 
 #include <csignal>
@@ -8,6 +6,7 @@
 #include "base/file.h"
 #include "base/folders.h"
 #include "base/units.h"
+#include "bench/benchmarks.h"
 #include "bench/load.h"
 #include "bench/own_daemon.h"
 #include "bench/probe_client.h"

@@ -4,10 +4,9 @@
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
-#include <charconv>
-
 #include "base/descriptor_limit.h"
 #include "base/folders.h"
+#include "base/number.h"
 #include "base/unix_socket.h"
 #include "forkd/api.h"
 #include "forkd/connection.h"
@@ -25,7 +24,9 @@ void open_to_group(const std::string& socket_path, const std::string& name) {
   gid_t id = 0;
   if (const group* entry = ::getgrnam(name.c_str())) {
     id = entry->gr_gid;
-  } else if (std::from_chars(name.data(), name.data() + name.size(), id).ptr != name.data() + name.size()) {
+  } else if (const auto number = parse_number<gid_t>(name)) {
+    id = *number;
+  } else {
     fail(ErrorCode::not_found, "there is no group ", printable(name), " to open the socket to");
   }
   check(::chown(socket_path.c_str(), -1, id), "give ", socket_path, " to group ", name);

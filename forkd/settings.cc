@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "base/install_paths.h"
+#include "base/number.h"
 #include "snapshot/store/snapshot_name.h"
 
 namespace forkd::daemon {
@@ -18,9 +19,8 @@ using Setters = std::map<std::string, std::function<void(Text)>>;
 
 template <typename Number>
 Number number_from(Text text, Number least, Number most) {
-  Number value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
+  const std::optional<Number> value = parse_number(text, least, most);
+  if (!value) {
     const auto shown = [](double bound) {
       std::array<char, 32> digits{};
       return std::string(digits.data(),
@@ -29,7 +29,7 @@ Number number_from(Text text, Number least, Number most) {
     fail(ErrorCode::invalid_argument, "'", printable(text), "' is not a ", std::integral<Number> ? "whole " : "",
          "number from ", shown(least), " to ", shown(most));
   }
-  return value;
+  return *value;
 }
 
 template <typename Value>

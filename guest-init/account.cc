@@ -1,23 +1,20 @@
 #include "guest-init/account.h"
 
 #include <algorithm>
-#include <charconv>
 #include <climits>
 #include <limits>
 #include <optional>
 
 #include "base/error.h"
+#include "base/number.h"
 #include "guest-init/fields.h"
 
 namespace forkd::guest {
 namespace {
 
 std::optional<id_t> parse_id(std::string_view text) {
-  id_t id = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
   // To setresuid, the highest number means "leave as it is", which would be root.
-  if (error != std::errc() || end != text.data() + text.size() || id == std::numeric_limits<id_t>::max()) return {};
-  return id;
+  return parse_number<id_t>(text, 0, std::numeric_limits<id_t>::max() - 1);
 }
 
 // Both files start their lines with NAME:PASSWORD:ID.

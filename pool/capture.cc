@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "pool/process_memory.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/snapshot_writer.h"
 
 namespace forkd::pool {
@@ -44,7 +45,7 @@ void in_pieces(std::span<std::byte> buffer, uint64_t count, Copy copy) {
 // Moves the uses of the working set's pages to the result, and leaves them untouched in `uses`.
 std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::WorkingSet& set) {
   std::vector<PageUse> taken(uses.size(), PageUse::untouched);
-  for (const auto* runs : {&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()}) {
+  for (const auto* runs : snapshot::parts_of(set)) {
     for (const proto::PageRun& run : *runs) {
       const size_t end = std::min(uses.size(), size_t{run.first()} + run.count());
       for (size_t page = run.first(); page < end; ++page) {

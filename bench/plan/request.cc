@@ -1,11 +1,11 @@
 #include "bench/plan/request.h"
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 #include <set>
 
 #include "base/error.h"
+#include "base/number.h"
 #include "base/units.h"
 #include "snapshot/store/snapshot_name.h"
 
@@ -31,9 +31,7 @@ auto parse_flag(std::string_view flag, const std::string& text, Parse parse) {
 // Zero if it is not one.
 double positive_number(std::string_view text) {
   constexpr double largest = 1e9;
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() && number > 0 && number <= largest ? number : 0;
+  return parse_number<double>(text, 0, largest).value_or(0);
 }
 
 uint32_t count_within(std::string_view flag, int64_t count, int64_t most) {

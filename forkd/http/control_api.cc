@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/number.h"
 #include "base/random.h"
 #include "forkd/http/context.h"
 #include "forkd/http/encoding.h"
@@ -180,7 +181,7 @@ Task<> set_network(const Order& order) {
 
 uint64_t query_number(const Order& order, const std::string& name, uint64_t fallback) {
   const std::string text = order.query(name);
-  const auto number = text.empty() ? fallback : parse_whole_number(text);
+  const auto number = text.empty() ? fallback : parse_number<uint64_t>(text);
   if (!number) refuse(Status::bad_request, "the parameter `", name, "` must be a whole number");
   return *number;
 }
@@ -219,8 +220,8 @@ Task<> respond_with_page(const Order& order, std::vector<const Item*> items, uin
   };
   if (const std::string token = order.query("nextToken"); !token.empty()) {
     const std::vector<std::string> parts = split(token, '-');
-    if (parts.size() != 2 || !parse_whole_number(parts[0])) refuse(Status::bad_request, "`nextToken` is malformed");
-    const Place last(*parse_whole_number(parts[0]), parts[1]);
+    if (parts.size() != 2 || !parse_number<uint64_t>(parts[0])) refuse(Status::bad_request, "`nextToken` is malformed");
+    const Place last(*parse_number<uint64_t>(parts[0]), parts[1]);
     std::erase_if(items, [&](const Item* item) { return !precedes(last, place_of(item)); });
   }
   std::ranges::sort(items, precedes, place_of);

@@ -9,6 +9,7 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/number.h"
 
 namespace forkd::http {
 
@@ -50,13 +51,6 @@ std::vector<std::string> split(std::string_view text, char separator) {
   return parts;
 }
 
-std::optional<uint64_t> parse_whole_number(std::string_view text) {
-  uint64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return {};
-  return number;
-}
-
 std::string format_time(int64_t unix_ns) {
   using namespace std::chrono;
   const auto precise = floor<microseconds>(nanoseconds(unix_ns));
@@ -84,7 +78,7 @@ uint64_t parse_time(const std::string& text) {
   }
   fraction.resize(fraction_digits, '0');
   const uint64_t seconds = std::clamp<int64_t>(::timegm(&parts) - zone.tm_gmtoff, 0, latest_seconds);
-  return seconds * std::nano::den + parse_whole_number(fraction).value();
+  return seconds * std::nano::den + parse_number<uint64_t>(fraction).value();
 }
 
 std::string as_utf8(std::string_view bytes) {

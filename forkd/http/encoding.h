@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +16,6 @@ std::map<std::string, std::string> parse_query(std::string_view query);
 
 // Without the blanks around each part, and without empty parts.
 std::vector<std::string> split(std::string_view text, char separator);
-std::optional<uint64_t> parse_whole_number(std::string_view text);
 
 // RFC 3339. Parsing throws, and takes a time before 1970 for 1970.
 std::string format_time(int64_t unix_ns);

@@ -4,6 +4,7 @@
 #include <boost/json/serialize.hpp>
 
 #include "base/error.h"
+#include "base/number.h"
 #include "forkd/http/encoding.h"
 
 namespace forkd::http {
@@ -61,7 +62,7 @@ std::optional<uint32_t> Members::count(std::string_view name) const {
   if (found == nullptr) return {};
   // Protobuf's JSON may quote a number.
   const json::value value =
-      found->is_string() ? json::value(parse_whole_number(found->get_string()).value_or(UINT64_MAX)) : *found;
+      found->is_string() ? json::value(parse_number<uint64_t>(found->get_string()).value_or(UINT64_MAX)) : *found;
   json::error_code error;
   const auto number = value.to_number<uint32_t>(error);
   if (error) fail_member(name, cat("a whole number from 0 to ", UINT32_MAX));

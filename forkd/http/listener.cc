@@ -3,11 +3,11 @@
 #include <fcntl.h>
 
 #include <boost/asio/use_awaitable.hpp>
-#include <charconv>
 #include <csignal>
 #include <thread>
 
 #include "base/error.h"
+#include "base/number.h"
 
 namespace forkd::http {
 
@@ -18,14 +18,12 @@ asio::ip::tcp::endpoint parse_endpoint(const std::string& address, std::string_v
   if (host == "localhost") host = "127.0.0.1";
   boost::system::error_code malformed;
   const auto ip = asio::ip::make_address(host, malformed);
-  uint16_t port = 0;
-  const char* end = address.data() + address.size();
-  const auto parsed = std::from_chars(address.data() + (colon + 1), end, port);
-  if (malformed || parsed.ec != std::errc() || parsed.ptr != end) {
+  const auto port = parse_number<uint16_t>(address.substr(colon + 1));
+  if (malformed || !port) {
     fail(ErrorCode::invalid_argument, "the ", purpose, " address must be PORT or IP:PORT, not '", printable(address),
          "'");
   }
-  return {ip, port};
+  return {ip, *port};
 }
 
 asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& address, std::string_view purpose) {

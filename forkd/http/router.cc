@@ -1,6 +1,7 @@
 #include "forkd/http/router.h"
 
 #include "base/error.h"
+#include "base/number.h"
 #include "forkd/http/encoding.h"
 #include "forkd/http/rpc.h"
 
@@ -16,7 +17,7 @@ struct Destination {
 };
 
 std::optional<uint16_t> parse_port(std::string_view text) {
-  const uint64_t number = parse_whole_number(text).value_or(0);
+  const uint64_t number = parse_number<uint64_t>(text).value_or(0);
   return number == 0 || number > UINT16_MAX ? std::nullopt : std::optional<uint16_t>(number);
 }
 

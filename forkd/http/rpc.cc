@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/base64.h"
+#include "base/number.h"
 #include "forkd/http/encoding.h"
 
 namespace forkd::http {
@@ -26,7 +27,7 @@ Rpc::Rpc(Context& its_context) : context(its_context) {
 void Rpc::read_timeout() {
   if (const std::string text = context.exchange.request().field("connect-timeout-ms"); !text.empty()) {
     constexpr size_t max_digits = 10;
-    const auto number = parse_whole_number(text);
+    const auto number = parse_number<uint64_t>(text);
     if (!number || text.size() > max_digits) refuse(Status::bad_request, "Connect-Timeout-Ms must have 1 to 10 digits");
     timeout_ms_ = *number;
   }

@@ -5,11 +5,11 @@
 #include <netdb.h>
 
 #include <algorithm>
-#include <charconv>
 #include <memory>
 #include <vector>
 
 #include "base/error.h"
+#include "base/number.h"
 #include "base/text.h"
 
 namespace forkd::network {
@@ -89,7 +89,7 @@ std::optional<AddressRange> AddressRange::parse(std::string_view text) {
   if (!first) return std::nullopt;
   if (slash == std::string_view::npos) return AddressRange{*first};
   const unsigned written_bits = text.find(':') == std::string_view::npos ? v4_bits : address_bits;
-  const auto bits = parse_number(text.substr(slash + 1), written_bits);
+  const auto bits = parse_number<unsigned>(text.substr(slash + 1), 0, written_bits);
   if (!bits) return std::nullopt;
   const AddressRange range{*first, *bits + address_bits - written_bits};
   if (masked(range.first, range.prefix_bits) != range.first) return std::nullopt;
@@ -121,13 +121,6 @@ std::optional<std::string> canonical_name(std::string_view text) {
     }
     rest.remove_prefix(label.size() + 1);
   }
-}
-
-std::optional<unsigned> parse_number(std::string_view text, unsigned most) {
-  unsigned value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || value > most) return std::nullopt;
-  return value;
 }
 
 std::string endpoint_text(std::string_view host, uint16_t port) {

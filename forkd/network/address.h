@@ -40,9 +40,6 @@ inline bool is_private(const Address& address) {
 // In lower case and without a trailing dot. Empty unless it is a host name that no resolver takes for an address.
 std::optional<std::string> canonical_name(std::string_view text);
 
-// Decimal digits and nothing else.
-std::optional<unsigned> parse_number(std::string_view text, unsigned most);
-
 // HOST:PORT, with brackets around an IPv6 address.
 std::string endpoint_text(std::string_view host, uint16_t port);
 

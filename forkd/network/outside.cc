@@ -7,6 +7,7 @@
 
 #include "base/base64.h"
 #include "base/error.h"
+#include "base/number.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
 #include "forkd/emulated/job.h"
@@ -128,7 +129,7 @@ Task<Listener> Outside::listen() {
   GatewayAnswer answer = co_await ask_gateway("listen");
   Listener listener;
   listener.handle = std::move(answer.socket);
-  listener.port = parse_number(answer.text, UINT16_MAX).value();
+  listener.port = parse_number<uint16_t>(answer.text).value();
   co_return listener;
 }
 

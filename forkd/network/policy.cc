@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/number.h"
 
 namespace forkd::network {
 namespace {
@@ -11,8 +12,8 @@ using Kind = Rule::Kind;
 
 bool parse_ports(std::string_view text, Rule& rule) {
   const size_t dash = text.find('-');
-  const auto first = parse_number(text.substr(0, dash), UINT16_MAX);
-  const auto last = dash == std::string_view::npos ? first : parse_number(text.substr(dash + 1), UINT16_MAX);
+  const auto first = parse_number<uint16_t>(text.substr(0, dash));
+  const auto last = dash == std::string_view::npos ? first : parse_number<uint16_t>(text.substr(dash + 1));
   if (!first || !last || *first == 0 || *first > *last) return false;
   rule.first_port = *first;
   rule.last_port = *last;

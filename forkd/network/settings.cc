@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "base/error.h"
+#include "base/number.h"
 
 namespace forkd::network {
 
@@ -19,7 +20,7 @@ Proxy Proxy::parse(std::string_view url) {
     const size_t colon = url.rfind(':');
     std::string_view host = url.substr(0, colon);
     if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-    const auto port = colon == std::string_view::npos ? std::nullopt : parse_number(url.substr(colon + 1), UINT16_MAX);
+    const auto port = colon == std::string_view::npos ? std::nullopt : parse_number<uint16_t>(url.substr(colon + 1));
     if (const auto server = Destination::parse(host, port.value_or(0))) return {*server, credentials};
   }
   // The message leaves the URL out, since it may hold a password.

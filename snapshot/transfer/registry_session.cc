@@ -1,11 +1,11 @@
 #include "snapshot/transfer/registry_session.h"
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <sstream>
 #include <thread>
 
+#include "base/number.h"
 #include "snapshot/image/json_fields.h"
 #include "snapshot/transfer/registry_settings.h"
 
@@ -20,10 +20,7 @@ bool only_reads(const HttpRequest& request) {
 
 // Zero if there is none, or it is a date.
 std::chrono::seconds retry_after(const HttpResponse& response) {
-  const std::string text = response.header("retry-after");
-  uint32_t seconds = 0;
-  std::from_chars(text.data(), text.data() + text.size(), seconds);
-  return std::chrono::seconds(seconds);
+  return std::chrono::seconds(parse_number<uint32_t>(response.header("retry-after")).value_or(0));
 }
 
 TlsSettings tls_for(const Reference& reference, bool insecure) {

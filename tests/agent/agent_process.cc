@@ -9,7 +9,6 @@
 #include <csignal>
 #include <filesystem>
 #include <sstream>
-#include <thread>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -115,15 +114,6 @@ uint64_t AgentProcess::peak_memory_bytes() const {
 
 size_t AgentProcess::open_descriptors() const {
   return std::distance(std::filesystem::directory_iterator(cat("/proc/", pid_, "/fd")), {});
-}
-
-bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return true;
 }
 
 bool process_exists(pid_t pid) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "tests/agent/host_end.h"
+#include "tests/support/eventually.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::test {
@@ -39,8 +40,6 @@ class AgentProcess {
   HostEnd host;
 };
 
-// Whether the condition comes to hold within a generous time.
-bool eventually(const std::function<bool()>& condition);
 // True of a zombie too.
 bool process_exists(pid_t pid);
 

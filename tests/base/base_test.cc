@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/frame.h"
+#include "base/number.h"
 #include "base/packet_socket.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
@@ -14,6 +15,13 @@ namespace forkd {
 
 using Catch::Contains;
 using namespace std::chrono_literals;
+
+TEST_CASE("A number is all of its text, and fits its type and its bounds") {
+  CHECK(parse_number<uint16_t>("65535") == 65535);
+  CHECK(parse_number("0.5", 0.0, 1.0) == 0.5);
+  for (const char* text : {"", "65536", "-1", "+1", " 1", "1 ", "1x"}) CHECK_FALSE(parse_number<uint16_t>(text));
+  for (const char* text : {"nan", "inf", "-0.1", "1.1"}) CHECK_FALSE(parse_number(text, 0.0, 1.0));
+}
 
 TEST_CASE("every usual spelling of a size gives the same bytes") {
   CHECK(parse_size(GENERATE("512M", "512m", "512MiB", "512 MB", "0.5G", " 524288k ", "536870912")) == 512 * mib);

@@ -40,15 +40,6 @@ std::vector<pid_t> living_descendants() {
 
 }  // namespace
 
-bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + 30s;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(5ms);
-  }
-  return true;
-}
-
 std::string failure_of(const std::function<void()>& action, ErrorCode code) {
   try {
     action();

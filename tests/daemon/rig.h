@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/units.h"
 #include "bench/own_daemon.h"
+#include "tests/support/eventually.h"
 #include "tests/support/temp_dir.h"
 #include "tools/builder/builder.h"
 
@@ -29,7 +30,6 @@ using proto::Sandbox;
 constexpr uint64_t probe_bytes = 128 * mib;
 constexpr uint32_t pages_per_mib = 256;
 
-bool eventually(const std::function<bool()>& condition);
 // The message, or nothing if the action succeeds. An error with another code passes through.
 std::string failure_of(const std::function<void()>& action, ErrorCode code);
 // The resource, followed by " for good" if no retry can succeed.

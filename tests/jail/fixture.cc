@@ -2,7 +2,6 @@
 
 #include <catch2/catch.hpp>
 #include <sstream>
-#include <thread>
 
 #include "base/file.h"
 #include "tools/builder/builder.h"
@@ -10,15 +9,6 @@
 namespace forkd::test {
 
 namespace fs = std::filesystem;
-
-bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  }
-  return true;
-}
 
 void run_script(const std::string& script) {
   const int status = Child({"sh", "-ec", script}, {.environment = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}}).wait();

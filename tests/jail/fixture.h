@@ -9,6 +9,7 @@
 #include "base/units.h"
 #include "bench/own_daemon.h"
 #include "bench/probe_client.h"
+#include "tests/support/eventually.h"
 
 // These cases run as root inside the emulated host, with probe guests:
 //
@@ -16,9 +17,6 @@
 namespace forkd::test {
 
 constexpr uint64_t guest_bytes = 128 * mib;
-
-// Whether `condition` comes true before the wait counts as a hang.
-bool eventually(const std::function<bool()>& condition);
 
 // Throws unless the script succeeds.
 void run_script(const std::string& script);

@@ -6,7 +6,6 @@
 
 #include <catch2/catch.hpp>
 #include <mutex>
-#include <thread>
 
 #include "base/file.h"
 #include "base/install_paths.h"
@@ -85,15 +84,6 @@ std::string two_vcpu_golden() {
     return with_tool(build_golden("two-vcpus", options), "two-vcpus");
   }();
   return name;
-}
-
-bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + hang_limit;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  }
-  return true;
 }
 
 std::string pattern_bytes(uint64_t mebibytes, uint64_t seed) {

@@ -8,13 +8,11 @@
 
 #include "base/units.h"
 #include "bench/own_daemon.h"
+#include "tests/support/eventually.h"
 
 // One daemon and two golden snapshots, made on first use and shared by all Linux cases. A case removes what it adds.
 // Each call here has a connection of its own, so it works from any thread and after a restart.
 namespace forkd::test {
-
-// How long anything may take before it counts as hung.
-constexpr std::chrono::seconds hang_limit{120};
 
 bench::OwnDaemon& shared_daemon();
 client::Client api();
@@ -33,9 +31,6 @@ std::string base_golden();
 // The same image with `tool` added: see tool/main.cc.
 std::string one_vcpu_golden();  // Booted from the bzImage.
 std::string two_vcpu_golden();  // Booted from the ELF kernel.
-
-// Whether `condition` comes true within hang_limit.
-bool eventually(const std::function<bool()>& condition);
 
 // A pattern as `tool emit` makes it.
 std::string pattern_bytes(uint64_t mebibytes, uint64_t seed);

@@ -15,7 +15,6 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <thread>
 
 #include "base/file.h"
 #include "base/packet_socket.h"
@@ -186,15 +185,6 @@ Error Clone::failure() {
   auto reported = failure_.get_future();
   if (reported.wait_for(patience) != std::future_status::ready) fail(ErrorCode::internal, "the clone did not fail");
   return reported.get();
-}
-
-bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return true;
 }
 
 }  // namespace forkd::test

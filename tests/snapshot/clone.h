@@ -5,6 +5,7 @@
 
 #include "snapshot/store/page_server.h"
 #include "tests/snapshot/contents.h"
+#include "tests/support/eventually.h"
 
 namespace forkd::test {
 
@@ -60,8 +61,5 @@ class Clone {
   std::promise<Error> failure_;
   snapshot::Watch watch_;
 };
-
-// Whether the condition comes to hold, for what another thread does in its own time.
-bool eventually(const std::function<bool()>& condition);
 
 }  // namespace forkd::test

@@ -1,12 +1,12 @@
 #include "tools/builder/recipe.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <filesystem>
 #include <map>
 
 #include "base/file.h"
+#include "base/number.h"
 #include "base/toml_text.h"
 #include "base/units.h"
 #include "forkd/network/policy.h"
@@ -45,12 +45,9 @@ template <typename Number>
 std::optional<Number> number_in(const RecipeTable& table, std::string_view key, Number least, Number most,
                                 std::string_view wanted) {
   return table.parsed(key, [&](const std::string& text) {
-    Number value{};
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
-      fail(ErrorCode::invalid_argument, "'", printable(text), "' is not ", wanted);
-    }
-    return value;
+    const std::optional<Number> value = parse_number(text, least, most);
+    if (!value) fail(ErrorCode::invalid_argument, "'", printable(text), "' is not ", wanted);
+    return *value;
   });
 }
 

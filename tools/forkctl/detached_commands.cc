@@ -1,10 +1,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <csignal>
 #include <cstring>
 
+#include "base/number.h"
 #include "client/detached.h"
 #include "tools/forkctl/commands.h"
 #include "tools/forkctl/exec.h"
@@ -23,11 +23,9 @@ struct DetachedArguments {
 };
 
 int parse_signal(const CommandLine& line, const std::string& text) {
-  int number = 0;
-  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (problem == std::errc() && end == text.data() + text.size() && number >= 0 && number < NSIG) return number;
+  if (const auto number = parse_number(text, 0, NSIG - 1)) return *number;
   const std::string wanted = lower_case(text);
-  for (number = 1; number < NSIG; ++number) {
+  for (int number = 1; number < NSIG; ++number) {
     const char* name = ::sigabbrev_np(number);
     if (name != nullptr && (wanted == lower_case(name) || wanted == "sig" + lower_case(name))) return number;
   }

@@ -1,5 +1,5 @@
-#include <charconv>
 
+#include "base/number.h"
 #include "tools/forkctl/commands.h"
 #include "tools/forkctl/terminal.h"
 
@@ -12,9 +12,8 @@ struct PortArguments {
 };
 
 void run_port(CommandLine& line, const PortArguments& given) {
-  uint16_t port = 0;
-  const char* end = given.port.data() + given.port.size();
-  if (std::from_chars(given.port.data(), end, port).ptr != end || port == 0) {
+  const uint16_t port = parse_number<uint16_t>(given.port).value_or(0);
+  if (port == 0) {
     line.fail_usage(cat("GUEST_PORT is a number from 1 to 65535, not '", given.port, "'"));
   }
   if (given.close) return line.daemon().unpublish_port(given.id, port);

@@ -1,8 +1,8 @@
 #include "tools/forkctl/sandbox_options.h"
 
-#include <charconv>
 #include <cmath>
 
+#include "base/number.h"
 #include "base/units.h"
 #include "proto/wire_limits.h"
 
@@ -90,9 +90,8 @@ proto::UpdateRequest SandboxFlags::changes() const {
     request.set_on_timeout(on_timeout_ == "pause" ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
   }
   if (!cpu_limit_.empty()) {
-    double cpus = -1;
-    const char* end = cpu_limit_.data() + cpu_limit_.size();
-    if (std::from_chars(cpu_limit_.data(), end, cpus).ptr != end || !(cpus >= 0 && cpus <= max_vcpus)) {
+    const double cpus = parse_number<double>(cpu_limit_, 0, max_vcpus).value_or(-1);
+    if (cpus < 0) {
       line_.fail_usage(cat("--cpu-limit takes a number from 0 to ", max_vcpus, ", not '", cpu_limit_, "'"));
     }
     request.set_cpu_millis(static_cast<uint32_t>(std::ceil(cpus * std::milli::den)));
