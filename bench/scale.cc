@@ -20,7 +20,7 @@ namespace forkd::bench {
 namespace {
 
 constexpr size_t call_runs = 31, job_runs = 5;
-constexpr size_t pages_per_tenant = 32, files_per_tenant = 50;
+constexpr size_t pages_per_tenant = 32, files_per_tenant = 50, tenants_per_port = 4;
 constexpr uint64_t small_volume_bytes = 16 * mib;
 
 class Timings {
@@ -57,7 +57,7 @@ std::string add_tenants(const OwnDaemon& daemon, size_t count) {
     client::Client tenant = daemon.connect();
     tenant.authenticate(key);
     const std::string id = tenant.create("probe", with_network()).id();
-    tenant.publish_port(id, 80);
+    if (number % tenants_per_port == 0) tenant.publish_port(id, 80);
     tenant.commit(id, "own");
     client::create_volume(tenant.connection(), "own", small_volume_bytes);
   }

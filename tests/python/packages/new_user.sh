@@ -3,6 +3,7 @@
 set -euxo pipefail
 
 tools/quickstart | tee ~/quickstart.log
+[[ $(grep -cE 'running +claim' ~/quickstart.log) == 3 ]]
 mapfile -t advice < <(sed -n '/^== Done/,$s/^    //p' ~/quickstart.log)
 eval "${advice[0]}"
 eval "${advice[1]}"

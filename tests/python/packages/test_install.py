@@ -88,6 +88,7 @@ def test_a_program_builds_against_the_cmake_package(prefix, installed_daemon, tm
         "".join(f'#include "client/{header.name}"\n' for header in headers)
         + """
         #include <cstdio>
+        #include "base/install_paths.h"
         int main(int, char** argv) {
           forkd::client::Client client(argv[1]);
           const auto sandbox = client.create("probe");
