@@ -225,9 +225,13 @@ Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::strin
 Task<> Monitor::tidy_up() {
   for (;;) {
     co_await sleep_for(1s);
-    host_.launcher.forget_closed_snapshots();
-    if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
-    for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
+    try {
+      host_.launcher.forget_closed_snapshots();
+      if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
+      for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
+    } catch (const std::exception& error) {
+      spdlog::warn("cannot sweep cgroups or measure disk quotas: {}", error.what());
+    }
   }
 }
 

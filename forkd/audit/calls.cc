@@ -254,16 +254,16 @@ void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::s
   Fields fields = describe_call(request);
   if (fields.empty() && !moves_contents) return;
   // As with `attach`, the log says who gave a command input. A record for each key would show how a password is typed.
-  const CommandPtr steered = request.has_steer() ? trail->command_with(request.steer().pid()) : nullptr;
-  if (steered && steered->steered_by.contains(by)) return;
+  const std::optional<uint32_t> steered = request.has_steer() ? std::optional(request.steer().pid()) : std::nullopt;
+  if (steered && trail->has_steered(*steered, by)) return;
   add_caller(fields, *trail, by);
   if (moves_contents) return call.watch(std::make_unique<FileWatcher>(trail, std::move(fields), files));
   // Whoever may only visit a port must not be able to rotate the log away.
   const bool visitor = call.peer().scope && call.peer().scope->reach != daemon::Scope::Reach::sandbox;
   if (visitor) fields["visitor"] = true;
   const Write write = [trail, visitor, steered, by](Fields all) {
-    if (steered && !all.contains("error")) steered->steered_by.insert(by);
     if (visitor) return trail->write_or_count("call", std::move(all));
+    if (steered) return trail->write_steer(*steered, by, std::move(all));
     trail->write("call", std::move(all));
   };
   call.watch(std::make_unique<OutcomeWatcher>(write, std::move(fields)));

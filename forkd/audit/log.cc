@@ -43,9 +43,13 @@ Log::Queue& Log::queue_of(const std::string& tenant) {
   return queues_.emplace(tenant, Queue{.files = {folder_, tenant, limits_.keep_bytes}}).first->second;
 }
 
+bool Log::is_full(const std::string& tenant) {
+  return queue_of(tenant).bytes >= limits_.backlog_bytes;
+}
+
 void Log::append(const std::string& tenant, std::string record) {
   Queue& queue = queue_of(tenant);
-  if (queue.bytes >= limits_.backlog_bytes) {
+  if (is_full(tenant)) {
     if (++queue.lost == 1) spdlog::error("the audit log of {} is so far behind that records are lost", tenant);
     return;
   }

@@ -27,6 +27,8 @@ class Log {
 
   // Takes what make_record() gives. It neither waits nor fails.
   void append(const std::string& tenant, std::string record);
+  // Whether a record would now only be counted.
+  bool is_full(const std::string& tenant);
   // Call before anything that will need records. Throws a Refusal if too many wait and cannot be written.
   Task<> keep_up(const std::string& tenant);
   // Tries to write all that was appended so far.

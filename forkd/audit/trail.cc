@@ -1,6 +1,8 @@
 #include "forkd/audit/trail.h"
 
 namespace forkd::audit {
+
+constexpr size_t max_open_commands = 4096;
 namespace {
 
 Fields exit_fields(const proto::Exit& exit) {
@@ -60,12 +62,24 @@ void Trail::write_connection(Fields fields) {
 }
 
 void Trail::note_started(const CommandPtr& command, uint32_t pid) {
-  constexpr size_t max_open = 4096;
   CommandPtr stale = command_with(pid);
-  if (!stale && commands_.size() >= max_open) stale = commands_.begin()->second;
+  if (!stale && commands_.size() >= max_open_commands) stale = commands_.begin()->second;
   if (stale) close_command(stale, "the guest has not reported its end");
   command->pid = pid;
   commands_[pid] = command;
+  steered_by_.erase(pid);
+}
+
+bool Trail::has_steered(uint32_t pid, const std::string& by) const {
+  const auto found = steered_by_.find(pid);
+  return found != steered_by_.end() && found->second.contains(by);
+}
+
+void Trail::write_steer(uint32_t pid, const std::string& by, Fields fields) {
+  // Forgetting costs only another record.
+  if (steered_by_.size() >= max_open_commands) steered_by_.erase(steered_by_.begin());
+  if (!fields.contains("error") && !log_.is_full(sandbox_->tenant.name)) steered_by_[pid].insert(by);
+  write("call", std::move(fields));
 }
 
 void Trail::close_command(const CommandPtr& command, const proto::Exit& exit) {
@@ -86,6 +100,7 @@ CommandPtr Trail::command_with(uint32_t pid) const {
 }
 
 void Trail::note_reported_end(const proto::CommandEnded& ended) {
+  steered_by_.erase(ended.pid());
   if (const CommandPtr command = command_with(ended.pid())) return close_command(command, ended.exit());
   // It began in a parent, in a snapshot or under an earlier daemon.
   Fields fields = exit_fields(ended.exit());

@@ -16,7 +16,6 @@ struct OpenCommand {
   Clock::time_point started = Clock::now();
   uint32_t pid = 0;
   bool closed = false;
-  std::set<std::string> steered_by;  // The tenants whose `steer` has its record.
 };
 using CommandPtr = std::shared_ptr<OpenCommand>;
 
@@ -44,9 +43,11 @@ class Trail : public std::enable_shared_from_this<Trail> {
   void close_command(const CommandPtr& command, const proto::Exit& exit);
   void close_command(const CommandPtr& command, std::string_view error);
   void close_all_commands(std::string_view error);
-  // Null if no open command has the process ID.
-  CommandPtr command_with(uint32_t pid) const;
   void note_reported_end(const proto::CommandEnded& ended);
+
+  // Whether the log says already that this tenant gave input to the command, which may be older than the trail.
+  bool has_steered(uint32_t pid, const std::string& by) const;
+  void write_steer(uint32_t pid, const std::string& by, Fields fields);
 
   // As measured before its VM last stopped.
   std::optional<pool::Usage> final_usage;
@@ -55,6 +56,8 @@ class Trail : public std::enable_shared_from_this<Trail> {
   Turnstile collectors{1};
 
  private:
+  // Null if no open command has the process ID.
+  CommandPtr command_with(uint32_t pid) const;
   void write_exit(const CommandPtr& command, Fields outcome);
 
   Executor executor_;
@@ -65,6 +68,7 @@ class Trail : public std::enable_shared_from_this<Trail> {
   std::map<std::string, uint64_t> counted_;  // By kind.
   bool count_is_due_ = false;
   std::map<uint32_t, CommandPtr> commands_;
+  std::map<uint32_t, std::set<std::string>> steered_by_;
 };
 
 using TrailPtr = std::shared_ptr<Trail>;

@@ -33,7 +33,7 @@ proto::Startup plain_startup(const std::string& source) {
 
 void check_secrets(const Recipe& recipe, const Secrets& secrets) {
   for (const auto& [name, value] : secrets) {
-    const auto uses_it = [&name = name](const Step& step) { return std::ranges::count(step.secrets, name) != 0; };
+    const auto uses_it = [&secret = name](const Step& step) { return std::ranges::count(step.secrets, secret) != 0; };
     if (std::ranges::none_of(recipe.steps, uses_it)) {
       fail(ErrorCode::invalid_argument, "no step takes the secret ", name, "; give one `secrets = [\"", name, "\"]`");
     }

@@ -111,7 +111,13 @@ def test_a_sandboxs_life(e2b, sandbox, daemon):
     resumed = e2b.Sandbox.connect(sandbox.sandbox_id, **PATIENT)
     resumed.files.make_dir("later")
     assert eventually(watch.get_new_events)[0].name == "later"
+    reader = resumed.commands.run("exec cat", background=True, stdin=True, timeout=0)
     (fork,) = resumed.fork(timeout=3600)
+    assert reader.kill()
+    # The fork's log has not seen that command start, and still must not show each key.
+    for key in "abc":
+        fork.commands.send_stdin(reader.pid, key)
+    assert [each["call"] for each in daemon.audit(fork.sandbox_id, "call")] == ["steer"]
     assert fork.files.read("kept") == "kept"
     assert resumed.get_metrics()[0].cpu_count == 1
     visitor = daemon.client({"Host": fork.get_host(8080), "E2b-Traffic-Access-Token": fork.traffic_access_token})

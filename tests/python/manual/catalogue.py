@@ -38,7 +38,7 @@ SHELL = [
     ),
     Example(
         "e2b: E2B_API_URL",
-        after='"$E2B_PYTHON" -c "$E2B_EXAMPLE"',
+        after='"$SDK_PYTHON" -c "$SDK_EXAMPLE"',
         prints="42\n",
         # The daemon runs already, with that flag.
         omit=("forkd ",),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from catalogue import SHELL
+from loopback import is_in_the_way, variables_for
 from own_daemon import BUILD, REPOSITORY, OwnDaemon
 from pages import block
 from waiting import eventually
@@ -73,13 +74,14 @@ def test_the_example_works(example, daemon, registry, http_port, tmp_path):
 
     settings = tmp_path / "registries.conf"
     settings.write_text(block("images: [[registry]]").text.replace("127.0.0.1:5000", registry))
-    environment = os.environ | {
+    environment = {name: value for name, value in os.environ.items() if not is_in_the_way(name)}
+    environment |= variables_for(http_port, "unset") | {
         "PATH": f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "FORKD_SOCKET": str(daemon.socket),
         "CONTAINERS_REGISTRIES_CONF": str(settings),
         "REPOSITORY": str(REPOSITORY),
-        "E2B_PYTHON": str(REPOSITORY / "build/e2b/python/bin/python"),
-        "E2B_EXAMPLE": block("e2b: from e2b import").text,
+        "SDK_PYTHON": str(REPOSITORY / "build/e2b/python/bin/python"),
+        "SDK_EXAMPLE": block("e2b: from e2b import").text,
     }
     command = ["bash", "-euxo", "pipefail", "-c", script]
     # For the shell that one of them opens.
