@@ -1,5 +1,6 @@
 #include "forkd/monitor.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <sched.h>
 #include <spdlog/spdlog.h>
@@ -60,6 +61,14 @@ uint64_t disk_held(const SandboxPtr& sandbox) {
 SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, uint64_t (*size)(const SandboxPtr&)) {
   const auto found = std::ranges::max_element(sandboxes, {}, size);
   return found == sandboxes.end() ? nullptr : *found;
+}
+
+// The allocator keeps what a busy spell took. Little growth is left alone, since the next fork would fault it back in.
+void trim_heap(uint64_t& bytes_after_last_trim) {
+  const auto heap_bytes = [] { return proc_field(read_file("/proc/self/status"), "RssAnon") * kib; };
+  if (heap_bytes() < bytes_after_last_trim + 2 * mib) return;
+  ::malloc_trim(0);
+  bytes_after_last_trim = heap_bytes();
 }
 
 }  // namespace
@@ -223,12 +232,14 @@ Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::strin
 }
 
 Task<> Monitor::tidy_up() {
+  uint64_t trimmed_heap_bytes = 0;
   for (;;) {
     co_await sleep_for(1s);
     try {
       host_.launcher.forget_closed_snapshots();
       if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
       for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
+      if (table_.living().empty()) co_await host_.workers.run([&] { trim_heap(trimmed_heap_bytes); });
     } catch (const std::exception& error) {
       spdlog::warn("cannot sweep cgroups or measure disk quotas: {}", error.what());
     }

@@ -27,21 +27,22 @@ std::string complaint_of(archive* failed) {
   return text == nullptr ? "it is damaged" : text;
 }
 
-// Left to itself, libarchive would pad an unfinished file with zeros and close the archive as if it were whole.
-void abandon_writing(archive* writer) {
-  archive_write_fail(writer);
-  archive_write_free(writer);
+la_ssize_t write_to_descriptor(archive* writer, void* descriptor, const void* bytes, size_t count) {
+  const ssize_t written =
+      retry_interrupted([&] { return ::write(*static_cast<const int*>(descriptor), bytes, count); });
+  if (written < 0) archive_set_error(writer, errno, "cannot write");
+  return written;
 }
 
 }  // namespace
 
 ArchiveWriter::ArchiveWriter(int fd, std::string what, std::string_view manifest, const std::string& name)
-    : what_(std::move(what)), archive_(archive_write_new(), abandon_writing) {
+    : fd_(fd), what_(std::move(what)), archive_(archive_write_new(), [this](archive* writer) { abandon(writer); }) {
   if (!archive_) fail_errno(ENOMEM, cat("write ", what_));
   require(archive_write_set_format_pax_restricted(archive_.get()) == ARCHIVE_OK);
   require(archive_write_set_bytes_per_block(archive_.get(), archive_buffer_bytes) == ARCHIVE_OK);
   require(archive_write_set_bytes_in_last_block(archive_.get(), 1) == ARCHIVE_OK);
-  require(archive_write_open_fd(archive_.get(), fd) == ARCHIVE_OK);
+  require(archive_write_open(archive_.get(), &fd_, nullptr, write_to_descriptor, nullptr) == ARCHIVE_OK);
 
   const std::string digest = image::digest_of(manifest);
   boost::json::object entry{{"mediaType", manifest_type}, {"digest", digest}, {"size", manifest.size()}};
@@ -51,6 +52,13 @@ ArchiveWriter::ArchiveWriter(int fd, std::string what, std::string_view manifest
   add_file("oci-layout", R"({"imageLayoutVersion":"1.0.0"})");
   add_file("index.json", boost::json::serialize(index));
   add_file(path_of_blob(digest), manifest);
+}
+
+// Freeing the archive pads an unfinished file with zeros and ends it as if it were whole, so those writes must fail.
+// archive_write_fail() would prevent them too, but leaks the buffer.
+void ArchiveWriter::abandon(archive* writer) {
+  fd_ = -1;
+  archive_write_free(writer);
 }
 
 void ArchiveWriter::require(bool succeeded) const {

@@ -17,6 +17,8 @@ class ArchiveWriter {
   // Writes all that comes before the blobs. `name` is the one to suggest to an import, and may be empty. The
   // descriptor is borrowed, and `what` names it in errors.
   ArchiveWriter(int fd, std::string what, std::string_view manifest, const std::string& name);
+  ArchiveWriter(const ArchiveWriter&) = delete;
+  ArchiveWriter& operator=(const ArchiveWriter&) = delete;
 
   // Checks the blob against its digest on the way.
   void add(const Descriptor& blob, const BlobReader& read);
@@ -27,9 +29,11 @@ class ArchiveWriter {
   void add_file(const std::string& path, std::string_view contents);
   void write(std::string_view bytes);
   void require(bool succeeded) const;
+  void abandon(archive* writer);
 
+  int fd_;
   std::string what_;
-  std::unique_ptr<archive, void (*)(archive*)> archive_;
+  std::unique_ptr<archive, std::function<void(archive*)>> archive_;
 };
 
 class ArchiveReader final : public ArtifactSource {

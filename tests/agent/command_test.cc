@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "tests/agent/agent_process.h"
+#include "tests/support/sanitizers.h"
 
 namespace forkd::test {
 namespace {
@@ -205,7 +206,7 @@ TEST_CASE_METHOD(Commands, "A stalled reader holds up its own command only, and 
     return call.ended;
   });
   CHECK(total == gib);
-  CHECK(peak_memory_bytes() < baseline + 2 * mib);
+  if (memory_can_be_judged()) CHECK(peak_memory_bytes() < baseline + 2 * mib);
 }
 
 TEST_CASE_METHOD(Commands, "A signal reaches the command, and a fatal one shows in its status") {

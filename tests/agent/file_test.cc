@@ -11,6 +11,7 @@
 #include "base/random.h"
 #include "files/tree_writer.h"
 #include "tests/agent/agent_process.h"
+#include "tests/support/sanitizers.h"
 
 namespace forkd::test {
 namespace {
@@ -145,7 +146,7 @@ TEST_CASE_METHOD(Files, "A stalled file holds back nothing else, and memory stay
   host.resume(call);
   CHECK(host.finish(call).output.size() == 48 * mib);
   CHECK(upload(open("copy", &FileRequest::mutable_write), call.output).done);
-  CHECK(peak_memory_bytes() < baseline + 2 * mib);
+  if (memory_can_be_judged()) CHECK(peak_memory_bytes() < baseline + 2 * mib);
 }
 
 TEST_CASE_METHOD(Files, "A watch reports changes, also in new folders, and ends with its folder") {

@@ -36,10 +36,10 @@ std::byte* address_of(uint32_t page) {
 }
 
 void map_pages(uint32_t first, uint32_t count, int file) {
-  const void* start = ::mmap(address_of(first), count * page_bytes, PROT_READ | PROT_WRITE,
-                             MAP_PRIVATE | MAP_FIXED_NOREPLACE | (file < 0 ? MAP_ANONYMOUS : 0), file,
-                             file < 0 ? 0 : static_cast<off_t>(first * page_bytes));
-  check(start == MAP_FAILED ? -1 : 0, "map a region");
+  // ThreadSanitizer reserves this address for the shadow of memory that nothing uses, and its mmap would refuse it.
+  check(::syscall(SYS_mmap, address_of(first), count * page_bytes, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_FIXED | (file < 0 ? MAP_ANONYMOUS : 0), file, file < 0 ? 0 : first * page_bytes),
+        "map a region");
 }
 
 void register_pages(int userfaultfd, uint32_t first, uint32_t count, uint64_t mode) {

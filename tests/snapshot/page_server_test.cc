@@ -120,9 +120,9 @@ TEST_CASE("the zeros of a huge page that is only partly filled are never served"
   // This clone must end first: Linux collapses no holes that a userfaultfd watches.
   CHECK(Clone(served.server, image).sees(served.root.memory, 0, 1));
   {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): an aligned address that only clones use.
-    auto* const aligned = reinterpret_cast<std::byte*>(guest_memory_host_address);
-    const Mapping stray(2 * mib, PROT_READ, MAP_SHARED | MAP_FIXED_NOREPLACE, image->files()[0], 0, aligned);
+    const Mapping room(4 * mib, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    std::byte* const aligned = room.bytes().data() + (-reinterpret_cast<uintptr_t>(room.bytes().data()) % (2 * mib));
+    REQUIRE(::mmap(aligned, 2 * mib, PROT_READ, MAP_SHARED | MAP_FIXED, image->files()[0], 0) == aligned);
     if (::madvise(aligned, 2 * mib, MADV_COLLAPSE) == 0) {
       CHECK(served.server.statistics().cache_bytes >= 2 * mib);
     } else {

@@ -12,6 +12,7 @@
 #include "tests/soak/actor.h"
 #include "tests/soak/small_disk.h"
 #include "tests/soak/stalled_client.h"
+#include "tests/support/sanitizers.h"
 
 namespace forkd::test {
 namespace {
@@ -284,19 +285,21 @@ class Stage {
   }
 
   void require_usage_near(const Usage& before, const Footprint& footprint) {
-    // The allocator keeps what a stalled client's replies and the workers' buffers took, and folders do not shrink.
-    constexpr uint64_t heap_slack = 64 * mib, disk_slack = 512 * kib;
+    // The daemon remembers the latest sandboxes that ended, its threads keep their stacks, and folders do not shrink.
+    constexpr uint64_t heap_slack = 16 * mib, disk_slack = 512 * kib;
     Usage after;
+    const bool judge_heap = memory_can_be_judged();
     eventually([&] {
       after = usage();
-      return after.disk_bytes <= before.disk_bytes + disk_slack;
+      return after.disk_bytes <= before.disk_bytes + disk_slack &&
+             (!judge_heap || after.heap_bytes <= before.heap_bytes + heap_slack);
     });
     const Footprint left = rig_.footprint();
     std::cout << "Before and after: " << footprint.processes << " and " << left.processes << " processes, "
               << footprint.descriptors << " and " << left.descriptors << " descriptors, "
               << format_size(before.heap_bytes) << " and " << format_size(after.heap_bytes) << " of heap, "
               << format_size(before.disk_bytes) << " and " << format_size(after.disk_bytes) << " of disk\n";
-    CHECK(after.heap_bytes <= before.heap_bytes + heap_slack);
+    if (judge_heap) CHECK(after.heap_bytes <= before.heap_bytes + heap_slack);
     CHECK(after.disk_bytes <= before.disk_bytes + disk_slack);
   }
 

@@ -33,7 +33,8 @@ int outcome_under_filter(const std::function<long()>& call) {
     } catch (const Error&) {
       ::_exit(UINT8_MAX);
     }
-    ::_exit(call() < 0 ? errno : 0);
+    // Before _exit, a sanitizer would make calls of its own.
+    ::syscall(SYS_exit_group, call() < 0 ? errno : 0);
   }
   int status = 0;
   check(retry_interrupted([&] { return ::waitpid(child, &status, 0); }), "wait for the child");

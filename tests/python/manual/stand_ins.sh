@@ -18,7 +18,8 @@ docker() {
   rm saved.tar
 }
 
-ssh() { "${@:2}"; }
+# The other host is this one, where an import needs a name of its own.
+ssh() { "${@:2}" "$1"; }
 
 # aws s3 cp FROM TO
 aws() {

@@ -72,13 +72,15 @@ def test_the_example_works(example, daemon, registry, http_port, tmp_path):
     for placeholder, value in (placeholders | {"60b9fdefd006e863": "$earlier"}).items():
         script = script.replace(placeholder, value)
 
-    settings = tmp_path / "registries.conf"
+    settings = tmp_path / ".config/containers/registries.conf"
+    settings.parent.mkdir(parents=True)
     settings.write_text(block("images: [[registry]]").text.replace("127.0.0.1:5000", registry))
     environment = {name: value for name, value in os.environ.items() if not is_in_the_way(name)}
     environment |= variables_for(http_port, "unset") | {
         "PATH": f"{BUILD}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "FORKD_SOCKET": str(daemon.socket),
-        "CONTAINERS_REGISTRIES_CONF": str(settings),
+        "HOME": str(tmp_path),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "REPOSITORY": str(REPOSITORY),
         "SDK_PYTHON": str(REPOSITORY / "build/e2b/python/bin/python"),
         "SDK_EXAMPLE": block("e2b: from e2b import").text,
