@@ -64,9 +64,11 @@ SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, uint64_t (*size)(co
 }
 
 // The allocator keeps what a busy spell took. Little growth is left alone, since the next fork would fault it back in.
-void trim_heap(uint64_t& bytes_after_last_trim) {
+// What is freed after a trim shows as no growth, so there is another now and then.
+void trim_heap(uint64_t& bytes_after_last_trim, uint64_t idle_seconds) {
+  constexpr uint64_t period_seconds = 30;
   const auto heap_bytes = [] { return proc_field(read_file("/proc/self/status"), "RssAnon") * kib; };
-  if (heap_bytes() < bytes_after_last_trim + 2 * mib) return;
+  if (heap_bytes() < bytes_after_last_trim + 2 * mib && idle_seconds % period_seconds != 0) return;
   ::malloc_trim(0);
   bytes_after_last_trim = heap_bytes();
 }
@@ -232,14 +234,15 @@ Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::strin
 }
 
 Task<> Monitor::tidy_up() {
-  uint64_t trimmed_heap_bytes = 0;
+  uint64_t trimmed_heap_bytes = 0, idle_seconds = 0;
   for (;;) {
     co_await sleep_for(1s);
     try {
       host_.launcher.forget_closed_snapshots();
       if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
       for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
-      if (table_.living().empty()) co_await host_.workers.run([&] { trim_heap(trimmed_heap_bytes); });
+      idle_seconds = table_.living().empty() ? idle_seconds + 1 : 0;
+      if (idle_seconds > 0) co_await host_.workers.run([&] { trim_heap(trimmed_heap_bytes, idle_seconds); });
     } catch (const std::exception& error) {
       spdlog::warn("cannot sweep cgroups or measure disk quotas: {}", error.what());
     }

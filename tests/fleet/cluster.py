@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import waiting
@@ -224,7 +225,9 @@ class Cluster:
             self.kill(name)
             vmms = [sandbox.info.vmm_pid for sandbox in client.list() if sandbox.info.vmm_pid]
         for pid in [listener_pid(self.sockets[name]), *vmms]:
-            os.kill(pid, signal.SIGKILL)
+            # The newest end with their daemon.
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     def logs(self):
         files = [*self.folder.glob("*.log"), *self.folder.glob("nomad-*/alloc/*/alloc/logs/*.stderr.0")]

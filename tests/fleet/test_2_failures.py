@@ -75,7 +75,8 @@ def test_a_drain_moves_a_gateway_and_loses_no_sandbox(cluster, client):
         cluster.await_nodes(others)
         eventually(lambda: len(machines := cluster.gateway_machines()) == 2 and set(machines) <= others)
         with forkd.Client(cluster.gateways[0]) as moved:
-            assert all(answers(moved, each) for each in running.values())
+            # A node that it has yet to reach looks the same as one that drains.
+            eventually(lambda: all(answers(moved, each) for each in running.values()))
 
 
 def test_sandboxes_work_and_start_while_nomads_server_is_down(cluster, client):
@@ -106,6 +107,7 @@ def test_a_daemon_that_crashes_in_mid_request_leaves_no_duplicate(cluster, clien
     eventually(lambda: listener_pid(cluster.sockets["ash"]) != pid)
     cluster.await_nodes(NODES)
     eventually(lambda: {sandbox.id for sandbox in client.list()} <= set(made))
+    assert {each for each in made if node_of(each) != "ash"} <= {sandbox.id for sandbox in client.list()}
 
 
 def test_killing_a_node_under_load_loses_only_its_sandboxes(cluster, client, second):

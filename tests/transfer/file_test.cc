@@ -67,6 +67,9 @@ TEST_CASE("A file that is cut short, changed or something else publishes nothing
 
   hosts.first.damage(hosts.first.admin().inspect_snapshot("base").id());
   CHECK_THAT(hosts.fails("mkdir out; echo old >out/kept; one export base out/kept"), Contains("snapshot verify"));
+  // Whoever reads a pipe must not take what came for a whole archive.
+  hosts.fails("one export base - >cut.tar");
+  CHECK_THAT(hosts.fails("two import cut.tar"), Contains("cut short"));
   CHECK_THAT(hosts.fails("one export missing out/new"), Contains("there is no snapshot"));
   // The limit on a file's size ends it with a signal.
   hosts.first.publish("large", 3 * pages_per_mib, 2);
