@@ -9,6 +9,10 @@ add_dependencies(forkd_own_daemon forkd probe-guest)
 add_library(forkd_bench_report STATIC report.cc)
 target_link_libraries(forkd_bench_report PUBLIC forkd_base PRIVATE fmt::fmt)
 
+add_library(forkd_bench_rig STATIC guest_files.cc load.cc rig.cc)
+target_link_libraries(forkd_bench_rig PUBLIC forkd_own_daemon forkd_bench_report forkd_emulated)
+add_dependencies(forkd_bench_rig forkd-emulated-host forkd-init peer-init)
+
 add_subdirectory(plan)
 
 add_executable(forkd-bench
@@ -18,12 +22,11 @@ add_executable(forkd-bench
   density.cc
   gateway.cc
   latency.cc
-  load.cc
   main.cc
   pool_sizing.cc
   scale.cc
   sharing.cc
   trace.cc)
 target_link_libraries(forkd-bench
-  PRIVATE forkd_compare forkd_own_daemon forkd_bench_report forkd_plan forkd_files forkd_image CLI11::CLI11)
+  PRIVATE forkd_compare forkd_bench_rig forkd_plan forkd_files forkd_image CLI11::CLI11)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -4,23 +4,23 @@
 #include <cstdint>
 
 #include "base/units.h"
+#include "bench/guest_files.h"
 #include "bench/report.h"
 
 // Each starts its own daemon on /dev/kvm, and is a client of it like any other. docs/performance.md has the methods.
 namespace forkd::bench {
 
 struct LatencyOptions {
-  uint64_t memory_bytes = 256 * mib;
-  size_t requests = 1000;
-  std::chrono::milliseconds interval{10};
+  size_t requests = 0;
+  std::chrono::milliseconds interval{};
 };
-void measure_latency(const LatencyOptions& options, Report& report);
-void trace_starts(size_t requests, Report& report);
+void measure_latency(const GuestFiles& guest, const LatencyOptions& options, Report& report);
+void trace_starts(const GuestFiles& guest, const LatencyOptions& options, Report& report);
 
 void measure_cold_starts(size_t runs, Report& report);
 void measure_sharing(size_t clones, Report& report);
 
-void measure_branch(size_t runs, Report& report);
+void measure_branch(const GuestFiles& guest, size_t runs, Report& report);
 
 void measure_density(size_t sandboxes, Report& report);
 void measure_burst(size_t requests, Report& report);

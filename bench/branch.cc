@@ -6,17 +6,14 @@
 
 #include "base/mapping.h"
 #include "bench/benchmarks.h"
-#include "bench/own_daemon.h"
 #include "bench/probe_client.h"
-#include "tools/builder/builder.h"
+#include "bench/rig.h"
 
 namespace forkd::bench {
 namespace {
 
-constexpr uint64_t dirty_bytes = 128 * mib;
-
 // Until fork(2) returns in the parent.
-Samples time_bare_forks(size_t runs) {
+Samples time_bare_forks(uint64_t dirty_bytes, size_t runs) {
   const Mapping memory(dirty_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
   check(::madvise(memory.bytes().data(), dirty_bytes, MADV_NOHUGEPAGE), "turn off huge pages");
   Samples samples;
@@ -31,34 +28,45 @@ Samples time_bare_forks(size_t runs) {
   return samples;
 }
 
-void time_branches(client::Client& client, uint64_t memory_bytes, const std::string& name, size_t runs,
+Argv dirtying_command(const GuestFiles& guest, uint64_t bytes, size_t seed) {
+  if (!guest.is_linux()) return probe_command("write", 0, bytes / page_bytes, seed);
+  return {"sh", "-c", cat("head -c ", bytes, " /dev/urandom >/dev/shm/dirty")};
+}
+
+void time_branches(const GuestFiles& guest, uint64_t dirty_bytes, const std::string& name, size_t runs,
                    Report& report) {
-  builder::build_probe(client, name, {.memory_bytes = memory_bytes});
-  Samples pauses, answers;
+  Rig rig(guest);
+  rig.serve_from(proto::Sandbox::FORK);
+  client::Client& client = rig.tenant();
+  Samples pauses, answers, commands;
   for (size_t run = 0; run < runs; ++run) {
-    const std::string parent = client.create(name).id();
-    run_or_throw(client, parent, probe_command("write", 0, dirty_bytes / page_bytes, run + 1));
+    const std::string parent = rig.run_job(dirtying_command(guest, dirty_bytes, run + 1)).id();
     const Stopwatch watch;
     const std::string child = client.branch(parent).front().id();
     answers.push_back(watch.microseconds());
+    run_or_throw(client, child, guest.empty_command());
+    commands.push_back(watch.microseconds());
     pauses.push_back(static_cast<double>(client.inspect(parent).last_stall_us()));
     client.remove(child);
     client.remove(parent);
   }
-  report.add(cat("pause_", name, "_us"), pauses);
-  report.add(cat("child_answer_", name, "_us"), answers);
+  report.add_cost(cat("pause_", name), pauses);
+  report.add_cost(cat("child_answer_", name), answers);
+  report.add_cost(cat("child_command_", name), commands);
 }
 
 }  // namespace
 
-void measure_branch(size_t runs, Report& report) {
+void measure_branch(const GuestFiles& guest, size_t runs, Report& report) {
+  const uint64_t dirty_bytes = guest.is_linux() ? 32 * mib : 128 * mib;
   report.add("dirty_bytes", static_cast<double>(dirty_bytes));
-  report.add("bare_fork_us", time_bare_forks(runs));
-  OwnDaemon daemon;
-  daemon.start();
-  client::Client client = daemon.connect();
-  time_branches(client, 512 * mib, "512m", runs, report);
-  time_branches(client, 4 * gib, "4g", runs, report);
+  report.add_cost("bare_fork", time_bare_forks(dirty_bytes, runs));
+  GuestFiles sized = guest;
+  sized.memory_bytes = 512 * mib;
+  time_branches(sized, dirty_bytes, "512m", runs, report);
+  if (guest.is_linux()) return;
+  sized.memory_bytes = 4 * gib;
+  time_branches(sized, dirty_bytes, "4g", runs, report);
 }
 
 }  // namespace forkd::bench

@@ -1,60 +1,89 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 
+#include "base/temp_folder.h"
 #include "bench/benchmarks.h"
 #include "bench/compare/compare.h"
 #include "bench/plan/command_line.h"
 #include "bench/plan/host_reading.h"
+#include "forkd/emulated/host.h"
+#include "forkd/emulated/kvm_check.h"
 
 namespace forkd::bench {
 namespace {
 
 constexpr int exit_usage = 2;
 
-CLI::App* add_compare_command(CLI::App& app, CompareOptions& options) {
-  CLI::App* compare = app.add_subcommand("compare", "forkd beside QEMU, Firecracker and a bare recipe, on one guest");
-  CLI::Option* is_linux = compare->add_flag("--linux", options.linux_guest, "In place of the probe guest");
-  compare->add_option("--runs", options.runs, "Of each row: 100, or 5 for Linux")
-      ->check(CLI::PositiveNumber)
-      ->default_str("");
-  compare->add_option("--firecracker", options.firecracker, "A Firecracker program")->check(CLI::ExistingFile);
-  compare->add_option("--image", options.image, "In place of the default image. It needs python3 and git")
+// The options of the four benchmarks that can run Linux.
+struct GuestChoice {
+  // How many samples to take, unless the user has said.
+  size_t samples_or(size_t for_probe) const {
+    constexpr size_t for_linux = 9;
+    if (samples != 0) return samples;
+    return is_linux ? for_linux : for_probe;
+  }
+
+  bool is_linux = false;
+  size_t samples = 0;
+  std::string image;
+  std::string project;
+  std::string prepared;  // On the emulated host: the folder that write_linux_files() has filled outside.
+};
+
+CLI::App* add_guest_command(CLI::App& app, const std::string& name, const std::string& description,
+                            const std::string& samples_option, GuestChoice& choice) {
+  CLI::App* command = app.add_subcommand(name, description);
+  CLI::Option* is_linux = command->add_flag(
+      "--linux", choice.is_linux, "In place of the probe guest. Where KVM cannot run Linux, instructions are counted");
+  command->add_option("--image", choice.image, "In place of the default image. It needs python3 and git")
       ->needs(is_linux);
-  CLI::Option* project = compare->add_option("--project", options.project, "A Git repository for the guest to clone");
+  command->add_option(samples_option, choice.samples, "For each row")->check(CLI::PositiveNumber)->default_str("");
+  command->add_option("--files", choice.prepared)->group("");
+  return command;
+}
+
+CLI::App* add_compare_command(CLI::App& app, GuestChoice& choice, CompareOptions& options) {
+  CLI::App* compare =
+      add_guest_command(app, "compare", "forkd beside QEMU, Firecracker and a bare recipe", "--runs", choice);
+  compare->add_option("--firecracker", options.firecracker, "A Firecracker program")->check(CLI::ExistingFile);
+  CLI::Option* project = compare->add_option("--project", choice.project, "A Git repository for the guest to clone");
   CLI::Option* task = compare->add_option("--task", options.task, "A shell command to run in the clone");
-  project->check(CLI::ExistingDirectory)->needs(is_linux)->needs(task);
+  project->check(CLI::ExistingDirectory)->needs("--linux")->needs(task);
   task->needs(project);
-  compare->add_option("--files", options.files)->group("");
   return compare;
+}
+
+// Runs this program again, with the same arguments, and returns its exit status.
+int count_on_emulated_host(Argv arguments, const std::string& files) {
+  arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
+  arguments.insert(arguments.end(), {"--files", files});
+  return emulated::run_on_emulated_host({.arguments = std::move(arguments), .counts_instructions = true});
 }
 
 int run_benchmark(CLI::App& app, int argc, char** argv) {
   bool json = false;
-  std::string memory = "256M", interval = "10ms", only;
-  LatencyOptions latency_options;
+  std::string memory, interval, only;
+  GuestChoice choice;
   GatewayOptions gateway_options;
   CompareOptions compare_options;
-  size_t paging_runs = 7, branch_runs = 21, clones = 100, sandboxes = 2000, burst_requests = 1000,
-         traced_requests = 300;
+  size_t paging_runs = 7, clones = 100, sandboxes = 2000, burst_requests = 1000;
   double arrivals_per_second = 15;
 
   app.require_subcommand(1);
-  app.footer("Example: forkd-bench latency --json");
+  app.footer("Example: forkd-bench latency --linux --json");
   app.option_defaults()->always_capture_default();
-  CLI::App* latency = app.add_subcommand("latency", "From a request to the guest's answer, for each tier");
-  latency->add_option("--memory", memory, "Of the guest")->type_name("SIZE");
-  latency->add_option("--requests", latency_options.requests, "For each tier")->check(CLI::PositiveNumber);
-  latency->add_option("--interval", interval, "From one request to the next")->type_name("TIME");
-  CLI::App* trace = app.add_subcommand("trace", "When each step of a fork and of a claim ends");
-  trace->add_option("--requests", traced_requests, "For each of the two")->check(CLI::PositiveNumber);
-  CLI::App* compared = add_compare_command(app, compare_options);
+  CLI::App* latency = add_guest_command(app, "latency", "What a sandbox and a job cost, by tier", "--requests", choice);
+  latency->add_option("--memory", memory, "Of the guest: 256M, or 512M for Linux")->type_name("SIZE");
+  latency->add_option("--interval", interval, "Between requests: 10ms, or 100ms for Linux")->type_name("TIME");
+  CLI::App* trace = add_guest_command(app, "trace", "When each step of a fork and a claim ends", "--requests", choice);
+  CLI::App* compared = add_compare_command(app, choice, compare_options);
   CLI::App* paging = app.add_subcommand("paging", "Cold starts from disk, and the memory that clones share");
   paging->add_option("--runs", paging_runs, "Of each kind of cold start")->check(CLI::PositiveNumber);
   paging->add_option("--clones", clones, "That read the same memory")->check(CLI::PositiveNumber);
   paging->add_option("--only", only, "One of the two parts")->check(CLI::IsMember({"cold-start", "sharing"}));
-  CLI::App* branch = app.add_subcommand("branch", "How long a branch stops its parent, beside a bare fork(2)");
-  branch->add_option("--runs", branch_runs, "For each size of guest")->check(CLI::PositiveNumber);
+  CLI::App* branch = add_guest_command(app, "branch", "What a branch costs, beside a bare fork(2)", "--runs", choice);
   CLI::App* density = app.add_subcommand("density", "The memory of many live sandboxes, and forks among them");
   density->add_option("--sandboxes", sandboxes, "How many")->check(CLI::Range(200, 100'000));
   CLI::App* burst = app.add_subcommand("burst", "Many requests at once, within the host's capacity and beyond it");
@@ -78,20 +107,27 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
     return EXIT_SUCCESS;
   }
 
-  if (needs_emulated_host(compare_options)) return compare_on_emulated_host(compare_options, {argv, argv + argc});
+  const bool counts = !choice.prepared.empty();
+  std::optional<TempFolder> files;
+  if (choice.is_linux && !counts) {
+    write_linux_files(files.emplace().path(), choice.image, choice.project);
+    if (!emulated::check_kvm().runs_linux) return count_on_emulated_host({argv, argv + argc}, files->path());
+  }
+  GuestFiles guest = choice.is_linux ? linux_files_in(files ? files->path() : choice.prepared) : probe_files();
+  if (!memory.empty()) guest.memory_bytes = parse_size(memory);
+  if (interval.empty()) interval = choice.is_linux ? "100ms" : "10ms";
+  compare_options.runs = choice.samples_or(100);
 
-  Report report;
-  report.add("guest", compare_options.linux_guest ? "linux" : "probe");
-  if (*compared) report.add("host", compare_options.files.empty() ? "native" : "emulated");
+  Report report(counts);
+  report.add("guest", choice.is_linux ? "linux" : "probe");
+  if (*compared || choice.is_linux) report.add("host", counts ? "emulated" : "native");
   if (const std::string module = plan::kvm_module(); !module.empty()) report.add("kvm", module);
-  latency_options.memory_bytes = parse_size(memory);
-  latency_options.interval = parse_duration(interval);
-  if (*latency) measure_latency(latency_options, report);
-  if (*trace) trace_starts(traced_requests, report);
-  if (*compared) compare(compare_options, report);
+  if (*latency) measure_latency(guest, {choice.samples_or(1000), parse_duration(interval)}, report);
+  if (*trace) trace_starts(guest, {choice.samples_or(300), parse_duration(interval)}, report);
+  if (*compared) compare(guest, compare_options, report);
   if (*paging && only != "sharing") measure_cold_starts(paging_runs, report);
   if (*paging && only != "cold-start") measure_sharing(clones, report);
-  if (*branch) measure_branch(branch_runs, report);
+  if (*branch) measure_branch(guest, choice.samples_or(21), report);
   if (*density) measure_density(sandboxes, report);
   if (*burst) measure_burst(burst_requests, report);
   if (*pool) measure_pool_sizing(arrivals_per_second, report);
@@ -107,7 +143,7 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
 int main(int argc, char** argv) {
   // Ctrl-C reaches the daemon too. Its end fails the benchmark, which then removes its files.
   std::signal(SIGINT, [](int) {});
-  CLI::App app("Measures forkd with the probe guest, on a daemon of its own.", "forkd-bench");
+  CLI::App app("Measures forkd with Linux or the probe guest, on a daemon of its own.", "forkd-bench");
   try {
     return forkd::bench::run_benchmark(app, argc, argv);
   } catch (const CLI::ParseError& error) {

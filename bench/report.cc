@@ -20,6 +20,12 @@ double percentile(Samples samples, double percent) {
   return samples.at(std::max<size_t>(rank, 1) - 1);
 }
 
+void Report::add_cost(const std::string& name, Samples microseconds) {
+  if (!counts_instructions_) return add(name + "_us", microseconds);
+  for (double& sample : microseconds) sample /= std::milli::den;
+  add(name + "_minstr", microseconds);
+}
+
 void Report::add(const std::string& name, double value) {
   rows_.push_back({name, number_text(value), number_text(value)});
 }
@@ -48,7 +54,7 @@ std::string Report::json() const {
 
 std::string Report::table() const {
   std::string lines;
-  for (const Row& row : rows_) lines += fmt::format("{:<34}{}\n", row.name, row.text);
+  for (const Row& row : rows_) lines += fmt::format("{:<37} {}\n", row.name, row.text);
   return lines;
 }
 

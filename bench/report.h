@@ -23,6 +23,11 @@ double percentile(Samples samples, double percent);
 // A benchmark's results, in the order of their addition. Names and texts need no escaping in JSON.
 class Report {
  public:
+  // On a host that counts instructions, a microsecond is a thousand of them.
+  explicit Report(bool counts_instructions = false) : counts_instructions_(counts_instructions) {}
+
+  // Takes microseconds. The row is NAME_us, or NAME_minstr and in millions of instructions.
+  void add_cost(const std::string& name, Samples microseconds);
   void add(const std::string& name, double value);
   void add(const std::string& name, const Samples& samples);
   void add(const std::string& name, const std::string& text);
@@ -36,6 +41,7 @@ class Report {
     std::string json;
     std::string text;
   };
+  bool counts_instructions_;
   std::vector<Row> rows_;
 };
 

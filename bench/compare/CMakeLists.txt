@@ -9,8 +9,6 @@ add_library(forkd_compare STATIC
   compare.cc
   firecracker.cc
   forkd.cc
-  linux_files.cc
   peer_process.cc
   qemu.cc)
-target_link_libraries(forkd_compare PUBLIC forkd_own_daemon PRIVATE forkd_emulated forkd_pool forkd_vmm)
-add_dependencies(forkd_compare forkd-emulated-host forkd-init peer-init)
+target_link_libraries(forkd_compare PUBLIC forkd_bench_rig PRIVATE forkd_pool forkd_vmm)

@@ -1,15 +1,11 @@
 #include "bench/compare/compare.h"
 
-#include <filesystem>
 #include <thread>
 
-#include "base/child.h"
-#include "base/install_paths.h"
-#include "base/temp_folder.h"
+#include "base/error.h"
 #include "base/units.h"
 #include "bench/compare/census.h"
-#include "bench/compare/linux_files.h"
-#include "forkd/emulated/kvm_check.h"
+#include "bench/compare/contender.h"
 
 namespace forkd::bench {
 namespace {
@@ -18,6 +14,7 @@ struct Row {
   std::string name;
   Contender& contender;
   HeadStart head_start;
+  std::map<std::string, Samples> costs;  // By what follows the row's name.
   std::map<std::string, Samples> samples;
 };
 
@@ -51,16 +48,16 @@ class Field {
 };
 
 // A server is asleep when a request comes, and the previous clone is gone.
-void let_settle() {
-  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+void let_settle(bool guest_is_linux) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(guest_is_linux ? 100 : 10));
 }
 
 void sample_probe(Row& row) {
   const auto clone = row.contender.prepare(row.head_start);
-  let_settle();
+  let_settle(false);
   const Stopwatch watch;
   clone->start({});
-  row.samples["us"].push_back(watch.microseconds());
+  row.costs[""].push_back(watch.microseconds());
 }
 
 double in_mib(uint64_t bytes) {
@@ -69,11 +66,11 @@ double in_mib(uint64_t bytes) {
 
 void sample_linux(Row& row, const Census& census) {
   const auto clone = row.contender.prepare(row.head_start);
-  let_settle();
+  let_settle(true);
   const std::map<pid_t, Counts> earlier = census.of_descendants();
   const Stopwatch watch;
   clone->start({"true"});
-  row.samples["us"].push_back(watch.microseconds());
+  row.costs[""].push_back(watch.microseconds());
 
   const Counts after = census.of(clone->pid()), before = earlier.at(clone->pid());
   if (census.sees_kvm() && after.exits == 0) {
@@ -90,7 +87,9 @@ void sample_linux(Row& row, const Census& census) {
     add("nested_faults", &Counts::nested_faults);
     add("exits", &Counts::exits);
   }
+  const Stopwatch python_watch;
   clone->run({"python3", "-c", "pass"});
+  row.costs["_python"].push_back(python_watch.microseconds());
   const Counts last = census.of(clone->pid());
   row.samples["python_mib"].push_back(in_mib(last.private_bytes));
   if (census.sees_kvm()) {
@@ -103,7 +102,7 @@ void sample_task(Row& row, const std::string& task, const Census& census) {
   const auto clone = row.contender.prepare(row.head_start);
   const Stopwatch watch;
   clone->start({"sh", "-ec", cat("git clone -q --no-local ", project_path, " /root/work; cd /root/work; ", task)});
-  row.samples["task_us"].push_back(watch.microseconds());
+  row.costs["_task"].push_back(watch.microseconds());
   row.samples["task_mib"].push_back(in_mib(census.of(clone->pid()).private_bytes));
 }
 
@@ -121,6 +120,7 @@ void take_turns(std::vector<Row>& rows, size_t runs, Sample sample) {
 void report_rows(const std::vector<Row>& rows, Report& report) {
   std::map<std::string, std::vector<const Row*>> by_measure;
   for (const Row& row : rows) {
+    for (const auto& [suffix, samples] : row.costs) report.add_cost(row.name + suffix, samples);
     for (const auto& [measure, samples] : row.samples) by_measure[measure].push_back(&row);
   }
   for (const auto& [measure, having] : by_measure) {
@@ -128,49 +128,31 @@ void report_rows(const std::vector<Row>& rows, Report& report) {
   }
 }
 
-void compare_probe(const CompareOptions& options, Report& report) {
-  constexpr size_t usual_runs = 100;
-  Field field({.memory_bytes = 256 * mib, .kernel = shared_file("probe-guest")}, options, report);
-  take_turns(field.rows, options.runs == 0 ? usual_runs : options.runs, sample_probe);
+void compare_probe(const GuestFiles& guest, const CompareOptions& options, Report& report) {
+  Field field(guest, options, report);
+  take_turns(field.rows, options.runs, sample_probe);
   report_rows(field.rows, report);
 }
 
-void compare_linux(const std::string& files, const CompareOptions& options, Report& report) {
-  constexpr size_t usual_runs = 5;
+void compare_linux(const GuestFiles& guest, const CompareOptions& options, Report& report) {
   const Census census;
-  Field field(linux_files_in(files), options, report);
+  Field field(guest, options, report);
   // The start of a process adds nothing that the probe has not shown.
   const auto is_wanted = [](const Row& row) { return row.head_start != HeadStart::none; };
-  take_turns(field.rows, options.runs == 0 ? usual_runs : options.runs, [&](Row& row) {
+  take_turns(field.rows, options.runs, [&](Row& row) {
     if (is_wanted(row)) sample_linux(row, census);
   });
   for (Row& row : field.rows) {
-    if (!options.project.empty() && row.head_start == HeadStart::restore) sample_task(row, options.task, census);
+    if (!options.task.empty() && row.head_start == HeadStart::restore) sample_task(row, options.task, census);
   }
   report_rows(field.rows, report);
 }
 
 }  // namespace
 
-bool needs_emulated_host(const CompareOptions& options) {
-  return options.linux_guest && options.files.empty() && !emulated::check_kvm().runs_linux;
-}
-
-int compare_on_emulated_host(const CompareOptions& options, std::vector<std::string> arguments) {
-  const TempFolder files;
-  write_linux_files(files.path(), options.image, options.project);
-  arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
-  arguments.insert(arguments.begin(), sibling_program("forkd-emulated-host"));
-  arguments.insert(arguments.end(), {"--files", files.path()});
-  return Child(arguments, {}).wait();
-}
-
-void compare(const CompareOptions& options, Report& report) {
-  if (!options.linux_guest) return compare_probe(options, report);
-  if (!options.files.empty()) return compare_linux(options.files, options, report);
-  const TempFolder files;
-  write_linux_files(files.path(), options.image, options.project);
-  compare_linux(files.path(), options, report);
+void compare(const GuestFiles& guest, const CompareOptions& options, Report& report) {
+  if (guest.is_linux()) return compare_linux(guest, options, report);
+  compare_probe(guest, options, report);
 }
 
 }  // namespace forkd::bench

@@ -2,25 +2,17 @@
 
 #include <string>
 
+#include "bench/guest_files.h"
 #include "bench/report.h"
 
 namespace forkd::bench {
 
 struct CompareOptions {
-  bool linux_guest = false;
-  size_t runs = 0;  // Of each row. Zero leaves it to the guest.
+  size_t runs = 0;  // Of each row.
   std::string firecracker;
-  std::string image;
-  std::string project;  // A Git repository for the guest to clone, and a shell command to run in the clone.
-  std::string task;
-  std::string files;  // On the emulated host: the folder that write_linux_files() has filled outside.
+  std::string task;  // A shell command to run in a clone of the guest's project.
 };
 
-// Whether the comparison has to run on the emulated host.
-bool needs_emulated_host(const CompareOptions& options);
-// Runs this program there with the same arguments, and returns its exit status.
-int compare_on_emulated_host(const CompareOptions& options, std::vector<std::string> arguments);
-
-void compare(const CompareOptions& options, Report& report);
+void compare(const GuestFiles& guest, const CompareOptions& options, Report& report);
 
 }  // namespace forkd::bench

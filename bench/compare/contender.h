@@ -4,24 +4,11 @@
 
 #include <memory>
 #include <string>
-#include <vector>
+
+#include "bench/guest_files.h"
 
 // The ways to start a clone that `forkd-bench compare` puts side by side.
 namespace forkd::bench {
-
-using Argv = std::vector<std::string>;
-
-// What all contenders boot.
-struct GuestFiles {
-  bool is_linux() const { return !disk.empty(); }
-
-  uint64_t memory_bytes = 0;
-  std::string kernel;  // An ELF file.
-  // The rest are for Linux.
-  std::string disk;
-  std::string agent_initramfs;  // With forkd-init.
-  std::string peer_initramfs;   // With peer-init.
-};
 
 // What is done before the clock starts.
 enum class HeadStart : uint8_t {

@@ -41,7 +41,13 @@ std::string option_value(std::string_view text) {
   return value;
 }
 
-std::vector<std::string> qemu_arguments(uint64_t memory_bytes, const StateFolder* state, bool verbose) {
+uint32_t tsc_khz_of(const Emulator::Hardware& hardware) {
+  constexpr uint32_t one_tick_a_nanosecond = 1'000'000;
+  if (hardware.counts_instructions) return one_tick_a_nanosecond;
+  return hardware.state != nullptr ? hardware.state->tsc_khz() : measure_tsc_khz();
+}
+
+std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool verbose) {
   // setpriv has the kernel kill QEMU if we die.
   std::vector<std::string> all{"setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"};
   const auto add = [&](const char* option, const auto&... value) { all.insert(all.end(), {option, cat(value...)}); };
@@ -56,11 +62,12 @@ std::vector<std::string> qemu_arguments(uint64_t memory_bytes, const StateFolder
   add("-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram");
   add("-accel", "tcg,thread=single");
   add("-smp", "1");
+  if (hardware.counts_instructions) add("-icount", "shift=0");
   add("-cpu", "EPYC,+svm,+npt");
-  add("-object", "memory-backend-ram,id=ram,reserve=off,size=", memory_bytes / mib, "M");
+  add("-object", "memory-backend-ram,id=ram,reserve=off,size=", hardware.memory_bytes / mib, "M");
   add("-kernel", "/proc/self/fd/", int{qemu_kernel});
   add("-initrd", "/proc/self/fd/", int{qemu_initramfs});
-  add("-append", kernel_command_line(state != nullptr ? state->tsc_khz() : measure_tsc_khz(), verbose));
+  add("-append", kernel_command_line(tsc_khz_of(hardware), verbose));
   add("-chardev", "stdio,id=console,signal=off");
   add("-serial", "chardev:console");
 
@@ -69,10 +76,10 @@ std::vector<std::string> qemu_arguments(uint64_t memory_bytes, const StateFolder
   add_port(relay_port, qemu_relay);
   add_port(files_port, qemu_files);
   add("-device", "virtio-balloon-pci,free-page-reporting=on");
-  if (state != nullptr) {
+  if (hardware.state != nullptr) {
     // By default a full disk pauses the machine, which would look like a hang.
     add("-drive", "if=none,id=state,format=raw,cache=writeback,discard=unmap,werror=report,file.driver=file,",
-        "file.filename=", option_value(state->disk_path()));
+        "file.filename=", option_value(hardware.state->disk_path()));
     add("-device", "virtio-blk-pci,drive=state");
   }
   return all;
@@ -80,7 +87,7 @@ std::vector<std::string> qemu_arguments(uint64_t memory_bytes, const StateFolder
 
 }  // namespace
 
-Emulator::Emulator(const Job& job, uint64_t memory_bytes, const StateFolder* state, Fd link)
+Emulator::Emulator(const Job& job, const Hardware& hardware, Fd link)
     : show_console_(std::getenv("FORKD_EMULATED_CONSOLE") != nullptr) {
   const std::string kernel_dir = shared_file("kernel");
   const Fd kernel = unpack_kernel(kernel_dir);
@@ -99,8 +106,8 @@ Emulator::Emulator(const Job& job, uint64_t memory_bytes, const StateFolder* sta
                                          {files_in_qemu.get(), qemu_files}},
                          .own_process_group = true};
   // QEMU holds the lock too, so that no other daemon gets the disk while it can still write.
-  if (state != nullptr) options.descriptors.push_back({state->lock(), qemu_lock});
-  qemu_.emplace(qemu_arguments(memory_bytes, state, show_console_), options);
+  if (hardware.state != nullptr) options.descriptors.push_back({hardware.state->lock(), qemu_lock});
+  qemu_.emplace(qemu_arguments(hardware, show_console_), options);
 
   file_server_ = std::jthread(
       [this](Fd stream) {

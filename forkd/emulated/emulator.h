@@ -16,8 +16,14 @@ namespace forkd::emulated {
 // and also if the constructing thread ends.
 class Emulator {
  public:
-  // `state` may be null. `link` is the emulated host's end of the relay's link.
-  Emulator(const Job& job, uint64_t memory_bytes, const StateFolder* state, Fd link);
+  struct Hardware {
+    uint64_t memory_bytes = 0;
+    const StateFolder* state = nullptr;
+    bool counts_instructions = false;
+  };
+
+  // `link` is the emulated host's end of the relay's link.
+  Emulator(const Job& job, const Hardware& hardware, Fd link);
   Emulator(const Emulator&) = delete;
   Emulator& operator=(const Emulator&) = delete;
 

@@ -68,8 +68,11 @@ class HostRun {
       : listener_(options.daemon ? options.daemon->listener.fd() : -1),
         relay_(std::move(link.first), {.connect = options.daemon ? connect_to_gateway : nullptr,
                                        .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
-        emulator_(make_job(options), choose_memory_bytes(options.memory_bytes),
-                  options.daemon ? &options.daemon->state : nullptr, std::move(link.second)) {
+        emulator_(make_job(options),
+                  {.memory_bytes = choose_memory_bytes(options.memory_bytes),
+                   .state = options.daemon ? &options.daemon->state : nullptr,
+                   .counts_instructions = options.counts_instructions},
+                  std::move(link.second)) {
     if (options.daemon) {
       set_nonblocking(listener_);
     } else {

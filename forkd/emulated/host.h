@@ -21,6 +21,9 @@ struct HostOptions {
   // By default $FORKD_EMULATED_MEMORY, or else half of this machine's.
   std::optional<uint64_t> memory_bytes;
   std::optional<DaemonResources> daemon;
+  // Each instruction of the whole machine then takes one nanosecond on its clocks. Not for a daemon, whose snapshots
+  // need the TSC's rate to stay.
+  bool counts_instructions = false;
 };
 
 // Boots an emulated host, runs a program there with our standard streams, and returns its exit status.

@@ -84,11 +84,11 @@ void send_file(std::string_view bytes, std::string* (proto::BootPart::*field)(),
   }
 }
 
-void send_disk(int disk, const Options& options, const Client::SendPart& send) {
+void send_disk(const ReadDisk& disk, const Options& options, const Client::SendPart& send) {
   Meter meter(options, "sent");
   proto::BootPart part;
   size_t bytes = 0;
-  image::read_disk_chunks(disk, [&](proto::DiskChunk chunk) {
+  disk([&](proto::DiskChunk chunk) {
     bytes += chunk.ByteSizeLong();
     *part.add_disk() = std::move(chunk);
     if (bytes < boot_part_bytes) return;
@@ -165,15 +165,22 @@ Fd make_disk(const std::string& from, bool is_default_image, const Kernel& kerne
 
 proto::Sandbox boot(Client& client, proto::BootRequest request, const Kernel& kernel, int disk,
                     const Options& options) {
+  ReadDisk read_disk;
+  if (disk >= 0) read_disk = [disk](const TakeChunk& take) { image::read_disk_chunks(disk, take); };
+  return boot(client, std::move(request), kernel, read_disk, options);
+}
+
+proto::Sandbox boot(Client& client, proto::BootRequest request, const Kernel& kernel, const ReadDisk& disk,
+                    const Options& options) {
   proto::BuildRecord& record = *request.mutable_build();
   record.set_kernel_release(kernel.release);
   record.set_kernel_digest(kernel.digest);
   record.set_kernel_arguments(request.kernel_arguments());
-  if (disk >= 0) options.progress("Sending the kernel and the disk");
+  if (disk) options.progress("Sending the kernel and the disk");
   return client.boot(request, [&](const Client::SendPart& send) {
     send_file(kernel.image, &proto::BootPart::mutable_kernel, send);
     send_file(kernel.initramfs, &proto::BootPart::mutable_initramfs, send);
-    if (disk < 0) return;
+    if (!disk) return;
     send_disk(disk, options, send);
     options.progress("Booting");
   });

@@ -36,6 +36,11 @@ std::string source_or_default(const std::string& source, const Options& options)
 Fd make_disk(const std::string& from, bool is_default_image, const Kernel& kernel, proto::BootRequest& request,
              const Options& options);
 
+// Passes the chunks of a disk to its argument, in rising order.
+using TakeChunk = std::function<void(proto::DiskChunk)>;
+using ReadDisk = std::function<void(const TakeChunk&)>;
+proto::Sandbox boot(client::Client& client, proto::BootRequest request, const Kernel& kernel, const ReadDisk& disk,
+                    const Options& options);
 // `disk` is a disk image, or -1 if the disk is blank or that of request.snapshot().
 proto::Sandbox boot(client::Client& client, proto::BootRequest request, const Kernel& kernel, int disk,
                     const Options& options);

@@ -1,4 +1,4 @@
-#include "bench/compare/linux_files.h"
+#include "bench/guest_files.h"
 
 #include <filesystem>
 #include <iostream>
@@ -9,6 +9,7 @@
 #include "base/units.h"
 #include "forkd/emulated/boot_files.h"
 #include "snapshot/image/archive_reader.h"
+#include "snapshot/image/disk_chunks.h"
 #include "snapshot/image/initramfs.h"
 #include "snapshot/image/source.h"
 #include "tools/builder/boot.h"
@@ -38,19 +39,28 @@ Fd write_disk(const std::string& source, const std::string& project) {
 
 }  // namespace
 
+GuestFiles probe_files() {
+  return {.memory_bytes = 256 * mib, .kernel = shared_file("probe-guest")};
+}
+
 void write_linux_files(const std::string& folder, const std::string& source, const std::string& project) {
   const GuestFiles files = linux_files_in(folder);
   const std::string modules = shared_file("kernel/modules");
   give_name(emulated::unpack_kernel(shared_file("kernel")), files.kernel);
   replace_file(files.agent_initramfs, image::make_initramfs(sibling_program("forkd-init"), modules));
   replace_file(files.peer_initramfs, image::make_initramfs(shared_file("peer-init"), modules));
-  give_name(write_disk(source, project), files.disk);
+  const Fd disk = write_disk(source, project);
+  give_name(disk, files.disk);
+  proto::BootPart chunks;
+  image::read_disk_chunks(disk.get(), [&](proto::DiskChunk chunk) { *chunks.add_disk() = std::move(chunk); });
+  replace_file(files.disk_chunks, chunks.SerializeAsString());
 }
 
 GuestFiles linux_files_in(const std::string& folder) {
   return {.memory_bytes = 512 * mib,
           .kernel = folder + "/vmlinux",
           .disk = folder + "/disk",
+          .disk_chunks = folder + "/disk-chunks",
           .agent_initramfs = folder + "/agent-initramfs",
           .peer_initramfs = folder + "/peer-initramfs"};
 }

@@ -1,0 +1,87 @@
+#include "bench/rig.h"
+
+#include <fcntl.h>
+
+#include "base/file.h"
+#include "bench/load.h"
+#include "bench/probe_client.h"
+#include "tools/builder/boot.h"
+#include "tools/builder/startup.h"
+
+namespace forkd::bench {
+namespace {
+
+constexpr const char* golden_name = "golden";
+constexpr uint32_t parked_vms = 4;
+
+void build_golden(client::Client& client, const GuestFiles& guest) {
+  const builder::Options options{.memory_bytes = guest.memory_bytes};
+  if (!guest.is_linux()) {
+    builder::build_probe(client, golden_name, options);
+    return;
+  }
+  proto::BootPart stored;
+  if (!stored.ParseFromString(read_file(guest.disk_chunks))) fail(ErrorCode::damaged, "cannot read the guest's disk");
+  const auto read_disk = [&](const builder::TakeChunk& take) {
+    for (proto::DiskChunk& chunk : *stored.mutable_disk()) take(std::move(chunk));
+  };
+  const uint64_t disk_bytes = file_size(open_file(guest.disk, O_RDONLY).get());
+  const proto::BootRequest request = builder::boot_request({.disk_bytes = disk_bytes}, options);
+  const builder::Kernel kernel{.image = read_file(guest.kernel), .initramfs = read_file(guest.agent_initramfs)};
+  proto::Startup startup;
+  *startup.mutable_warm_up() = client::make_command(builder::default_warm_up());
+  const builder::Workshop booted(client, builder::boot(client, request, kernel, read_disk, options), options);
+  builder::start_and_commit(booted, startup, golden_name, options);
+}
+
+proto::SandboxOptions with_allowlist() {
+  proto::SandboxOptions options;
+  options.add_allow("*.example.org:443");
+  return options;
+}
+
+}  // namespace
+
+Rig::Rig(const GuestFiles& guest) {
+  start_daemon(true);
+  build_golden(*admin_, guest);
+}
+
+void Rig::start_daemon(bool with_shells) {
+  const std::string config = daemon_.write_config(
+      cat(with_shells ? "" : "shells = 0\n",
+          "[default_quota]\nsandboxes = 100\nmemory = '1024G'\ndisk = '100G'\ncreations_per_second = 100000\n"));
+  daemon_.start({"--config", config});
+  admin_.emplace(daemon_.socket_path());
+  if (key_.empty()) key_ = admin_->create_key("bench").secret();
+  tenant_.emplace(daemon_.socket_path()).authenticate(key_);
+}
+
+void Rig::serve_from(proto::Sandbox::Tier tier) {
+  const std::optional<proto::Sandbox::Tier> earlier = std::exchange(tier_, tier);
+  if (earlier == tier) return await_refills();
+  admin_->set_pool(golden_name, tier == proto::Sandbox::CLAIM ? parked_vms : 0);
+  if (tier == proto::Sandbox::SCRATCH || earlier == proto::Sandbox::SCRATCH) {
+    start_daemon(tier != proto::Sandbox::SCRATCH);
+  }
+  // Loads the tenant's cache, which is not what is measured.
+  tenant_->remove(create().id());
+  await_refills();
+}
+
+void Rig::await_refills() {
+  bench::await_refills(*admin_, tier_ == proto::Sandbox::SCRATCH ? 0 : 1,
+                       tier_ == proto::Sandbox::CLAIM ? parked_vms : 0);
+}
+
+proto::Sandbox Rig::create() {
+  return tenant_->create(golden_name, with_allowlist());
+}
+
+proto::Sandbox Rig::run_job(const Argv& argv) {
+  proto::Sandbox sandbox = create();
+  run_or_throw(*tenant_, sandbox.id(), argv);
+  return sandbox;
+}
+
+}  // namespace forkd::bench

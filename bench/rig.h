@@ -1,0 +1,32 @@
+#pragma once
+
+#include "bench/guest_files.h"
+#include "bench/own_daemon.h"
+
+namespace forkd::bench {
+
+// A daemon with one public snapshot, used as a platform uses it: by a tenant with a key, quotas and an allowlist.
+class Rig {
+ public:
+  explicit Rig(const GuestFiles& guest);
+
+  // Has this tier serve the next requests, and returns once it is ready.
+  void serve_from(proto::Sandbox::Tier tier);
+  void await_refills();
+
+  client::Client& tenant() { return *tenant_; }
+  proto::Sandbox create();
+  // Makes a sandbox and runs a command in it. Throws if that fails.
+  proto::Sandbox run_job(const Argv& argv);
+
+ private:
+  void start_daemon(bool with_shells);
+
+  OwnDaemon daemon_;
+  std::optional<client::Client> admin_;
+  std::optional<client::Client> tenant_;
+  std::string key_;
+  std::optional<proto::Sandbox::Tier> tier_;
+};
+
+}  // namespace forkd::bench
