@@ -28,3 +28,8 @@ add_dependencies(forkd_emulated forkd-emulated-init)
 
 add_executable(forkd-emulated-host main.cc)
 target_link_libraries(forkd-emulated-host PRIVATE forkd_emulated)
+
+# QEMU loads it when it counts instructions.
+add_library(inject-once MODULE plugin/inject_once.cc)
+set_target_properties(inject-once PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${FORKD_SHARE_DIR})
+add_dependencies(forkd-emulated-host inject-once)

@@ -62,7 +62,10 @@ std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool
   add("-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram");
   add("-accel", "tcg,thread=single");
   add("-smp", "1");
-  if (hardware.counts_instructions) add("-icount", "shift=0");
+  if (hardware.counts_instructions) {
+    add("-icount", "shift=0");
+    add("-plugin", "file=", option_value(shared_file("inject-once.so")));
+  }
   add("-cpu", "EPYC,+svm,+npt");
   add("-object", "memory-backend-ram,id=ram,reserve=off,size=", hardware.memory_bytes / mib, "M");
   add("-kernel", "/proc/self/fd/", int{qemu_kernel});
