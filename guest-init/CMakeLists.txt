@@ -41,5 +41,5 @@ add_executable(forkd-init
   renewal.cc
   volume_mounts.cc)
 target_link_libraries(forkd-init PRIVATE forkd_guest_boot)
-# The whole file stays in the memory of every guest.
-target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections $<$<CONFIG:Release>:-s>)
+# The whole file stays in the memory of every guest. Its code and constants are one segment, to fill a huge page.
+target_link_options(forkd-init PRIVATE -static LINKER:--gc-sections,-z,noseparate-code $<$<CONFIG:Release>:-s>)

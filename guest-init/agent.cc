@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <csignal>
-
 #include "base/error.h"
 #include "base/file.h"
 #include "guest-init/change_tracker.h"
@@ -24,7 +22,7 @@ class Agent {
         cloned_state_(cloned_state),
         link_(std::move(socket)),
         link_watch_(loop_, Watch::For::reading, [this] { on_readable(); }),
-        freezer_(loop_, link_, workload, freeze_limit),
+        freezer_(loop_, link_, workload, cloned_state, freeze_limit),
         egress_(loop_, streams_, std::move(egress)) {
     link_watch_.start(link_.socket());
   }
@@ -184,7 +182,7 @@ class Agent {
 
 void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, std::chrono::milliseconds freeze_limit,
                 EgressSockets egress) {
-  if (std::signal(SIGPIPE, SIG_IGN) == SIG_ERR) fail_errno(errno, "ignore SIGPIPE");
+  set_signals_for_launches();
   Agent(std::move(socket), workload, cloned_state, freeze_limit, std::move(egress)).run();
 }
 

@@ -104,6 +104,7 @@ void CgroupWorkload::make_leaf() {
 }
 
 pid_t CgroupWorkload::fork() {
+  freeze_cgroup(frozen_);
   pid_t pid = fork_into(leaf_.get());
   if (pid < 0 && errno != EAGAIN && errno != ENOMEM) {
     // A command has removed the leaf, or made it an inner node, which can hold no process.
@@ -137,14 +138,24 @@ void CgroupWorkload::lift_boundaries() {
 void CgroupWorkload::set_frozen(bool frozen) {
   if (frozen == frozen_) return;
   if (!frozen) volumes_.carry_on();
-  write_at(freeze_.get(), bytes_of(frozen ? "1" : "0"), 0, "cgroup.freeze");
+  if (!frozen || has_event("populated 1")) freeze_cgroup(frozen);
   frozen_ = frozen;
 }
 
+void CgroupWorkload::freeze_cgroup(bool frozen) {
+  if (frozen == cgroup_frozen_) return;
+  write_at(freeze_.get(), bytes_of(frozen ? "1" : "0"), 0, "cgroup.freeze");
+  cgroup_frozen_ = frozen;
+}
+
 bool CgroupWorkload::all_frozen() {
+  return !cgroup_frozen_ || has_event("frozen 1");
+}
+
+bool CgroupWorkload::has_event(std::string_view line) const {
   std::array<char, 128> text{};
   const size_t size = check(::pread(events_.get(), text.data(), text.size(), 0), "read cgroup.events");
-  return std::string_view(text.data(), size).find("frozen 1") != std::string_view::npos;
+  return std::string_view(text.data(), size).find(line) != std::string_view::npos;
 }
 
 }  // namespace forkd::guest

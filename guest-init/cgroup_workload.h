@@ -31,6 +31,8 @@ class CgroupWorkload final : public Workload {
 
  private:
   void make_leaf();
+  bool has_event(std::string_view line) const;
+  void freeze_cgroup(bool frozen);
 
   Fd folder_;
   Fd freeze_;
@@ -38,6 +40,7 @@ class CgroupWorkload final : public Workload {
   Fd namespace_;
   Fd leaf_;
   bool frozen_ = false;
+  bool cgroup_frozen_ = false;  // An empty one is left alone, which spares each clone the thaw.
   VolumeMounts volumes_;
   PathBoundaries paths_;
   DiskQuota quota_;

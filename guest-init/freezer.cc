@@ -18,8 +18,8 @@ constexpr Clock::duration max_poll_interval = std::chrono::milliseconds(10);
 
 }  // namespace
 
-Freezer::Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit)
-    : link_(link), workload_(workload), limit_(limit), timer_(loop, [this] { poll(); }) {}
+Freezer::Freezer(EventLoop& loop, HostLink& link, Workload& workload, ClonedState& cloned_state, Clock::duration limit)
+    : link_(link), workload_(workload), cloned_state_(cloned_state), limit_(limit), timer_(loop, [this] { poll(); }) {}
 
 void Freezer::freeze(uint64_t stream, bool sync) {
   overtake();
@@ -32,6 +32,7 @@ void Freezer::freeze(uint64_t stream, bool sync) {
 
 void Freezer::thaw() {
   overtake();
+  cloned_state_.forget_preparation();
   workload_.set_frozen(false);
 }
 
@@ -58,6 +59,7 @@ void Freezer::poll() {
     if (workload_.all_frozen()) {
       // This holds up the loop, but so does the snapshot that follows. sync(2) would wait for frozen FUSE servers.
       if (sync_) check(::syncfs(open_file("/", O_RDONLY | O_DIRECTORY).get()), "write out the root file system");
+      if (sync_) cloned_state_.prepare_identity();
       forget();
       link_.send_done(stream);
       return;

@@ -12,10 +12,10 @@ namespace forkd::guest {
 class Freezer {
  public:
   // A freeze that takes longer than `limit` is undone, and answered with TIMEOUT.
-  Freezer(EventLoop& loop, HostLink& link, Workload& workload, Clock::duration limit);
+  Freezer(EventLoop& loop, HostLink& link, Workload& workload, ClonedState& cloned_state, Clock::duration limit);
 
   // Each ends a Freeze that is still unanswered with CANCELLED.
-  // With `sync`, the root file system is written out once all is frozen.
+  // With `sync`, the root file system is written out once all is frozen, and the clones' renewal is prepared.
   void freeze(uint64_t stream, bool sync);
   void thaw();
 
@@ -30,6 +30,7 @@ class Freezer {
 
   HostLink& link_;
   Workload& workload_;
+  ClonedState& cloned_state_;
   Clock::duration limit_;
   Timer timer_;
   std::optional<uint64_t> waiting_;

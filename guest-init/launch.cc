@@ -59,13 +59,7 @@ void validate_command(const proto::Command& command) {
   ::_exit(status_not_executable);
 }
 
-void reset_signals() {
-  // An ignored signal would stay so across exec. This is the kernel's structure, all zero for SIG_DFL, because
-  // sigaction(3) refuses the two signals that the C library keeps for itself.
-  const std::array<uint64_t, 4> default_action{};
-  for (int number = 1; number < NSIG; ++number) {
-    ::syscall(SYS_rt_sigaction, number, default_action.data(), nullptr, sizeof(uint64_t));
-  }
+void unblock_signals() {
   sigset_t none;
   ::sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -164,7 +158,7 @@ std::vector<char*> pointers_to(const Strings& strings) {
     if (report != report_descriptor) report = check(::dup3(report, report_descriptor, O_CLOEXEC), "move a descriptor");
     check(::close_range(report_descriptor + 1, UINT_MAX, 0), "close the agent's descriptors");
     if (command.has_terminal()) check(::ioctl(STDIN_FILENO, TIOCSCTTY, 0), "take control of the terminal");
-    reset_signals();
+    unblock_signals();
 
     const std::string passwd = read_if_present("/etc/passwd");
     const std::string_view user = choose_user(command.user(), command.preferred_user(), passwd);
@@ -180,6 +174,19 @@ std::vector<char*> pointers_to(const Strings& strings) {
 }
 
 }  // namespace
+
+void set_signals_for_launches() {
+  // An ignored signal would stay so across exec. This is the kernel's structure, all zero for SIG_DFL, because
+  // sigaction(3) refuses the two signals that the C library keeps for itself.
+  const std::array<uint64_t, 4> default_action{};
+  for (int number = 1; number < NSIG; ++number) {
+    ::syscall(SYS_rt_sigaction, number, default_action.data(), nullptr, sizeof(uint64_t));
+  }
+  sigset_t broken_pipe;
+  ::sigemptyset(&broken_pipe);
+  ::sigaddset(&broken_pipe, SIGPIPE);
+  check(::sigprocmask(SIG_BLOCK, &broken_pipe, nullptr), "block SIGPIPE");
+}
 
 std::string read_if_present(const char* path) {
   return ::access(path, F_OK) == 0 ? read_file(path) : std::string();

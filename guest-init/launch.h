@@ -22,6 +22,9 @@ struct Launch {
   Fd report;  // Turns readable once the program runs, or has turned out not to.
 };
 
+// Call once. It gives each signal its default action, which commands inherit, and keeps SIGPIPE from the agent.
+void set_signals_for_launches();
+
 // `stdio` are descriptors above 2. The child leads a session of its own.
 Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload);
 

@@ -40,6 +40,9 @@ class ClonedState {
 
   virtual void reseed(std::string_view entropy) = 0;
   virtual void set_clock(uint64_t unix_time_ns) = 0;
+  // Does once what each clone's replace_identity() would repeat. That holds only until the workload thaws.
+  virtual void prepare_identity() = 0;
+  virtual void forget_preparation() = 0;
   // Sets the host name, and draws a new machine ID and boot ID.
   virtual void replace_identity(std::string_view hostname) = 0;
 };

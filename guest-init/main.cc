@@ -1,5 +1,7 @@
 // forkd-init: /init of a guest's initramfs, and then its agent.
 
+#include <fcntl.h>
+#include <malloc.h>
 #include <net/if.h>
 #include <sys/ioctl.h>
 #include <sys/reboot.h>
@@ -16,6 +18,8 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/file.h"
+#include "base/huge_pages.h"
 #include "guest-init/agent.h"
 #include "guest-init/cgroup_workload.h"
 #include "guest-init/console.h"
@@ -29,6 +33,14 @@ namespace forkd::guest {
 namespace {
 
 constexpr std::chrono::seconds max_freeze_time{10};
+
+// Each page that the agent touches costs every clone some microseconds, and so does each of its page tables.
+void keep_to_few_pages() {
+  // Its code is then one page, apart from all that a clone writes. A kernel may refuse.
+  make_huge_page(open_file("/init", O_RDONLY).get(), 0);
+  // The buffer for the host's messages then lies in the heap.
+  ::mallopt(M_MMAP_THRESHOLD, 2 * max_agent_message_bytes);
+}
 
 // Commands inherit these.
 void set_process_defaults() {
@@ -58,6 +70,7 @@ Fd connect_to_host() {
 }
 
 void run_guest() {
+  keep_to_few_pages();
   set_process_defaults();
   load_boot_modules();
   switch_to_root_disk();

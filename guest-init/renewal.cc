@@ -10,6 +10,7 @@
 #include <array>
 #include <climits>
 #include <ctime>
+#include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -28,6 +29,8 @@ constexpr uint64_t max_hosts_bytes = 8 * mib;
 // Truncating first would free the file's page, and getting another can fail.
 void overwrite(int file, std::string_view contents, std::string_view what) {
   write_at(file, bytes_of(contents), 0, what);
+  // Of all ways to learn the size, this one reads the fewest pages.
+  if (std::cmp_equal(::lseek(file, 0, SEEK_END), contents.size())) return;
   check(::ftruncate(file, static_cast<off_t>(contents.size())), "truncate ", what);
 }
 
@@ -46,27 +49,16 @@ Fd cover_file(const std::string& target, std::string_view name, mode_t mode) {
 }
 
 // A link, not a mount, because `sed -i` and many editors rename a new file into place, which a mount refuses.
-void move_hosts_to_memory() {
+Fd move_hosts_to_memory() {
   struct stat status{};
   const bool exists = ::stat(hosts_path, &status) == 0 && S_ISREG(status.st_mode);
   const std::string contents = with_localhost(exists ? read_file(hosts_path) : "");
   const std::string in_memory = cat(agent_folder, "/hosts");
-  overwrite(open_file(in_memory, O_WRONLY | O_CREAT | O_EXCL, 0644).get(), contents, in_memory);
+  Fd file = open_file(in_memory, O_RDWR | O_CREAT | O_EXCL, 0644);
+  overwrite(file.get(), contents, in_memory);
   ::unlink(hosts_path);
   check(::symlink(in_memory.c_str(), hosts_path), "link ", hosts_path, " to ", in_memory);
-}
-
-// Goes by the path, since the user may have put a file of their own in place of the link.
-void rewrite_hosts(std::string_view hostname) {
-  const Fd file = open_file(hosts_path, O_RDWR | O_NONBLOCK | O_NOCTTY);
-  struct stat status{};
-  check(::fstat(file.get(), &status), "examine ", hosts_path);
-  if (!S_ISREG(status.st_mode) || static_cast<uint64_t>(status.st_size) > max_hosts_bytes) {
-    fail(ErrorCode::invalid_argument, hosts_path, " is not a regular file of at most ", max_hosts_bytes, " bytes");
-  }
-  std::string contents(status.st_size, '\0');
-  read_at(file.get(), std::as_writable_bytes(std::span(contents)), 0, hosts_path);
-  overwrite(file.get(), with_hostname(contents, hostname), hosts_path);
+  return file;
 }
 
 // The 32 digits of a random UUID, with the version and variant of RFC 9562.
@@ -88,9 +80,8 @@ Renewal::Renewal()
     : random_device_(open_file("/dev/urandom", O_WRONLY)),
       hostname_(cover_file("/etc/hostname", "hostname", 0644)),
       machine_id_(cover_file("/etc/machine-id", "machine-id", 0444)),
-      boot_id_(cover_file("/proc/sys/kernel/random/boot_id", "boot_id", 0444)) {
-  move_hosts_to_memory();
-}
+      boot_id_(cover_file("/proc/sys/kernel/random/boot_id", "boot_id", 0444)),
+      own_hosts_(move_hosts_to_memory()) {}
 
 void Renewal::reseed(std::string_view entropy) {
   // rand_pool_info, with room for its bytes.
@@ -117,13 +108,40 @@ void Renewal::set_clock(uint64_t unix_time_ns) {
   check(::clock_settime(CLOCK_REALTIME, &time), "set the clock");
 }
 
+// Goes by the path, since the user may have put a file of their own in place of the link.
+Renewal::Hosts Renewal::open_hosts() const {
+  Hosts hosts{open_file(hosts_path, O_RDWR | O_NONBLOCK | O_NOCTTY)};
+  struct stat status{};
+  check(::fstat(hosts.file.get(), &status), "examine ", hosts_path);
+  if (!S_ISREG(status.st_mode) || static_cast<uint64_t>(status.st_size) > max_hosts_bytes) {
+    fail(ErrorCode::invalid_argument, hosts_path, " is not a regular file of at most ", max_hosts_bytes, " bytes");
+  }
+  // Closing a duplicate frees nothing, and so writes to fewer of a clone's pages.
+  struct stat own{};
+  check(::fstat(own_hosts_.get(), &own), "examine ", hosts_path);
+  if (own.st_dev == status.st_dev && own.st_ino == status.st_ino) hosts.file = duplicate(own_hosts_.get());
+  hosts.text.resize(status.st_size);
+  read_at(hosts.file.get(), std::as_writable_bytes(std::span(hosts.text)), 0, hosts_path);
+  return hosts;
+}
+
+void Renewal::prepare_identity() {
+  try {
+    hosts_ = open_hosts();
+  } catch (const Error&) {
+    // Each clone tries again, and says what is wrong.
+    hosts_.reset();
+  }
+}
+
 void Renewal::replace_identity(std::string_view hostname) {
   check(::sethostname(hostname.data(), hostname.size()), "set the host name");
   overwrite(hostname_.get(), cat(hostname, "\n"), "/etc/hostname");
   overwrite(machine_id_.get(), cat(random_uuid_digits(), "\n"), "/etc/machine-id");
   overwrite(boot_id_.get(), cat(with_uuid_hyphens(random_uuid_digits()), "\n"), "the boot ID");
   try {
-    rewrite_hosts(hostname);
+    if (!hosts_) hosts_ = open_hosts();
+    overwrite(hosts_->file.get(), with_hostname(hosts_->text, hostname), hosts_path);
   } catch (const Error& error) {
     // The file is the user's to remove or protect, and that must not make a snapshot unusable.
     log_line(cat("the host name will not resolve: ", error.what()));

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "base/fd.h"
 #include "guest-init/machine.h"
 
@@ -13,13 +16,23 @@ class Renewal final : public ClonedState {
 
   void reseed(std::string_view entropy) override;
   void set_clock(uint64_t unix_time_ns) override;
+  void prepare_identity() override;
+  void forget_preparation() override { hosts_.reset(); }
   void replace_identity(std::string_view hostname) override;
 
  private:
+  struct Hosts {
+    Fd file;
+    std::string text;
+  };
+  Hosts open_hosts() const;
+
   Fd random_device_;
   Fd hostname_;
   Fd machine_id_;
   Fd boot_id_;
+  Fd own_hosts_;
+  std::optional<Hosts> hosts_;
 };
 
 }  // namespace forkd::guest

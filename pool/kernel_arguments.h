@@ -11,6 +11,12 @@ constexpr std::string_view base_kernel_arguments =
     "reboot=acpi "
     // Hardware that the board lacks, and whose probes stall the boot or leave timers running.
     "pci=off nomce initcall_blacklist=cmos_init no_timer_check nmi_watchdog=0 cryptomgr.notests "
+    // Timers that would wake each clone, and move or check its pages.
+    "tsc=nowatchdog sysctl.vm.compaction_proactiveness=0 "
+    // Security modules without a policy still cost every command pages.
+    "lsm=landlock,lockdown,yama,bpf "
+    // Objects of one kind then lie in one page, and not in any of eight.
+    "slab_max_order=0 "
     // A huge page would turn a clone's one-byte write into 2 MiB of private memory.
     "transparent_hugepage=madvise "
     // Report free memory from 128 KiB up; the default of 2 MiB leaves much of it behind.

@@ -38,6 +38,8 @@ class JournalledMachine final : public guest::Workload, public guest::ClonedStat
     if (unix_time_ns == 0) fail_errno(EINVAL, "set the clock");
     note(cat("clock ", unix_time_ns));
   }
+  void prepare_identity() override {}
+  void forget_preparation() override {}
   void replace_identity(std::string_view hostname) override { note(cat("identity ", hostname)); }
 
  private:
@@ -57,10 +59,6 @@ void end_descendants() {
 
 [[noreturn]] void be_agent(Fd socket, const TempDir& folder, std::chrono::milliseconds freeze_limit) {
   try {
-    // Catch's handlers would report a signal to a command that has yet to exec as a crash of the test.
-    for (const int number : {SIGINT, SIGILL, SIGFPE, SIGSEGV, SIGTERM, SIGABRT}) {
-      if (std::signal(number, SIG_DFL) == SIG_ERR) fail_errno(errno, "reset a signal");
-    }
     // Orphans come to this process, as they do to PID 1.
     check(::prctl(PR_SET_CHILD_SUBREAPER, 1), "become a subreaper");
     // A descriptor that would survive exec, for commands not to inherit.
