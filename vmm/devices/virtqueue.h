@@ -59,6 +59,10 @@ class Virtqueue {
   // Checks the driver's choices, which cannot change afterwards. Touches no guest memory.
   Virtqueue(const GuestMemory& memory, const proto::VirtqueueState& state);
 
+  uint32_t size() const { return size_; }
+  // Whether anything was pushed since the last take_interrupt().
+  bool has_news() const { return pushed_; }
+
   std::optional<Chain> pop();
   void push(const Chain& chain, uint32_t written);
   // Whether anything was pushed since the last call, and the driver wants to hear of it.

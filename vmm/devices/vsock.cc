@@ -23,6 +23,9 @@ constexpr uint32_t advertised_buffer_bytes = 256 * kib;
 constexpr size_t max_control_packets = 64;
 // Credit counts bytes, but Linux also drops a connection that has some 450 packets unread, however small.
 constexpr size_t max_unread_packets = 256;
+// A driver needs to hear of sent packets only to free them, which it also does on any other interrupt. One for each
+// would cost it two exits and a switch to a kernel thread.
+constexpr uint32_t max_unannounced_packets = 8;
 
 }  // namespace
 
@@ -61,9 +64,14 @@ void Vsock::pump() {
     if (!chain) break;
     handle_packet(chain->readable.read_value<virtio_vsock_hdr>(), chain->readable);
     transmit->push(*chain, 0);
+    ++unannounced_packets_;
   }
   forward_to_host();
   give_to_guest(*receive);
+  // Linux takes two descriptors for a packet, and must never wait for one.
+  const uint32_t most_unannounced = std::min(max_unannounced_packets, transmit->size() / 8);
+  if (!receive->has_news() && unannounced_packets_ <= most_unannounced) return;
+  unannounced_packets_ = 0;
   announce_used();
 }
 

@@ -52,6 +52,7 @@ class Vsock final : public VirtioMmio {
   std::string_view to_guest_;  // In host_buffer_.
   std::deque<virtio_vsock_hdr> control_packets_;
   std::deque<uint32_t> unread_packets_;
+  uint32_t unannounced_packets_ = 0;  // Not saved, since a restored guest gets a message at once.
   std::chrono::steady_clock::time_point first_sent_;
 };
 
