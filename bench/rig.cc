@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <thread>
+
 #include "base/file.h"
 #include "bench/load.h"
 #include "bench/probe_client.h"
@@ -64,8 +66,12 @@ void Rig::serve_from(proto::Sandbox::Tier tier) {
   if (tier == proto::Sandbox::SCRATCH || earlier == proto::Sandbox::SCRATCH) {
     start_daemon(tier != proto::Sandbox::SCRATCH);
   }
-  // Loads the tenant's cache, which is not what is measured.
+  // Loading the tenant's cache is not what is measured.
   tenant_->remove(create().id());
+  for (uint64_t bytes = 0; bytes != admin_->status().cache_bytes();) {
+    bytes = admin_->status().cache_bytes();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
   await_refills();
 }
 

@@ -30,8 +30,10 @@ pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
     fail(ErrorCode::invalid_argument, "`secrets` needs `disk_only`, and takes up to ", most_secrets, " of 1 byte to ",
          format_size(max_secret_bytes));
   }
-  return {
-      .sync = true, .disk_only = request.disk_only(), .secrets = {request.secrets().begin(), request.secrets().end()}};
+  return {.sync = true,
+          .settle = request.record_working_set(),
+          .disk_only = request.disk_only(),
+          .secrets = {request.secrets().begin(), request.secrets().end()}};
 }
 
 }  // namespace

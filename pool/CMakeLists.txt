@@ -10,11 +10,13 @@ add_library(forkd_pool STATIC
   capture.cc
   cgroups.cc
   cpu_compatibility.cc
+  foreground.cc
   guest_command.cc
   launcher.cc
   packet_channel.cc
   pool_sizer.cc
   process_memory.cc
+  restore_plan.cc
   shell_stock.cc
   start_trace.cc
   vm.cc

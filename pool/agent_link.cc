@@ -46,6 +46,9 @@ AgentLink::AgentLink(const Executor& executor, Fd socket, std::function<void(con
       next_stream_(random_u64() / 2 + 1) {}
 
 uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
+  if (request.has_exec() && before_command_) {
+    handler = [inner = std::move(handler), kept = before_command_()](proto::GuestMessage& message) { inner(message); };
+  }
   if (closed_because_) throw Error(*closed_because_);
   if (streams_.size() >= max_streams)
     fail(ErrorCode::exhausted, "the sandbox has ", max_streams, " calls open already");

@@ -52,6 +52,10 @@ class AgentLink {
   using EndHandler = std::function<void(const proto::CommandEnded&)>;
   void on_command_end(EndHandler handler) { on_command_end_ = std::move(handler); }
 
+  // Runs before each command is sent. What it returns is kept until that command's stream ends.
+  using CommandHook = std::function<std::shared_ptr<void>()>;
+  void before_command(CommandHook hook) { before_command_ = std::move(hook); }
+
   // Both do nothing if the stream has ended.
   void send(uint64_t stream, proto::HostMessage message);
   void cancel(uint64_t stream);
@@ -75,6 +79,7 @@ class AgentLink {
   size_t dials_while_behind_ = 0;
   DialHandler on_dial_;
   EndHandler on_command_end_;
+  CommandHook before_command_;
   std::map<uint64_t, proto::Dial> early_dials_;
   std::optional<Error> closed_because_;
 };

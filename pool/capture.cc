@@ -11,6 +11,8 @@ namespace forkd::pool {
 namespace {
 
 constexpr uint64_t pages_per_copy = 256;
+// Linux frees what the last command left within some RCU grace periods, and then stops its timer tick.
+constexpr auto settling_time = std::chrono::milliseconds(100);
 
 proto::SavedVm read_saved_vm(int file, const proto::SnapshotDescription& base) {
   // The state of 16 vCPUs and the devices, and at worst a run for each block of the disk.
@@ -110,6 +112,9 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
   } else {
     description.set_machine_state(saved.machine_state());
     write_memory(writer, memory, description);
+    // The child's kernel will give its next command other pages.
+    description.mutable_working_set()->clear_command_reads();
+    description.mutable_working_set()->clear_command_writes();
   }
 
   std::vector<std::byte> buffer(pages_per_copy * page_bytes);
@@ -141,6 +146,7 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
     // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
     const auto frozen = freeze(*vm, options.sync);
     co_await frozen.get(agent_answer_limit);
+    if (options.settle) co_await sleep_for(settling_time);
     const proto::VmmEvent answer = co_await vm->ask(save, state_file.get());
     captured.stall_us = answer.saved().stall_us();
     if (carry_on) thaw(*vm);

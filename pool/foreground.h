@@ -1,39 +1,55 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 #include <thread>
 
 #include "pool/async.h"
 
 namespace forkd::pool {
 
-// Of each kind. The other half of the CPUs is for clients.
+// How many shells, and how many parked VMs, may be built at once. The other half of the CPUs is for clients.
 inline size_t refills_at_once() {
   constexpr size_t most = 8;
   static const size_t count = std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, most);
   return count;
 }
 
-// Counts the launches that a client is waiting for, so that refills can keep out of their way.
-class Foreground {
+// Tells refills how long to keep out of the way of the launches and first commands that clients wait for.
+class BusySpell {
  public:
-  using Hold = std::unique_ptr<Foreground, void (*)(Foreground*)>;
+  // A refill waits no longer than this, so neither a long command nor steady demand empties the stock.
+  static constexpr Clock::duration longest = std::chrono::milliseconds(10);
+  // For a client to read a reply and send its first command.
+  static constexpr Clock::duration grace = std::chrono::microseconds(300);
 
-  Hold hold() {
-    ++launches_;
-    return {this, [](Foreground* self) { --self->launches_; }};
-  }
-
-  // Returns once no launch is under way, or has been for too long to go on waiting. The first pause is for the
-  // client, who has yet to read the reply to the launch that called for this refill.
-  Task<> give_way() const {
-    constexpr auto pause = std::chrono::microseconds(300);
-    constexpr int most_pauses = 20;
-    for (int count = 0; count < most_pauses && (count == 0 || launches_ > 0); ++count) co_await sleep_for(pause);
-  }
+  void begin(Clock::time_point now);
+  void end(Clock::time_point began, Clock::time_point now);
+  Clock::time_point refills_from() const { return std::min(quiet_from(), first_began_ + longest); }
 
  private:
-  size_t launches_ = 0;
+  Clock::time_point quiet_from() const;
+
+  std::multiset<Clock::time_point> under_way_;  // When each began.
+  Clock::time_point first_began_;
+  Clock::time_point last_ended_;
+};
+
+// Copies share one state.
+class Foreground {
+ public:
+  // Lasts for as long as a client waits. It may outlive the Foreground.
+  using Hold = std::shared_ptr<void>;
+  Hold hold();
+
+  Task<> give_way() const;
+
+ private:
+  struct State {
+    BusySpell spell;
+    Notifier released;
+  };
+  std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace forkd::pool

@@ -5,7 +5,9 @@
 #include "pool/cpu_compatibility.h"
 #include "pool/guest_command.h"
 #include "pool/kernel_arguments.h"
+#include "pool/restore_plan.h"
 #include "proto/wire_limits.h"
+#include "snapshot/store/cache.h"
 
 namespace forkd::pool {
 namespace {
@@ -19,12 +21,7 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   for (auto& region : image.regions()) *plan.add_regions() = std::move(region);
   plan.set_memory_files(image.files().size());
   plan.set_disk_bytes(description.disk_bytes());
-  *plan.mutable_map_for_writing() = description.working_set().fork_writes();
-  // A host without userfaultfd records each page's neighbours too, and a client should not wait for all those.
-  constexpr uint32_t most_pages_to_map = 2048;
-  uint64_t pages = 0;
-  for (const proto::PageRun& run : description.working_set().fork_reads()) pages += run.count();
-  if (pages <= most_pages_to_map) *plan.mutable_map_for_reading() = description.working_set().fork_reads();
+  plan_mapping_ahead(description.working_set(), image.snapshot()->huge_blocks(), plan);
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }
 
@@ -76,6 +73,7 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
   proto::VmmRequest request;
   request.mutable_restore()->set_trace(purpose == Purpose::trace);
   request.mutable_restore()->set_lazy(!image->complete());
+  request.mutable_restore()->set_huge_pages(image->caches().front()->has_huge_pages());
   std::vector<int> descriptors{recipe.plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
   std::ranges::copy(image->snapshot()->disk_descriptors(), std::back_inserter(descriptors));
@@ -95,7 +93,7 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
   if (!can_start_lazily && !image->complete()) co_await until_complete(*image);
 
   const OnExit refill([this] { shells_.refill(); });
-  const auto hold = purpose == Purpose::park ? Foreground::Hold(nullptr, nullptr) : foreground_.hold();
+  const auto hold = purpose == Purpose::park ? nullptr : foreground_.hold();
   Launched launched{.id = std::move(id), .tier = proto::Sandbox::FORK};
   if (purpose != Purpose::park) launched.vm = shells_.take(recipe->shape);
   if (launched.vm) restore(*launched.vm, *recipe, image, purpose);
@@ -114,9 +112,13 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purp
   if (meanwhile) meanwhile(launched);
   co_await renewed.get(agent_answer_limit);
   vm.start_times().mark(StartStep::answer_read);
+  if (purpose == Purpose::trace) co_return launched;
+
+  if (!snapshot->description().working_set().command_writes().empty()) vm.map_ahead_of_next_command();
   if (snapshot->description().has_after_fork() && purpose != Purpose::resume) {
     co_await run_after_fork(vm, snapshot->description());
   }
+  if (purpose != Purpose::park) vm.favour_next_command(foreground_);
   co_return launched;
 }
 

@@ -23,7 +23,7 @@ enum class Purpose : uint8_t {
   serve,   // A client is waiting for it.
   branch,  // The same, and the guest keeps its boundaries.
   resume,  // The same, and the guest keeps its identity too.
-  trace,   // To see which pages it touches.
+  trace,   // To see which pages it touches. It does not run the after-fork command.
   park,    // For the warm pool: it leaves the shells in stock to clients.
 };
 

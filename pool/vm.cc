@@ -100,7 +100,9 @@ Vm::Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk
                     }}),
       agent_(executor, std::move(agent), [this](const Error& breach) { stop(breach); }),
       disk_writes_(std::make_shared<Fd>(std::move(disk_writes))),
-      cgroup_(std::move(cgroup)) {}
+      cgroup_(std::move(cgroup)) {
+  agent_.before_command([this] { return prepare_for_command(); });
+}
 
 Vm::~Vm() {
   on_stop_ = nullptr;
@@ -111,6 +113,16 @@ void Vm::outlive_daemon() {
   proto::VmmRequest request;
   request.mutable_keep();
   tell(request);
+}
+
+Foreground::Hold Vm::prepare_for_command() {
+  if (std::exchange(maps_ahead_, false)) {
+    proto::VmmRequest request;
+    request.mutable_expect_command();
+    tell(request);
+  }
+  std::optional<Foreground> foreground = std::exchange(foreground_, std::nullopt);
+  return foreground ? foreground->hold() : nullptr;
 }
 
 void Vm::tell(const proto::VmmRequest& request, std::span<const int> descriptors) {

@@ -9,6 +9,7 @@
 
 #include "pool/agent_link.h"
 #include "pool/cgroups.h"
+#include "pool/foreground.h"
 #include "pool/vm_process.h"
 #include "proto/start_steps.h"
 #include "snapshot/store/page_server.h"
@@ -55,6 +56,11 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // Throws the VMM's Error, or why the VM stopped. A VMM that does not answer in time is stopped.
   Task<proto::VmmEvent> ask(proto::VmmRequest request, int descriptor = -1);
 
+  // Has the VMM map the pages that a first command touches, when the next command is sent.
+  void map_ahead_of_next_command() { maps_ahead_ = true; }
+  // Keeps refills waiting for the next command.
+  void favour_next_command(const Foreground& foreground) { foreground_ = foreground; }
+
   // Keeps the image for as long as the VM maps it. With a server, has the VM's faults served too.
   void use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server);
 
@@ -77,6 +83,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
 
   Task<proto::VmmEvent> wait_for(std::shared_ptr<Pending> pending);
   void receive(Packet& packet);
+  Foreground::Hold prepare_for_command();
 
   Executor executor_;
   Workers& workers_;
@@ -95,6 +102,8 @@ class Vm : public std::enable_shared_from_this<Vm> {
   std::function<void()> on_stop_;
   std::string last_console_;
   StartTimes start_times_;
+  bool maps_ahead_ = false;
+  std::optional<Foreground> foreground_;
 };
 
 }  // namespace forkd::pool

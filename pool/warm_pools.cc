@@ -72,6 +72,7 @@ Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, Launcher::Meanwhil
     try {
       co_await thawed.get(agent_answer_limit);
       times.mark(StartStep::answer_read);
+      claimed.vm->favour_next_command(foreground_);
       claim.launched = std::move(claimed);
     } catch (const Error& error) {
       spdlog::warn("a parked VM of {} failed when claimed: {}", pool->setting.snapshot(), error.what());

@@ -25,13 +25,14 @@ enum class StartStep : uint8_t {
   guest_entered,
   guest_answered,
   enrolled,
+  pages_mapped,
 };
 
 struct StartStepInfo {
   std::string_view name;
   bool in_vmm;
 };
-constexpr std::array<StartStepInfo, 16> start_steps{{
+constexpr std::array<StartStepInfo, 17> start_steps{{
     {"admitted", false},
     {"shell_built", false},
     {"vmm_told", false},
@@ -48,6 +49,7 @@ constexpr std::array<StartStepInfo, 16> start_steps{{
     {"guest_entered", true},
     {"guest_answered", true},
     {"enrolled", false},
+    {"pages_mapped", true},
 }};
 
 // When each step ended, on the monotonic clock, which the daemon and its VMMs share. Zero for a step not taken.

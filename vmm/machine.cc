@@ -56,17 +56,22 @@ void Machine::boot(const BootImage& image) {
   start();
 }
 
-void Machine::restore(const proto::MachineState& state) {
-  load(state);
+void Machine::restore(const proto::MachineState& state, const std::function<void()>& ahead) {
+  load(state, ahead);
   start();
 }
 
-void Machine::map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs) {
-  for (const proto::PageRun& run : runs) {
-    if (!can_map_ahead_) return;
-    const GuestAddress address = GuestMemory::address_of(run.first() * page_bytes);
-    can_map_ahead_ = vcpus_.front().pre_fault(address, uint64_t{run.count()} * page_bytes);
+void Machine::map_ahead(const proto::PageRuns& runs) {
+  for (int index = 0; index < runs.first_size() && can_map_ahead_; ++index) {
+    const GuestAddress address = GuestMemory::address_of(runs.first(index) * page_bytes);
+    can_map_ahead_ = vcpus_.front().pre_fault(address, runs.count(index) * page_bytes);
   }
+}
+
+void Machine::with_vcpus_stopped(const std::function<void()>& work) {
+  other_vcpus_.pause();
+  work();
+  other_vcpus_.resume();
 }
 
 void Machine::begin_trace() {
@@ -85,13 +90,15 @@ proto::MachineState Machine::save_empty() {
   return save();
 }
 
-void Machine::load(const proto::MachineState& state) {
+void Machine::load(const proto::MachineState& state, const std::function<void()>& ahead) {
   if (std::cmp_not_equal(state.vcpus_size(), vcpus_.size())) {
     fail(ErrorCode::damaged, "the saved state is for another number of vCPUs");
   }
   int index = 0;
   for (Vcpu& vcpu : vcpus_) vcpu.restore(state.vcpus(index++));
   mark(StartStep::vcpus_loaded);
+  ahead();
+  mark(StartStep::pages_mapped);
   // After the LAPICs, to which the IOAPIC delivers what it has pending.
   vm_.restore_irqchips(state);
   restore_clock(vm_, vcpus_, state.clock(), cpu_.tsc_khz());

@@ -32,13 +32,17 @@ class Machine {
 
   // Memory must be mapped and the disk attached first.
   void boot(const BootImage& image);
-  void restore(const proto::MachineState& state);
-  // Spares the restored guest an exit for each of these pages, where KVM can. They must be in memory.
-  void map_ahead(const google::protobuf::RepeatedPtrField<proto::PageRun>& runs);
+  // `ahead` runs once the vCPUs are loaded, while the guest's clocks still stand and no vCPU runs.
+  void restore(const proto::MachineState& state, const std::function<void()>& ahead);
+  // Spares the guest an exit for each of these pages, where KVM can. They must be in memory.
+  void map_ahead(const proto::PageRuns& runs);
+
+  // For work on a running guest's mappings. Its clocks and devices carry on.
+  void with_vcpus_stopped(const std::function<void()>& work);
 
   // For a machine that is still empty, which neither of them starts.
   proto::MachineState save_empty();
-  void load(const proto::MachineState& state);
+  void load(const proto::MachineState& state, const std::function<void()>& ahead);
 
   // Runs the guest until this thread is kicked. Throws why the guest stopped, on whichever thread that was.
   void run();

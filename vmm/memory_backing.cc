@@ -4,6 +4,7 @@
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -26,6 +27,27 @@ int register_range(int userfaultfd, std::span<std::byte> part, uint64_t mode) {
   return ::ioctl(userfaultfd, UFFDIO_REGISTER, &registration);
 }
 
+// Far above the guest's memory, and like that aligned for huge pages.
+constexpr uint64_t root_view_address = guest_memory_host_address + 2 * max_memory_bytes;
+
+// The zygote has turned them off, so that a guest's first write to a zero page costs 4 KiB and not 2 MiB.
+class HugePagesAllowed {
+ public:
+  HugePagesAllowed() { check(::prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0), "allow huge pages"); }
+  HugePagesAllowed(const HugePagesAllowed&) = delete;
+  HugePagesAllowed& operator=(const HugePagesAllowed&) = delete;
+  ~HugePagesAllowed() { ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); }
+};
+
+void touch(const std::byte& byte) {
+  [[maybe_unused]] const std::byte read = *static_cast<const volatile std::byte*>(&byte);
+}
+
+void make_private(std::span<std::byte> part) {
+  check(retry_interrupted([&] { return ::madvise(part.data(), part.size(), MADV_POPULATE_WRITE); }),
+        "map the working set");
+}
+
 }  // namespace
 
 Fd make_userfaultfd(int device) {
@@ -40,11 +62,10 @@ Fd make_userfaultfd(int device) {
 MemoryBacking::MemoryBacking(uint64_t bytes)
     : range_(reinterpret_cast<std::byte*>(guest_memory_host_address), bytes) {}  // NOLINT(performance-no-int-to-ptr)
 
-std::span<std::byte> MemoryBacking::pages(const proto::PageRun& run) const {
-  if ((uint64_t{run.first()} + run.count()) * page_bytes > range_.size()) {
+std::span<std::byte> MemoryBacking::pages(uint64_t first, uint64_t count) const {
+  if ((first + count) * page_bytes > range_.size())
     fail(ErrorCode::damaged, "the snapshot names pages beyond its memory");
-  }
-  return range_.subspan(run.first() * page_bytes, run.count() * page_bytes);
+  return range_.subspan(first * page_bytes, count * page_bytes);
 }
 
 void MemoryBacking::map_range(std::span<std::byte> part, int file) {
@@ -60,7 +81,7 @@ void MemoryBacking::map_zeros() {
 void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan& plan, std::span<const Fd> files,
                         int userfaultfd) {
   for (const auto& region : plan.regions()) {
-    const auto part = pages(region.pages());
+    const auto part = pages(region.pages().first(), region.pages().count());
     map_range(part, region.has_file() ? files[region.file()].get() : -1);
     if (!region.has_file()) continue;
     if (request.lazy()) {
@@ -70,13 +91,45 @@ void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan&
       register_range(userfaultfd, part, no_fault_around);
     }
   }
-  if (request.trace()) return;
-  // Copying here spares the guest up to two faults a page. For pages that it only reads, no gain was measured.
-  for (const auto& run : plan.map_for_writing()) {
-    const auto part = pages(run);
-    check(retry_interrupted([&] { return ::madvise(part.data(), part.size(), MADV_POPULATE_WRITE); }),
-          "map the working set");
+}
+
+void MemoryBacking::copy(const proto::PageRuns& runs) {
+  for (int index = 0; index < runs.first_size(); ++index) make_private(pages(runs.first(index), runs.count(index)));
+}
+
+void MemoryBacking::copy_directly(const proto::PageRuns& runs, int root_file, int userfaultfd) {
+  // Below this, setting up costs more than it saves.
+  constexpr int fewest_runs = 16;
+  if (runs.first_size() < fewest_runs) return copy(runs);
+  if (root_view_.bytes().empty()) {
+    root_view_ = Mapping(range_.size(), PROT_READ, MAP_SHARED | MAP_FIXED_NOREPLACE, root_file, 0,
+                         reinterpret_cast<void*>(root_view_address));  // NOLINT(performance-no-int-to-ptr)
   }
+  check(register_range(userfaultfd, range_, UFFDIO_REGISTER_MODE_MISSING), "register guest memory with userfaultfd");
+  std::vector<std::span<std::byte>> left_over;
+  {
+    const HugePagesAllowed allowed;
+    for (int index = 0; index < runs.first_size(); ++index) {
+      const auto part = pages(runs.first(index), runs.count(index));
+      const std::byte& source = root_view_.bytes()[part.data() - range_.data()];
+      touch(source);
+      uffdio_copy request{.dst = reinterpret_cast<uintptr_t>(part.data()),
+                          .src = reinterpret_cast<uintptr_t>(&source),
+                          .len = part.size(),
+                          .mode = UFFDIO_COPY_MODE_DONTWAKE};
+      // The kernel stops at a page that is mapped, so this never replaces one that the guest has changed.
+      if (::ioctl(userfaultfd, UFFDIO_COPY, &request) != 0) left_over.push_back(part);
+    }
+  }
+  uffdio_range whole{reinterpret_cast<uintptr_t>(range_.data()), range_.size()};
+  check(::ioctl(userfaultfd, UFFDIO_UNREGISTER, &whole), "unregister guest memory from userfaultfd");
+  for (const auto part : left_over) make_private(part);
+}
+
+void MemoryBacking::map_huge_pages(const proto::PageRuns& runs) {
+  if (runs.first().empty()) return;
+  const HugePagesAllowed allowed;
+  for (const uint32_t first : runs.first()) touch(pages(first, 1).front());
 }
 
 MemoryHolder::MemoryHolder() {

@@ -23,13 +23,21 @@ class MemoryBacking {
 
   void map_zeros();
   void map(const proto::Restore& request, const proto::RestorePlan& plan, std::span<const Fd> files, int userfaultfd);
+  // Makes the pages private, which spares the guest up to two faults for each.
+  void copy(const proto::PageRuns& runs);
+  // The same in half the instructions, for pages that are not mapped yet and lie in huge pages of the root's cache.
+  // Any thread that faults on a hole meanwhile waits for the end of this.
+  void copy_directly(const proto::PageRuns& runs, int root_file, int userfaultfd);
+  // Maps the huge page of the cache in which each page lies. No other page is ever mapped as a huge one.
+  void map_huge_pages(const proto::PageRuns& runs);
 
  private:
-  std::span<std::byte> pages(const proto::PageRun& run) const;
+  std::span<std::byte> pages(uint64_t first, uint64_t count) const;
   void map_range(std::span<std::byte> part, int file);
 
   std::span<std::byte> range_;
   std::vector<Mapping> mappings_;
+  Mapping root_view_;
 };
 
 // A child process whose copy-on-write view keeps guest memory as it is now, for the daemon to read. It does nothing

@@ -110,6 +110,8 @@ class Shell {
         return boot(request.boot(), packet.descriptors);
       case proto::VmmRequest::kRestore:
         return restore(request.restore(), packet.descriptors);
+      case proto::VmmRequest::kExpectCommand:
+        return expect_command();
       case proto::VmmRequest::kAttachVolumes:
         return attach_volumes(request.attach_volumes(), packet.descriptors);
       case proto::VmmRequest::kResume:
@@ -149,12 +151,18 @@ class Shell {
   void rehearse_restore() {
     proto::RestorePlan plan;
     plan.set_machine_state(machine_.save_empty().SerializeAsString());
-    // A real plan is a little longer, and must not make these grow.
-    const size_t room = plan.ByteSizeLong() + 2 * kib;
-    plan_.bytes.resize(room);
-    plan_.message.mutable_machine_state()->resize(room);
+    // A real plan should not make anything grow. Its state is a little longer, and Linux has about so many runs.
+    constexpr int usual_runs = 256;
+    plan_.message.mutable_machine_state()->resize(plan.ByteSizeLong() + 2 * kib);
+    for (proto::MapAhead* stage : {plan.mutable_for_fork(), plan.mutable_for_command()}) {
+      for (auto* runs : {stage->mutable_copies(), stage->mutable_direct_copies(), stage->mutable_small_pages(),
+                         stage->mutable_in_huge_pages()}) {
+        runs->mutable_first()->Resize(usual_runs, 0);
+        runs->mutable_count()->Resize(usual_runs, 0);
+      }
+    }
     plan_.read(make_sealed_file("rehearsal", plan.SerializeAsString()).get());
-    machine_.load(plan_.state);
+    machine_.load(plan_.state, [] {});
   }
 
   void boot(const proto::Boot& request, std::span<Fd> descriptors) {
@@ -172,15 +180,38 @@ class Shell {
     machine_.mark(StartStep::plan_read);
     // Memory comes first: KVM writes to it while it takes some MSRs.
     machine_.backing().map(request, plan, descriptors.subspan(1, plan.memory_files()), userfaultfd_.get());
+    restored_ = request;
+    std::ranges::move(descriptors.subspan(1, plan.memory_files()), std::back_inserter(memory_files_));
+    if (!request.trace()) copy_ahead(plan.for_fork());
     machine_.mark(StartStep::memory_mapped);
     attach_disk(descriptors.subspan(1 + plan.memory_files()), plan.disk_bytes());
     machine_.mark(StartStep::disk_attached);
-    machine_.restore(plan_.state);
-    if (!request.lazy() && !request.trace()) {
-      machine_.map_ahead(plan.map_for_writing());
-      machine_.map_ahead(plan.map_for_reading());
-    }
-    std::ranges::move(descriptors.subspan(1, plan.memory_files()), std::back_inserter(memory_files_));
+    machine_.restore(plan_.state, [&] { map_ahead(plan.for_fork()); });
+  }
+
+  // While the cache fills, this would wait for the disk.
+  bool can_map_ahead() const { return !restored_.lazy() && !restored_.trace(); }
+
+  void copy_ahead(const proto::MapAhead& pages) {
+    machine_.backing().copy(pages.copies());
+    if (!restored_.huge_pages() || restored_.lazy() || !userfaultfd_)
+      return machine_.backing().copy(pages.direct_copies());
+    machine_.backing().copy_directly(pages.direct_copies(), memory_files_.front().get(), userfaultfd_.get());
+  }
+
+  void map_ahead(const proto::MapAhead& pages) {
+    if (!can_map_ahead()) return;
+    if (restored_.huge_pages()) machine_.backing().map_huge_pages(pages.huge_pages());
+    machine_.map_ahead(restored_.huge_pages() ? pages.huge_pages() : pages.in_huge_pages());
+    machine_.map_ahead(pages.small_pages());
+  }
+
+  void expect_command() {
+    if (!can_map_ahead() || !machine_.running()) return;
+    machine_.with_vcpus_stopped([&] {
+      copy_ahead(plan_.message.for_command());
+      map_ahead(plan_.message.for_command());
+    });
   }
 
   void attach_disk(std::span<Fd> index_and_layers, uint64_t bytes) {
@@ -234,6 +265,7 @@ class Shell {
   std::vector<Fd> memory_files_;
   Machine machine_;
   Plan plan_;
+  proto::Restore restored_;
   std::optional<MemoryHolder> holder_;
   std::array<char, 2 * page_bytes> request_buffer_{};
 };

@@ -17,7 +17,8 @@ inline uint32_t pages_of(const proto::SnapshotDescription& description, Space sp
 
 // Its lists of runs, in the order in which they are stored and mapped.
 inline auto parts_of(const proto::WorkingSet& set) {
-  return std::array{&set.fork_reads(), &set.fork_writes(), &set.warm_up_pages()};
+  return std::array{&set.fork_reads(), &set.fork_writes(), &set.command_reads(), &set.command_writes(),
+                    &set.warm_up_pages()};
 }
 
 }  // namespace forkd::snapshot

@@ -4,6 +4,7 @@ add_library(forkd_snapshot_store STATIC
   catalog.cc
   data_folder.cc
   filler.cc
+  huge_blocks.cc
   janitor.cc
   mailbox.cc
   page_loop.cc

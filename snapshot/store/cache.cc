@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "base/huge_pages.h"
 #include "snapshot/store/record.h"
 
 namespace forkd::snapshot {
@@ -14,6 +15,7 @@ namespace forkd::snapshot {
 Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor)
     : snapshot_id_(snapshot.id()),
       janitor_(std::move(janitor)),
+      huge_pages_(huge_pages_for(snapshot)),
       writer_(make_memory_file(cat("forkd-cache-", snapshot_id_).c_str())) {
   const int fd = writer_.get();
   check(::ftruncate(fd, static_cast<off_t>(snapshot.index(Space::memory).pages * page_bytes)), "size a page cache");
@@ -24,13 +26,21 @@ Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor)
 }
 
 Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor, Fd read_only_file)
-    : snapshot_id_(snapshot.id()), janitor_(std::move(janitor)), reader_(std::move(read_only_file)) {
+    : snapshot_id_(snapshot.id()),
+      janitor_(std::move(janitor)),
+      huge_pages_(huge_pages_for(snapshot)),
+      reader_(std::move(read_only_file)) {
   const int fd = reader_.get();
   complete_ = (check(::fcntl(fd, F_GET_SEALS), "examine a page cache") & F_SEAL_FUTURE_WRITE) != 0;
   check(::fchmod(fd, S_IRUSR | S_IWUSR), "reopen a page cache");
   writer_ = open_file(cat("/proc/self/fd/", fd), O_RDWR);
   check(::fchmod(fd, S_IRUSR), "protect a page cache");
   measure();
+  if (complete_) make_huge_pages();
+}
+
+std::shared_ptr<Cache::HugePages> Cache::huge_pages_for(const Snapshot& snapshot) {
+  return std::make_shared<HugePages>(snapshot.root() ? std::vector<uint32_t>() : snapshot.huge_blocks());
 }
 
 Cache::~Cache() {
@@ -128,7 +138,19 @@ void Cache::finish() {
   ::fcntl(writer_.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL);
   layers_.clear();
   by_chunk_ = std::vector<Extent>();
-  complete_ = true;
+  if (!complete_.exchange(true)) make_huge_pages();
+}
+
+// Not before it is complete, since a huge page would put zeros in the place of all that is not filled yet.
+void Cache::make_huge_pages() {
+  if (huge_pages_->blocks.empty()) return;
+  // The janitor closes the writer too, in a later chore.
+  janitor_->post([wanted = std::weak_ptr(huge_pages_), file = writer_.get()] {
+    const auto pages = wanted.lock();
+    if (!pages) return;
+    pages->made = std::ranges::all_of(pages->blocks,
+                                      [&](uint32_t block) { return make_huge_page(file, block * huge_page_bytes); });
+  });
 }
 
 }  // namespace forkd::snapshot

@@ -40,6 +40,8 @@ class Cache {
 
   int read_only_fd() const { return reader_.get(); }
   bool complete() const { return complete_; }
+  // Whether a root's huge blocks are huge pages by now. They become so in the background, once it is complete.
+  bool has_huge_pages() const { return huge_pages_->made; }
   // The memory that it took when it was last measured.
   uint64_t bytes() const { return bytes_; }
   void measure();
@@ -70,10 +72,19 @@ class Cache {
   Error give_up(uint32_t chunk, const Error& cause);
 
  private:
+  // Shared with the janitor, which may still work on it when the cache has gone.
+  struct HugePages {
+    std::vector<uint32_t> blocks;
+    std::atomic<bool> made = false;
+  };
+
+  static std::shared_ptr<HugePages> huge_pages_for(const Snapshot& snapshot);
   void finish();
+  void make_huge_pages();
 
   std::string snapshot_id_;
   std::shared_ptr<Janitor> janitor_;
+  std::shared_ptr<HugePages> huge_pages_;
   Fd writer_;
   Fd reader_;
   std::atomic<bool> complete_ = false;

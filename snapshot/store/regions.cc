@@ -17,6 +17,8 @@ constexpr uint64_t copy_cost = 16;
 constexpr uint64_t impossible_cost = std::numeric_limits<uint64_t>::max() / 4;
 // Even with regions to spare, one is not worth less than this.
 constexpr uint64_t lowest_region_price = 32;
+// A root copies nothing for it, so it keeps only gaps of 2 MiB or more.
+constexpr uint64_t lowest_root_region_price = 256;
 
 // A child may copy this much of its root, or this share of it, to stay within the usual number of regions.
 constexpr uint64_t tolerated_copy_pages = 4 * mib / page_bytes;
@@ -85,8 +87,9 @@ std::vector<Region> plan_regions(std::span<const ContentRun> runs) {
   const uint64_t tolerated = std::max(tolerated_copy_pages, inherited_pages / tolerated_copy_divisor);
 
   // A higher price gives fewer regions and more copies. Raise it until there are few enough, or it copies too much.
-  RegionPlan plan = cheapest_plan(runs, lowest_region_price, has_delta);
-  for (uint64_t price = lowest_region_price; plan.regions.size() > wanted;) {
+  uint64_t price = has_delta ? lowest_region_price : lowest_root_region_price;
+  RegionPlan plan = cheapest_plan(runs, price, has_delta);
+  while (plan.regions.size() > wanted) {
     price += price / 4;
     RegionPlan fewer = cheapest_plan(runs, price, has_delta);
     if (fewer.copied_pages > std::max(tolerated, plan.copied_pages) && plan.regions.size() <= max_child_regions) break;

@@ -8,7 +8,8 @@
 // Divides a guest's memory into few mappings, since each costs every fork an mmap.
 namespace forkd::snapshot {
 
-// Raise this whenever plan_regions() gives other results: a running VM's caches were filled for the old ones.
+// Raise this whenever plan_regions() gives other delta regions, or leaves anonymous what it backed with the root: a
+// running VM's caches were filled, and its faults registered, for the old ones.
 constexpr uint32_t region_plan_version = 1;
 
 constexpr size_t max_root_regions = 32;

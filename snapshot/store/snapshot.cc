@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "snapshot/format/layer.h"
+#include "snapshot/store/huge_blocks.h"
 #include "snapshot/store/record.h"
 
 namespace forkd::snapshot {
@@ -69,7 +70,11 @@ Snapshot::Snapshot(std::shared_ptr<const Record> record, std::shared_ptr<const S
   if (root_ && root_->index(Space::memory).pages != index(Space::memory).pages) {
     fail(ErrorCode::damaged, "its memory is not as large as its root's");
   }
-  regions_ = plan_regions(compare_memory(*this, root_ ? *root_ : *this));
+  const std::vector<ContentRun> contents = compare_memory(*this, root_ ? *root_ : *this);
+  regions_ = plan_regions(contents);
+  huge_blocks_ = cover_with_root(
+      root_ ? root_->huge_blocks() : choose_huge_blocks(description().working_set(), index(Space::memory)), contents,
+      regions_);
 
   // A VMM gets the very bytes that were checked, and so need not check them again in every clone.
   sealed_disk_index_ = make_sealed_file("forkd-disk-index", part(Space::disk).index_bytes);

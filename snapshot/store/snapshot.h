@@ -41,6 +41,8 @@ class Snapshot {
   // The oldest ancestor with memory, whose cache this snapshot's clones share. Null if there is none.
   const std::shared_ptr<const Snapshot>& root() const { return root_; }
   const std::vector<Region>& regions() const { return regions_; }
+  // The blocks of 2 MiB that its clones can map as huge pages of the root's cache, in rising order.
+  const std::vector<uint32_t>& huge_blocks() const { return huge_blocks_; }
   const Index& index(Space space) const { return part(space).index; }
   const std::vector<std::shared_ptr<const OpenLayer>>& layers(Space space) const { return part(space).layers; }
   const std::shared_ptr<const Record>& record() const { return record_; }
@@ -61,6 +63,7 @@ class Snapshot {
   std::shared_ptr<const Snapshot> root_;
   std::array<Part, 2> parts_;
   std::vector<Region> regions_;
+  std::vector<uint32_t> huge_blocks_;
   Fd sealed_disk_index_;
   std::vector<int> disk_descriptors_;
   mutable Locked<std::vector<std::function<void()>>> on_close_;
