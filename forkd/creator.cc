@@ -122,6 +122,8 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
   order.options.clear_remove_on_disconnect();
   *order.options.mutable_labels() = parent->description.labels();
   order.options.MergeFrom(request.options());
+  // The guest keeps its parent's quota unless it is given another.
+  if (order.options.disk_quota_bytes() == 0) order.options.set_disk_quota_bytes(parent->options.disk_quota_bytes());
   check_options(order.options, host_.cgroups);
   // What the parent has changed becomes a cache that its branches share.
   co_await admit(order, parent->description.vcpus(), parent->description.memory_bytes(),

@@ -20,12 +20,12 @@ void apply_sandbox_defaults(const proto::SnapshotDescription& snapshot, const Ho
                             proto::SandboxOptions& options) {
   if (!snapshot.has_sandbox_defaults() || options.no_defaults()) return;
   const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
-  if (options.ttl_ms() == 0) {
+  if (!options.has_ttl_ms()) {
     options.set_ttl_ms(defaults.ttl_ms());
     if (defaults.pause_on_timeout()) options.set_on_timeout(proto::ON_TIMEOUT_PAUSE);
   }
-  if (options.cpu_millis() == 0) options.set_cpu_millis(defaults.cpu_millis());
-  if (options.disk_quota_bytes() == 0) options.set_disk_quota_bytes(defaults.disk_quota_bytes());
+  if (!options.has_cpu_millis()) options.set_cpu_millis(defaults.cpu_millis());
+  if (!options.has_disk_quota_bytes()) options.set_disk_quota_bytes(defaults.disk_quota_bytes());
   if (options.writable().empty()) *options.mutable_writable() = defaults.writable();
   options.mutable_hide()->MergeFrom(defaults.hide());
   try {

@@ -213,6 +213,23 @@ TEST_CASE("A snapshot's defaults yield to a request, and to the operator") {
   CHECK(rig.admin().create("app").allow().empty());
 }
 
+TEST_CASE("A zero in a request turns a snapshot's default or a parent's lifetime off") {
+  RecipeRig rig;
+  rig.build("app", "[sandbox]\nttl = '1h'\ndisk_quota = '1M'");
+  const auto made_by = [&](const std::vector<std::string>& arguments) {
+    const ProgramResult result = rig.forkctl(arguments);
+    REQUIRE(result.status == 0);
+    return rig.admin().inspect(result.output.substr(0, result.output.find('\n')));
+  };
+  const Sandbox plain = made_by({"create", "app"});
+  CHECK(plain.expires_unix_ns() != 0);
+  CHECK(plain.disk_quota_bytes() == mib);
+  CHECK(made_by({"create", "--ttl", "0", "app"}).expires_unix_ns() == 0);
+  CHECK(made_by({"create", "--disk-quota", "0", "app"}).disk_quota_bytes() == 0);
+  CHECK(made_by({"branch", plain.id()}).expires_unix_ns() != 0);
+  CHECK(made_by({"branch", "--ttl", "0", plain.id()}).expires_unix_ns() == 0);
+}
+
 TEST_CASE("A child of a recipe keeps its parent's start-up, checks and defaults") {
   RecipeRig rig;
   rig.build("base", "warm_up = ['write', 0, 1, 7]\n[[check]]\nrun = ['ping']\n[sandbox]\nttl = '1h'");

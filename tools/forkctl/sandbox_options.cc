@@ -105,9 +105,9 @@ proto::SandboxOptions SandboxFlags::options() const {
   *result.mutable_labels() = changeable.labels();
   *result.mutable_allow() = changeable.allow().rules();
   result.set_audit_changes(audit_changes_);
-  result.set_ttl_ms(changeable.ttl_ms());
+  if (changeable.has_ttl_ms()) result.set_ttl_ms(changeable.ttl_ms());
   result.set_on_timeout(changeable.on_timeout());
-  result.set_cpu_millis(changeable.cpu_millis());
+  if (changeable.has_cpu_millis()) result.set_cpu_millis(changeable.cpu_millis());
   for (const std::string& variable : environment()) result.add_env(variable);
   for (const std::string& text : volumes_) *result.add_volumes() = volume_mount(text);
   result.mutable_writable()->Add(writable_.begin(), writable_.end());
