@@ -1,6 +1,7 @@
 #include "client/client.h"
 
 #include "base/error.h"
+#include "client/job.h"
 #include "client/open_call.h"
 
 namespace forkd::client {
@@ -15,6 +16,19 @@ Reply gather(OpenCall& call, Reply::BodyCase expected) {
     fail(ErrorCode::unsupported, "the daemon sent a reply of an unexpected kind; use a client of its version");
   }
   return whole;
+}
+
+RunResult gather_output(std::optional<std::string_view> input,
+                        const std::function<proto::Exit(const ExecStreams&)>& run) {
+  RunResult result;
+  ExecStreams streams;
+  if (input) streams.in = *input;
+  streams.out = [&](std::string_view bytes) { result.out += bytes; };
+  streams.err = [&](std::string_view bytes) { result.err += bytes; };
+  const proto::Exit exit = run(streams);
+  result.status = static_cast<int>(exit.status());
+  result.timed_out = exit.timed_out();
+  return result;
 }
 
 template <typename Message>
@@ -196,15 +210,16 @@ RunResult Client::run(const std::string& sandbox, const std::vector<std::string>
 
 RunResult Client::run_command(const std::string& sandbox, const proto::Command& command,
                               std::optional<std::string_view> input) {
-  RunResult result;
-  ExecStreams streams;
-  if (input) streams.in = *input;
-  streams.out = [&](std::string_view bytes) { result.out += bytes; };
-  streams.err = [&](std::string_view bytes) { result.err += bytes; };
-  const proto::Exit exit = exec(sandbox, command, streams);
-  result.status = static_cast<int>(exit.status());
-  result.timed_out = exit.timed_out();
-  return result;
+  return gather_output(input, [&](const ExecStreams& streams) { return exec(sandbox, command, streams); });
+}
+
+RunResult Client::run_job(const std::string& snapshot, proto::Command command,
+                          const std::function<void(const proto::Sandbox&)>& on_sandbox,
+                          const proto::SandboxOptions& options, std::optional<std::string_view> input) {
+  if (input) command.set_open_stdin(true);
+  Job job(connection_, snapshot, options, command);
+  on_sandbox(job.sandbox());
+  return gather_output(input, [&](const ExecStreams& streams) { return job.finish(streams); });
 }
 
 std::vector<proto::Snapshot> Client::list_snapshots() {

@@ -68,6 +68,11 @@ class Client {
                 std::optional<std::string_view> input = std::nullopt);
   RunResult run_command(const std::string& sandbox, const proto::Command& command,
                         std::optional<std::string_view> input = std::nullopt);
+  // Makes a sandbox and runs the command there, in one round trip. `on_sandbox` is called as soon as the sandbox
+  // exists, and so also if the command then fails. The sandbox stays. To stream, use a Job of client/job.h.
+  RunResult run_job(const std::string& snapshot, proto::Command command,
+                    const std::function<void(const proto::Sandbox&)>& on_sandbox,
+                    const proto::SandboxOptions& options = {}, std::optional<std::string_view> input = std::nullopt);
 
   proto::PublishedPort publish_port(const std::string& sandbox, uint32_t guest_port);
   void unpublish_port(const std::string& sandbox, uint32_t guest_port);

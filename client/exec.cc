@@ -167,11 +167,15 @@ void ExecControl::resize(const proto::TerminalSize& size) {
   connection_.queue(request);
 }
 
+proto::Exit follow_command(Connection& connection, uint64_t id, const ExecStreams& streams) {
+  return ExecCall(connection, id, streams).run();
+}
+
 proto::Exit exec(Connection& connection, proto::ExecRequest request, const ExecStreams& streams) {
   if (!std::holds_alternative<std::monostate>(streams.in)) request.mutable_command()->set_open_stdin(true);
   proto::Request call;
   *call.mutable_exec() = std::move(request);
-  return ExecCall(connection, connection.start(std::move(call)), streams).run();
+  return follow_command(connection, connection.start(std::move(call)), streams);
 }
 
 proto::Exit attach(Connection& connection, const std::string& sandbox, uint32_t pid, const ExecStreams& streams) {
@@ -179,7 +183,7 @@ proto::Exit attach(Connection& connection, const std::string& sandbox, uint32_t 
   call.mutable_attach()->set_sandbox(sandbox);
   call.mutable_attach()->set_pid(pid);
   call.mutable_attach()->set_open_stdin(!std::holds_alternative<std::monostate>(streams.in));
-  return ExecCall(connection, connection.start(std::move(call)), streams).run();
+  return follow_command(connection, connection.start(std::move(call)), streams);
 }
 
 }  // namespace forkd::client

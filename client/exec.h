@@ -48,6 +48,9 @@ class OutputClosed : public Error {
 // If a callback throws, the command is cancelled and the connection stays usable.
 proto::Exit exec(Connection& connection, proto::ExecRequest request, const ExecStreams& streams);
 
+// The same for a call that is open already, and whose further replies are those of a command.
+proto::Exit follow_command(Connection& connection, uint64_t id, const ExecStreams& streams);
+
 // Follows a detached command to its end. If a callback throws, the command is detached again.
 proto::Exit attach(Connection& connection, const std::string& sandbox, uint32_t pid, const ExecStreams& streams);
 

@@ -14,6 +14,11 @@ class OpenCall {
   ~OpenCall();
 
   bool ended() const { return ended_; }
+  // Returns its ID. The rest of the call is then the caller's business.
+  uint64_t release() {
+    ended_ = true;
+    return id_;
+  }
 
   // Continues the call.
   void send(proto::Request request);

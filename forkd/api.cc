@@ -103,7 +103,9 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
   if (!request.has_exec() && !request.has_attach()) open_calls_.insert(call);
   const OnExit forget([this, &call] { open_calls_.erase(call); });
   co_await audit_.admit(*call, caller, request);
-  if (request.has_create()) {
+  if (request.create().has_command()) {
+    co_await serve_job(call, caller, request.create());
+  } else if (request.has_create()) {
     if (puller_.has_registries()) co_await puller_.ensure(caller, request.create().snapshot());
     const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
       finish_in_parts(*call, request.create().count() == 0 ? describe(made.front()) : describe_all(made));
@@ -114,7 +116,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     proto::Command command = sandbox->complete(request.exec().command());
     audit_.follow_command(*call, caller, *sandbox, command);
-    co_await relay_command(call, vm, std::move(command));
+    const auto relay = start_command(host_.executor, call, vm, std::move(command));
+    co_await relay->pass_input();
   } else if (const std::string* id = sandbox_of_detached_call(request)) {
     const SandboxPtr sandbox = table_.find(caller, *id);
     const auto vm = co_await lifecycle_.use(*call, sandbox);
@@ -138,6 +141,34 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     proto::Reply reply = co_await serve_sandbox(*call, caller, request);
     finish_in_parts(*call, std::move(reply));
   }
+}
+
+Task<> Api::serve_job(CallPtr call, Tenant& caller, const proto::CreateRequest& request) {
+  check_job(request);
+  if (puller_.has_registries()) co_await puller_.ensure(caller, request.snapshot());
+  SandboxPtr sandbox;
+  proto::Command command;
+  std::shared_ptr<GuestRelay> relay;
+  std::exception_ptr failure;
+  // The guest gets its command first, and works while the client and the observers hear of the sandbox.
+  const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
+    sandbox = made.front();
+    try {
+      const auto vm = sandbox->running_vm();
+      command = sandbox->complete(request.command());
+      relay = start_command(host_.executor, call, vm, command);
+    } catch (const Error&) {
+      // The sandbox may stay, so its ID must come before the error.
+      failure = std::current_exception();
+    }
+    call->send(describe(sandbox));
+  };
+  co_await creator_.create(*call, caller, request, answer);
+  // Nothing has waited since the answer, so the audit log misses none of the guest's replies.
+  audit_.follow_command(*call, caller, *sandbox, command);
+  if (failure) std::rethrow_exception(failure);
+  open_calls_.erase(call);
+  co_await relay->pass_input();
 }
 
 Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::Request& request) {

@@ -30,6 +30,7 @@ class Api final : public Service {
  private:
   // Throws if the peer is unknown, or may not make this request under its token.
   Tenant& identify(const Peer& peer, const proto::Request& request);
+  Task<> serve_job(CallPtr call, Tenant& caller, const proto::CreateRequest& request);
   Task<proto::Reply> serve_sandbox(Call& call, Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);

@@ -2,8 +2,8 @@
 
 #include <csignal>
 
-#include "forkd/guest_relay.h"
 #include "forkd/named_sandbox.h"
+#include "proto/wire_limits.h"
 
 namespace forkd::daemon {
 namespace {
@@ -136,6 +136,18 @@ Task<> back_up_timeout(CallPtr call, uint64_t timeout_ms) {
   call->finish(std::move(reply));
 }
 
+void check_command(const proto::Command& command) {
+  if (command.argv().empty()) fail(ErrorCode::invalid_argument, "the command is empty");
+  const auto has_nul = [](const std::string& text) { return text.find('\0') != std::string::npos; };
+  if (std::ranges::any_of(command.argv(), has_nul) || has_nul(command.workdir())) {
+    fail(ErrorCode::invalid_argument, "a command's arguments and working folder cannot hold a NUL byte");
+  }
+  if (!command.login() && !command.workdir().empty() && !command.workdir().starts_with('/')) {
+    fail(ErrorCode::invalid_argument, "the working folder must be an absolute path");
+  }
+  check_environment(command.env());
+}
+
 }  // namespace
 
 void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables) {
@@ -148,15 +160,31 @@ void check_environment(const google::protobuf::RepeatedPtrField<std::string>& va
   }
 }
 
-Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command command) {
-  if (command.argv().empty()) fail(ErrorCode::invalid_argument, "the command is empty");
-  check_environment(command.env());
-  const Executor executor = co_await asio::this_coro::executor;
-  if (command.timeout_ms() != 0) spawn(executor, back_up_timeout(call, command.timeout_ms()));
+void check_job(const proto::CreateRequest& request) {
+  if (request.count() != 0) fail(ErrorCode::invalid_argument, "a `create` with a command cannot have a `count`");
+  // A key goes with its sandbox, so a late retry would run the command again.
+  if (!request.idempotency_key().empty()) {
+    fail(ErrorCode::invalid_argument,
+         "a `create` with a command cannot have an idempotency key; create the sandbox with the key, and then `exec`");
+  }
+  check_command(request.command());
+  size_t bytes = request.command().ByteSizeLong();
+  for (const std::string& variable : request.options().env()) bytes += variable.size();
+  if (constexpr size_t limit = max_agent_message_bytes - kib; bytes > limit) {
+    fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
+  }
+}
+
+std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPtr& call,
+                                          const std::shared_ptr<pool::Vm>& vm, proto::Command command) {
+  check_command(command);
+  const uint64_t timeout_ms = command.timeout_ms();
   proto::HostMessage request;
   *request.mutable_exec() = std::move(command);
-  const auto relay = std::make_shared<CommandRelay>(call, vm, request);
-  co_await relay->run(std::move(request));
+  auto relay = std::make_shared<CommandRelay>(call, vm, request);
+  relay->start(std::move(request));
+  if (timeout_ms != 0) spawn(executor, back_up_timeout(call, timeout_ms));
+  return relay;
 }
 
 const std::string* sandbox_of_detached_call(const proto::Request& request) {

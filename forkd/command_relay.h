@@ -1,15 +1,17 @@
 #pragma once
 
-#include "forkd/call.h"
-#include "pool/vm.h"
+#include "forkd/guest_relay.h"
 
 namespace forkd::daemon {
 
 void check_environment(const google::protobuf::RepeatedPtrField<std::string>& variables);
 
-// Runs a command in the guest and carries its streams both ways, until the call ends. Both the client and the guest
-// are held to their windows, so neither can make the daemon's memory grow.
-Task<> relay_command(CallPtr call, std::shared_ptr<pool::Vm> vm, proto::Command command);
+// Throws if the request's command could not run in any sandbox, or cannot go with the rest of the request.
+void check_job(const proto::CreateRequest& request);
+
+// Sends a command to the guest before it returns. The caller then awaits the relay's pass_input().
+std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPtr& call,
+                                          const std::shared_ptr<pool::Vm>& vm, proto::Command command);
 
 // The sandbox that a `list_commands`, `attach`, `steer` or `kill` names. Null for any other request.
 const std::string* sandbox_of_detached_call(const proto::Request& request);

@@ -15,7 +15,8 @@ class Creator {
   Creator(Host& host, SandboxTable& table, SnapshotService& snapshots, Lifecycle& lifecycle)
       : host_(host), table_(table), snapshots_(snapshots), lifecycle_(lifecycle) {}
 
-  // `answer` is called at the earliest moment, ahead of bookkeeping that the client need not wait for.
+  // `answer` is called at the earliest moment, ahead of bookkeeping that the client need not wait for. From then
+  // on create() returns without waiting for anything.
   using Answer = std::function<void(const std::vector<SandboxPtr>&)>;
   Task<> create(Call& call, Tenant& tenant, const proto::CreateRequest& request, Answer answer);
   Task<std::vector<SandboxPtr>> branch(Call& call, const Tenant& caller, const proto::BranchRequest& request);

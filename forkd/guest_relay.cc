@@ -5,9 +5,18 @@
 namespace forkd::daemon {
 
 Task<> GuestRelay::run(proto::HostMessage request) {
+  start(std::move(request));
+  return pass_input();
+}
+
+void GuestRelay::start(proto::HostMessage request) {
   const auto self = shared_from_this();
   stream_ =
       vm_.lock()->agent().open(std::move(request), [self](proto::GuestMessage& message) { self->receive(message); });
+}
+
+Task<> GuestRelay::pass_input() {
+  const auto self = shared_from_this();
   try {
     for (;;) {
       std::optional<proto::Request> next = co_await call_->next();

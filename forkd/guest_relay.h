@@ -16,7 +16,11 @@ class GuestRelay : public std::enable_shared_from_this<GuestRelay> {
   GuestRelay& operator=(const GuestRelay&) = delete;
   virtual ~GuestRelay() = default;
 
-  // Sends the request, and relays until the call ends.
+  // Sends the request. The guest's answers reach the client from now on, and pass_input() must follow.
+  void start(proto::HostMessage request);
+  // Passes on what the client sends, until the call ends.
+  Task<> pass_input();
+  // Does both.
   Task<> run(proto::HostMessage request);
 
  protected:

@@ -1,7 +1,7 @@
 """The client of forkd, which forks microVM sandboxes from golden snapshots.
 
-    with forkd.Client() as client, client.sandbox("base") as sandbox:
-        print(sandbox.run(["python3", "-c", "print(6*7)"]).text)
+    with forkd.Client() as client:
+        print(client.run("base", ["python3", "-c", "print(6*7)"]).text)
 
 `forkd.aio` has the same classes for asyncio.
 """
@@ -25,7 +25,7 @@ from .errors import (
     UnsupportedError,
 )
 from .sync import Client, Files, GuestSocket, Keys, Pools, Process, Sandbox, Snapshots, Stream, Volumes
-from .values import CommandOptions, FileChange, FileInfo, Mount, Output, Result, SandboxOptions
+from .values import CommandOptions, FileChange, FileInfo, JobOptions, Mount, Output, Result, SandboxOptions
 
 __all__ = [
     "CancelledError",
@@ -44,6 +44,7 @@ __all__ = [
     "GuestSocket",
     "InternalError",
     "InvalidArgumentError",
+    "JobOptions",
     "Keys",
     "Mount",
     "NotFoundError",

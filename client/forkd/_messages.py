@@ -18,6 +18,7 @@ from .values import (
     FileChange,
     FileInfo,
     FileKind,
+    JobOptions,
     Mount,
     SandboxOptions,
     Size,
@@ -118,6 +119,17 @@ def command(line: CommandLine, given: CommandOptions, *, stdin: bool, detach: bo
         terminal=None if terminal is None else proto.TerminalSize(rows=terminal[0], columns=terminal[1]),
         detach=detach,
         timeout_ms=0 if timeout is None else max(1, thousandths(timeout)),
+    )
+
+
+def job(snapshot: str, line: CommandLine, given: JobOptions, *, stdin: bool) -> proto.CreateRequest:
+    _refuse_unknown(given, JobOptions.__annotations__)
+    of_sandbox = {name: value for name, value in given.items() if name in SandboxOptions.__annotations__}
+    of_command = {name: value for name, value in given.items() if name not in of_sandbox}
+    return proto.CreateRequest(
+        snapshot=snapshot,
+        options=sandbox_options(cast(SandboxOptions, of_sandbox)),
+        command=command(line, cast(CommandOptions, of_command), stdin=stdin),
     )
 
 

@@ -56,6 +56,15 @@ class CommandOptions(TypedDict, total=False):
     terminal: tuple[int, int] | None
 
 
+class JobOptions(SandboxOptions, total=False):
+    """Those of a sandbox and of its one command. `env` goes to the sandbox, and so reaches the command."""
+
+    user: str
+    cwd: Path
+    timeout: Duration | None
+    terminal: tuple[int, int] | None
+
+
 class Output(NamedTuple):
     """A piece of a command's output. It may end in the middle of a line, or of a character."""
 

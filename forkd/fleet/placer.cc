@@ -203,16 +203,16 @@ Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
 }
 
 Task<> Placement::free_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply) {
-  if (call_.ended() && request_.idempotency_key().empty()) co_return remove_all(*link, ids);
+  const auto nobody_will_know = [this] { return call_.ended() && request_.idempotency_key().empty(); };
+  if (nobody_will_know()) co_return remove_all(*link, ids);
   if (request_.options().remove_on_disconnect()) co_return;
   proto::Request request;
   request.mutable_keep()->mutable_sandboxes()->Add(ids.begin(), ids.end());
   try {
     NodeCall keeping(link, std::move(request));
     proto::Reply kept = co_await keeping.whole();
-    if (!kept.has_error()) co_return;
-    remove_all(*link, ids);
-    reply = std::move(kept);
+    if (kept.has_error() || nobody_will_know()) remove_all(*link, ids);
+    if (kept.has_error()) reply = std::move(kept);
   } catch (const LinkLost& error) {
     // They may exist, so the client gets their IDs, as if the node had gone a moment later.
     spdlog::warn("sandbox {} may be lost: {}", ids.front(), error.what());

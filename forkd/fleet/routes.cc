@@ -1,5 +1,6 @@
 #include "forkd/fleet/routes.h"
 
+#include "forkd/command_relay.h"
 #include "forkd/fleet/locator.h"
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placement.h"
@@ -101,6 +102,23 @@ void note_names(Node& node, const proto::Snapshot& snapshot) {
     (*node.report.mutable_snapshots())[name] = snapshot.created_unix_ns();
 }
 
+// The command goes out only once the sandbox has its node. A node that is lost during placement may have done what it
+// was asked, and the next one must not run the command again.
+Task<proto::Reply> run_job(Session& session, daemon::CallPtr call, proto::CreateRequest create) {
+  daemon::check_job(create);
+  Request exec;
+  exec.mutable_exec()->mutable_command()->Swap(create.mutable_command());
+  create.clear_command();
+  proto::Reply made = co_await place(session, *call, std::move(create));
+  if (made.has_error()) co_return made;
+  call->throw_if_ended();
+  exec.mutable_exec()->set_sandbox(made.sandbox().id());
+  made.clear_last();
+  call->send(std::move(made));
+  const NodePtr node = session.members().node_of(exec.exec().sandbox());
+  co_return co_await session.relay(std::move(call), node, std::move(exec));
+}
+
 }  // namespace
 
 Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request) {
@@ -112,6 +130,7 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
   }
   if (session.home && !session.home->up) session.home.reset();
   if (request.has_status()) co_return co_await fleet_status(session);
+  if (request.create().has_command()) co_return co_await run_job(session, std::move(call), request.create());
   if (request.has_create()) co_return co_await place(session, *call, request.create());
   if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
   if (request.has_audit() && sandbox_to_follow(request) == nullptr) {

@@ -48,6 +48,42 @@ TEST_CASE("a call's error keeps its code and message, and the connection stays u
   CHECK(client.create("base").id() == MockDaemon::sandbox_id);
 }
 
+TEST_CASE("a job is one call, which reports its sandbox even if the command cannot start") {
+  MockDaemon daemon;
+  Client client(daemon.socket_path());
+  std::vector<std::string> reported;
+  const auto note = [&](const proto::Sandbox& sandbox) { reported.push_back(sandbox.id()); };
+  const std::string input = random_bytes(mib);
+  CHECK((client.run_job("base", make_command({"cat"}), note, {}, input).out == input));
+  proto::Command stranger = make_command({"true"});
+  stranger.set_user("absent");
+  CHECK(error_of([&] { client.run_job("base", stranger, note); }).code() == ErrorCode::invalid_argument);
+  CHECK(reported == std::vector<std::string>(2, MockDaemon::sandbox_id));
+  CHECK(daemon.requests(Request::kExec).empty());
+}
+
+TEST_CASE("a job's command is cancelled if the callback for its sandbox throws") {
+  MockDaemon daemon;
+  Client client(daemon.socket_path());
+  const auto refuse = [](const proto::Sandbox&) { fail(ErrorCode::conflict, "not wanted"); };
+  CHECK(error_of([&] { client.run_job("base", make_command({"wait"}), refuse); }).code() == ErrorCode::conflict);
+  client.status();
+  CHECK(daemon.requests(Request::kCancel).size() == 1);
+}
+
+TEST_CASE("a job fails and leaves no sandbox if the daemon ignores its command") {
+  MockDaemon daemon([](MockDaemon& self, const Request& request) {
+    Reply reply;
+    reply.mutable_sandbox()->set_id("idle");
+    if (request.has_create()) self.send(request.id(), reply);
+    return request.has_create();
+  });
+  Client client(daemon.socket_path());
+  const Error error = error_of([&] { client.run_job("base", make_command({"true"}), [](const proto::Sandbox&) {}); });
+  CHECK(error.code() == ErrorCode::unsupported);
+  CHECK(daemon.requests(Request::kRemove).at(0).remove().id() == "idle");
+}
+
 TEST_CASE("a list that comes in parts is joined") {
   MockDaemon daemon([](MockDaemon& self, const Request& request) {
     for (const int part : {0, 1, 2}) {

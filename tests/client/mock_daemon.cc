@@ -97,10 +97,15 @@ void MockDaemon::answer(const Request& request) {
     case Request::kExec:
       exec(request.id(), request.exec().command());
       return;
+    case Request::kCreate:
+      reply.mutable_sandbox()->set_id(sandbox_id);
+      if (!request.create().has_command()) break;
+      send(request.id(), reply, false);
+      exec(request.id(), request.create().command());
+      return;
     case Request::kBootPart:
       if (!request.boot_part().end()) return;
       [[fallthrough]];
-    case Request::kCreate:
     case Request::kInspect:
     case Request::kPause:
     case Request::kResume:
@@ -140,6 +145,7 @@ void MockDaemon::answer(const Request& request) {
 }
 
 void MockDaemon::exec(uint64_t id, const proto::Command& command) {
+  if (command.user() == "absent") fail(ErrorCode::invalid_argument, "no such user");
   Reply reply;
   reply.mutable_started()->set_pid(command_pid);
   send(id, reply, command.detach());

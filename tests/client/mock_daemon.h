@@ -23,7 +23,7 @@ namespace forkd::test {
 //   late       times out
 //   yes        writes until it is cancelled or signalled
 //   wait       writes "ready", then "ROWSxCOLUMNS" for each resize, and dies of any signal but SIGINT
-// Any other succeeds in silence.
+// Any other succeeds in silence. None can start as the user `absent`.
 class MockDaemon {
  public:
   // Runs on the mock's thread. Returns whether it dealt with the request. What it throws becomes the call's Error.

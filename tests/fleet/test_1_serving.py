@@ -85,6 +85,19 @@ def test_a_sandbox_lives_a_whole_life_through_either_gateway(cluster, client, se
     assert cluster.forkctl(cluster.gateways[0], "run", "built", "--", "ping") == "pong"
 
 
+def test_a_job_runs_once_and_names_its_sandbox_first(cluster, client):
+    with client.events() as events:
+        hostname = client.run("app", ["identity"], check=True).text.split()[0]
+        assert events.read().sandbox.id == hostname
+    assert [record["kind"] for record in client.audit(sandbox=hostname)] == ["created", "exec", "exit", "ended"]
+    with pytest.raises(forkd.InvalidArgumentError, match="empty"):
+        client.run("app", [], labels={"job": "empty"})
+    assert list(client.audit(labels={"job": "empty"})) == []
+    with pytest.raises(forkd.NotFoundError):
+        client.run("nothing", ["ping"])
+    assert client.list() == []
+
+
 def test_tenants_stay_apart_and_find_their_own_snapshots_and_volumes(cluster):
     with (
         forkd.Client(cluster.gateways[0], api_key=KEYS["owner"]) as owner,

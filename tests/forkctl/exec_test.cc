@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "base/units.h"
 #include "tests/forkctl/forkctl_process.h"
+#include "tests/support/eventually.h"
 
 namespace forkd::test {
 namespace {
@@ -79,12 +80,29 @@ TEST_CASE("a detached command leaves its sandbox running") {
 }
 
 TEST_CASE("run -d removes the sandbox if its command cannot start") {
-  MockDaemon daemon([](MockDaemon&, const Request& request) {
-    if (request.has_exec()) fail(ErrorCode::invalid_argument, "no such user");
-    return false;
-  });
-  CHECK(run_forkctl(daemon, {"run", "-d", "base", "--", "true"}).status == 125);
+  MockDaemon daemon;
+  CHECK(run_forkctl(daemon, {"run", "-d", "-u", "absent", "base", "--", "true"}).status == 125);
   CHECK(daemon.requests(Request::kRemove).size() == 1);
+}
+
+TEST_CASE("run sends its command with the request for the sandbox, and passes input and signals on") {
+  MockDaemon daemon;
+  const std::string input = random_bytes(mib);
+  CHECK((run_forkctl(daemon, {"run", "-i", "base", "--", "cat"}, input).out == input));
+  PipedForkctl forkctl(daemon, {"run", "base", "--", "wait"});
+  expect_output(forkctl.pipe.read_end.get(), "ready");
+  forkctl.child.signal(SIGTERM);
+  CHECK(forkctl.child.wait() == 128 + SIGTERM);
+  CHECK(daemon.requests(Request::kSignal).size() == 1);
+  CHECK(daemon.requests(Request::kExec).empty());
+}
+
+TEST_CASE("an interrupt ends a run that waits for its sandbox") {
+  MockDaemon daemon([](MockDaemon&, const Request&) { return true; });
+  PipedForkctl forkctl(daemon, {"run", "--wait", "1h", "base", "--", "true"});
+  REQUIRE(eventually([&] { return !daemon.requests(Request::kCreate).empty(); }));
+  forkctl.child.signal(SIGTERM);
+  CHECK(forkctl.child.wait() == 128 + SIGTERM);
 }
 
 TEST_CASE("signals go to the command") {

@@ -88,7 +88,9 @@ Task<> Switchboard::serve(daemon::CallPtr call, proto::Request request) {
   proto::Reply reply;
   reply.mutable_done();
   if (request.has_exec()) {
-    co_await daemon::relay_command(call, vm_, request.exec().command());
+    const Executor executor = co_await asio::this_coro::executor;
+    const auto relay = daemon::start_command(executor, call, vm_, request.exec().command());
+    co_await relay->pass_input();
   } else if (daemon::sandbox_of_detached_call(request) != nullptr) {
     co_await daemon::relay_detached_call(call, vm_, request);
   } else if (request.has_files()) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "client/job.h"
 #include "tools/forkctl/exit_status.h"
 #include "tools/forkctl/signals.h"
 #include "tools/forkctl/terminal.h"
@@ -59,7 +60,8 @@ struct Outcome {
   std::optional<uint32_t> pid;
 };
 
-Outcome attach_and_wait(client::Client& client, const std::string& sandbox, const proto::Command& command) {
+Outcome attach_and_wait(const proto::Command& command,
+                        const std::function<proto::Exit(const client::ExecStreams&)>& run) {
   Outcome outcome;
   proto::Exit exit;
   {
@@ -76,7 +78,7 @@ Outcome attach_and_wait(client::Client& client, const std::string& sandbox, cons
         .on_event = [&](client::ExecControl& control) { signals.forward(control); },
     };
     if (passes_input) streams.in = STDIN_FILENO;
-    exit = client.exec(sandbox, command, streams);
+    exit = run(streams);
   }
   outcome.status = exit_status_for(exit);
   return outcome;
@@ -103,7 +105,8 @@ int exit_status_for(const proto::Exit& exit) {
 }
 
 int exec_command(client::Client& client, const std::string& sandbox, const proto::Command& command) {
-  const Outcome outcome = attach_and_wait(client, sandbox, command);
+  const Outcome outcome =
+      attach_and_wait(command, [&](const auto& streams) { return client.exec(sandbox, command, streams); });
   if (command.detach() && outcome.pid) print(cat(*outcome.pid, "\n"));
   return outcome.status;
 }
@@ -111,10 +114,12 @@ int exec_command(client::Client& client, const std::string& sandbox, const proto
 int run_in_new_sandbox(client::Client& client, const std::string& snapshot, proto::SandboxOptions options,
                        const proto::Command& command) {
   options.set_remove_on_disconnect(!command.detach());
-  const std::string sandbox = client.create(snapshot, options).id();
+  // Signals are not taken until the sandbox exists, so that an interrupt ends a wait for room.
+  client::Job job(client.connection(), snapshot, options, command);
+  const std::string& sandbox = job.sandbox().id();
   Outcome outcome;
   try {
-    outcome = attach_and_wait(client, sandbox, command);
+    outcome = attach_and_wait(command, [&](const auto& streams) { return job.finish(streams); });
   } catch (const Error& error) {
     if (command.detach() && error.code() != ErrorCode::unavailable) remove_if_present(client, sandbox);
     throw;

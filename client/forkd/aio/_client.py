@@ -10,10 +10,12 @@ from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from .. import _asyncio_runtime as runtime
 from .. import _messages, _wire, errors, proto
-from ..values import Path, SandboxOptions
+from ..values import CommandLine, JobOptions, Path, Result, SandboxOptions
 from ._catalog import Keys, Pools, Snapshots, Volumes
 from ._connection import Session
+from ._process import DEFAULT_MAX_BYTES, OutputHandler, run_to_end
 from ._sandbox import Sandbox
 from ._streams import Stream, accepted
 
@@ -60,9 +62,40 @@ class Client:
         try:
             yield sandbox
         finally:
-            gone = (errors.NotFoundError, errors.UnavailableError, errors.CancelledError)
-            with suppress(*gone) if tied else suppress(errors.NotFoundError):
-                await sandbox.remove()
+            await self._discard(sandbox.id, tied)
+
+    async def run(
+        self,
+        snapshot: str,
+        command: CommandLine,
+        *,
+        input: runtime.Source | None = None,
+        check: bool = False,
+        on_stdout: OutputHandler | None = None,
+        on_stderr: OutputHandler | None = None,
+        max_output: int | None = DEFAULT_MAX_BYTES,
+        **options: Unpack[JobOptions],
+    ) -> Result:
+        """Runs a command as `Sandbox.run` does, in a new sandbox that it then removes. One request asks for both."""
+        tied = options.setdefault("remove_on_disconnect", True)
+        request = proto.Request(create=_messages.job(snapshot, command, options, stdin=input is not None))
+        paced = input is not None or on_stdout is not None or on_stderr is not None
+        call = await self._session.open(request, own_connection=paced)
+        call.keeps_replies = True
+        first = None
+        try:
+            first = await call.expect()
+            call.keeps_replies = False
+            if first.last:
+                raise errors.UnsupportedError("the daemon is too old to run a command as part of `create`; upgrade it")
+            return await run_to_end(call, input, check, on_stdout, on_stderr, max_output)
+        finally:
+            await call.close()
+            # If the caller was interrupted, the sandbox may have been on its way by then.
+            with suppress(errors.ForkdError):
+                first = first or await call.expect()
+            if first is not None and first.HasField("sandbox"):
+                await self._discard(first.sandbox.id, tied)
 
     async def create(self, snapshot: str, *, idempotency_key: str = "", **options: Unpack[SandboxOptions]) -> Sandbox:
         """Forks a sandbox that lasts until it is removed or its `ttl` runs out."""
@@ -125,3 +158,8 @@ class Client:
         own = proto.Request()
         own.CopyFrom(request)
         return await self._session.call(own)
+
+    async def _discard(self, id: str, tied: bool) -> None:
+        gone = (errors.NotFoundError, errors.UnavailableError, errors.CancelledError)
+        with suppress(*gone) if tied else suppress(errors.NotFoundError):
+            await self._session.call(proto.Request(remove=proto.SandboxRef(id=id)))

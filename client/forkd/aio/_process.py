@@ -115,3 +115,22 @@ class Process:
                 self._call.fail(error)
 
         return runtime.spawn(work)
+
+
+async def run_to_end(
+    call: Call,
+    input: runtime.Source | None,
+    check: bool,
+    on_stdout: OutputHandler | None,
+    on_stderr: OutputHandler | None,
+    max_output: int | None,
+) -> Result:
+    """Does the work of `run` for a call whose further replies are a command's, and closes the call."""
+    async with Process(call, None, stdin=input is not None) as process:
+        stop_feeding = None if input is None else process._feed(input)
+        try:
+            result = await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output)
+        finally:
+            if stop_feeding is not None:
+                stop_feeding()
+    return result.check() if check or result.timed_out else result

@@ -12,7 +12,7 @@ from .. import _messages, errors, proto
 from ..values import CommandLine, CommandOptions, Duration, Result, SandboxOptions
 from ._connection import Session
 from ._files import Files
-from ._process import DEFAULT_MAX_BYTES, OutputHandler, Process
+from ._process import DEFAULT_MAX_BYTES, OutputHandler, Process, run_to_end
 from ._streams import GuestSocket, accepted
 
 if TYPE_CHECKING:
@@ -63,14 +63,8 @@ class Sandbox:
         stdin = input is not None
         request = self._exec_request(_messages.command(command, options, stdin=stdin))
         paced = stdin or on_stdout is not None or on_stderr is not None
-        async with Process(await self._session.open(request, own_connection=paced), None, stdin=stdin) as process:
-            stop_feeding = None if input is None else process._feed(input)
-            try:
-                result = await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output)
-            finally:
-                if stop_feeding is not None:
-                    stop_feeding()
-        return result.check() if check or result.timed_out else result
+        call = await self._session.open(request, own_connection=paced)
+        return await run_to_end(call, input, check, on_stdout, on_stderr, max_output)
 
     async def exec(self, command: CommandLine, *, stdin: bool = False, **options: Unpack[CommandOptions]) -> Process:
         """Starts a command to talk to. With `terminal=(rows, columns)` it has one, and its input is open."""

@@ -65,6 +65,24 @@ def test_a_create_that_is_cancelled_at_any_point_leaves_no_sandbox(daemon):
         asyncio.run(main())
 
 
+def test_a_run_that_is_cancelled_at_any_point_leaves_no_sandbox(daemon):
+    async def main():
+        async with forkd.aio.Client(daemon.socket) as client:
+            await client.status()
+            for turns in range(1, 8):
+                task = asyncio.create_task(client.run("probe", ["spin"]))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                    eventually(witness.list)
+                task.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await task
+                assert await client.list() == []
+
+    with forkd.Client(daemon.socket) as witness:
+        asyncio.run(main())
+
+
 def test_cancelling_a_command_spares_the_other_calls(daemon):
     async def main():
         async with forkd.aio.Client(daemon.socket) as client, client.sandbox("probe") as healthy:
@@ -147,6 +165,21 @@ def test_odd_answers_become_errors(connect, tmp_path, answer, error, text):
         threads.submit(serve)
         with pytest.raises(error, match=text):
             connect(tmp_path / "s").status()
+
+
+def test_run_fails_and_leaves_no_sandbox_if_the_daemon_ignores_its_command(connect, tmp_path):
+    def serve():
+        with listener.accept()[0] as peer, peer.makefile("rb") as requests:
+            for answer in ({"sandbox": {"id": "idle"}}, {"done": {}}):
+                request = proto.Request.FromString(requests.read(int.from_bytes(requests.read(4), "big")))
+                peer.sendall(framed(id=request.id, last=True, **answer))
+            return request
+
+    with socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX) as listener, ThreadPoolExecutor() as threads:
+        last_request = threads.submit(serve)
+        with pytest.raises(forkd.UnsupportedError, match="too old"):
+            connect(tmp_path / "s").run("base", ["true"])
+        assert last_request.result().remove.id == "idle"
 
 
 def test_a_list_of_commands_that_does_not_end_is_refused(tmp_path):

@@ -66,6 +66,14 @@ def test_input_streams_through_while_output_streams_back(sandbox):
     assert sandbox.run(["wc", "-c"], input="").text == "0\n"
 
 
+def test_a_job_takes_input_and_the_options_of_both_kinds(client):
+    result = client.run("base", "echo $A $(id -un); wc -c", input=LARGE, env={"A": "1"}, user="nobody", ttl=600)
+    assert result.text == f"1 nobody\n{len(LARGE)}\n"
+    with pytest.raises(forkd.InvalidArgumentError, match="no user"):
+        client.run("base", ["true"], user="absent", labels={"job": "stranger"})
+    assert client.list(labels={"job": "stranger"}) == []
+
+
 def test_input_that_fails_is_not_taken_for_its_end(sandbox, folder):
     def source():
         yield b"half"

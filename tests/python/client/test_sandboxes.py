@@ -46,6 +46,31 @@ def test_only_a_tied_sandbox_goes_with_its_client(daemon, connect, client):
     assert client.get(kept.id[:10]).run(["ping"]).text == "pong\n"
 
 
+def test_run_makes_a_sandbox_for_one_command_and_removes_it(client):
+    hostname = client.run("probe", ["identity"], labels={"job": "8"}, env={"A": "1"}, cwd="/work").text.split()[0]
+    assert client.get(hostname).info.labels == {"job": "8"}
+    (record,) = client.audit(sandbox=hostname, kinds=["exec"])
+    assert (record["env"], record["workdir"]) == (["A"], "/work")
+    pieces = []
+    assert client.run("probe", ["ping"], on_stdout=pieces.append) == forkd.Result(0)
+    assert pieces == [b"pong\n"]
+    with pytest.raises(forkd.CommandError):
+        client.run("probe", ["no-such-command"], check=True)
+    with pytest.raises(forkd.GuestFailedError):
+        client.run("probe", ["crash"])
+    with pytest.raises(forkd.NotFoundError):
+        client.run("absent", ["ping"])
+    with pytest.raises(TypeError, match="no option 'idempotency_key'"):
+        client.run("probe", ["ping"], idempotency_key="once")
+    assert client.list() == []
+
+
+def test_a_ttl_of_zero_differs_from_none(client):
+    with client.sandbox("probe", ttl=600) as parent:
+        assert parent.branch().info.expires_unix_ns != 0
+        assert parent.branch(ttl=0).info.expires_unix_ns == 0
+
+
 def test_a_failed_command_raises_only_with_check(client):
     with client.sandbox("probe") as sandbox:
         assert sandbox.run(["nonsense"]) == forkd.Result(127, b"", b"probe: no such command\n")
