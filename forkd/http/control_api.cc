@@ -87,20 +87,35 @@ Task<> kill_sandbox(const Order& order) {
   co_await order.respond();
 }
 
+Task<proto::Reply> wake_sandbox(const Order& order) {
+  proto::Request lifetime;
+  proto::UpdateRequest& update = *lifetime.mutable_update();
+  update.set_sandbox(order.subject);
+  update.set_ttl_ms(order.ttl_ms());
+  if (const std::optional<bool> pauses = order.body.flag("autoPause")) {
+    update.set_on_timeout(*pauses ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
+  }
+  proto::Request resume;
+  resume.mutable_resume()->set_id(order.subject);
+  co_await order.call(resume);
+  // Only now, since a TTL would remove a sandbox that failed to resume.
+  co_return co_await order.call(lifetime);
+}
+
 Task<> connect_to_sandbox(const Order& order) {
   require_memory(order.body, "memory");
   if (order.body.has("memoryMB") || order.body.has("cpuCount")) refuse_unsupported("resizing a sandbox");
   const uint64_t ttl_ms = order.ttl_ms();
   proto::Reply reply;
   *reply.mutable_sandbox() = co_await order.inspect();
+  // A running sandbox's time is never shortened. One that pauses at its timeout starts its TTL anew when it resumes,
+  // and the old one could run out at once.
+  const bool needs_ttl = seems_running(reply.sandbox()) ? time_left_ms(reply.sandbox()).value_or(ttl_ms) < ttl_ms
+                                                        : reply.sandbox().on_timeout() == proto::ON_TIMEOUT_PAUSE;
+  if (needs_ttl) reply = co_await set_ttl(order, ttl_ms);
+  // The update has waited for any pause that was under way.
   const bool was_paused = !seems_running(reply.sandbox());
-  if (was_paused) {
-    proto::Request request;
-    request.mutable_resume()->set_id(order.subject);
-    co_await order.call(request);
-  }
-  // A running sandbox's time is never shortened.
-  if (was_paused || time_left_ms(reply.sandbox()).value_or(ttl_ms) < ttl_ms) reply = co_await set_ttl(order, ttl_ms);
+  if (was_paused) reply = co_await wake_sandbox(order);
   co_await respond_with_sandbox(order, was_paused ? Status::created : Status::ok, reply.sandbox());
 }
 

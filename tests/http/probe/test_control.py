@@ -93,6 +93,26 @@ def test_a_paused_sandbox_keeps_its_memory_and_has_no_end(daemon, alice):
     alice.expect(409, "POST", path_of(sandbox, "/resume"))
 
 
+def test_connecting_gives_a_sandbox_that_timed_out_its_new_lifetime(daemon, alice):
+    sandbox = alice.create(autoPause=True)
+    for waits_for_the_pause in (True, False) * 5:
+        alice.expect(204, "POST", path_of(sandbox, "/timeout"), {"timeout": 0})
+        if waits_for_the_pause:
+            eventually(lambda: alice.expect(200, "GET", path_of(sandbox))["state"] == "paused")
+        connected = alice.request("POST", path_of(sandbox, "/connect"), {"timeout": 300}).json
+        assert connected["state"] == "running"
+        assert seconds_left(connected) > 200
+        assert output_of(daemon.holder(sandbox), "ping") == b"pong\n"
+
+
+def test_a_resume_says_what_the_next_timeout_does(alice):
+    sandbox = alice.create()
+    for body, action in ({"autoPause": True}, "pause"), ({}, "pause"), ({"autoPause": False}, "kill"):
+        alice.expect(204, "POST", path_of(sandbox, "/pause"))
+        resumed = alice.expect(201, "POST", path_of(sandbox, "/resume"), {"timeout": 300, **body})
+        assert resumed["lifecycle"]["onTimeout"] == action
+
+
 def test_a_pause_that_fails_leaves_the_timeout(daemon):
     daemon.start('tenants.alice.disk = "1K"')
     alice = daemon.tenant("alice")
