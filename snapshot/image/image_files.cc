@@ -76,7 +76,14 @@ std::string Blob::digest(std::string_view like) const {
 
 bool is_image_folder(const std::string& folder) {
   const auto has = [&](const char* name) { return ::access(cat(folder, "/", name).c_str(), F_OK) == 0; };
-  return has("oci-layout") || (has("manifest.json") && has("repositories"));
+  if (has("oci-layout")) return true;
+  // A root file system may have a manifest.json of its own.
+  const auto belongs_to_image = [](const fs::directory_entry& entry) {
+    const std::string name = entry.path().filename();
+    return name == "repositories" || is_named_by_hash(name);
+  };
+  std::error_code unreadable;  // Reading it as a root file system reports that.
+  return has("manifest.json") && std::ranges::any_of(fs::directory_iterator(folder, unreadable), belongs_to_image);
 }
 
 FindBlob blobs_in_folder(const std::string& folder) {

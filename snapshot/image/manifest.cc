@@ -278,6 +278,20 @@ std::string docker_image_id(const Json& entry) {
   return checked_digest(is_digest(stem) ? stem : "sha256:" + stem);
 }
 
+// What `skopeo copy` writes to dir:PATH. Its manifest.json is a manifest or an index, and the rest lies beside that.
+ContainerImage read_skopeo_folder(const FindBlob& find, const std::string& name) {
+  if (!name.empty()) fail(ErrorCode::not_found, "its one image has no name; leave out ':", printable(name), "'");
+  const Blob top = require_blob(find, "manifest.json");
+  const std::string digest = top.digest();
+  const FindBlob find_beside = [&](const std::string& path) -> std::optional<Blob> {
+    if (path == blob_name(digest)) return top;
+    const std::string hex = std::filesystem::path(path).filename();
+    const std::optional<Blob> blob = find(hex);
+    return blob ? blob : find(hex + ".manifest.json");
+  };
+  return read_image_by_digest(find_beside, digest);
+}
+
 ContainerImage read_docker_archive(const FindBlob& find, const std::string& name) {
   const Json manifest = read_json(find, "manifest.json");
   if (!manifest.is_array()) fail(ErrorCode::unsupported, "its manifest.json is not the list that `docker save` writes");
@@ -301,7 +315,10 @@ ContainerImage read_docker_archive(const FindBlob& find, const std::string& name
 
 ContainerImage read_image(const FindBlob& find, const std::string& name) {
   const bool has_docker_manifest = find("manifest.json").has_value();
-  if (has_docker_manifest && !find("index.json")) return read_docker_archive(find, name);
+  if (has_docker_manifest && !find("index.json")) {
+    return read_json(find, "manifest.json").is_object() ? read_skopeo_folder(find, name)
+                                                        : read_docker_archive(find, name);
+  }
   if (!find("index.json")) fail(ErrorCode::damaged, "it is incomplete: it has neither index.json nor manifest.json");
   const std::vector<Json> entries = image_entries(read_json(find, "index.json"));
   // An archive from Docker has both, and may leave an image without a name out of the index.

@@ -25,7 +25,7 @@ struct ContainerImage {
   std::string workdir;  // Absolute, or empty.
 };
 
-// From an OCI layout or what `docker save` writes. `name` chooses among several images, and may be empty.
+// From an OCI layout, skopeo's `dir:` or what `docker save` writes. `name` chooses among several, and may be empty.
 ContainerImage read_image(const FindBlob& find, const std::string& name);
 
 // `digest` is that of a manifest or an index, which is found like any other blob.

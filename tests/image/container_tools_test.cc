@@ -103,6 +103,22 @@ TEST_CASE("umoci's image gives the tree that umoci unpacks, from a layout and fr
   }
 }
 
+TEST_CASE("skopeo's folder and an unpacked docker save without tags are images, and a lone manifest.json is none") {
+  MadeUpImage image;
+  image.add_layer("echo inside >file", "file");
+  const std::string ours = image.add_manifest(for_platform("amd64"));
+  image.write_index(image.add_blob(index_of(ours), R"(,"mediaType":"application/vnd.oci.image.index.v1+json")"));
+  image.shell(R"(skopeo copy oci:layout dir:one; skopeo copy --all oci:layout dir:all; tar -cf one.tar -C one .
+                 skopeo copy oci:layout docker-archive:saved.tar; mkdir saved; tar -xf saved.tar -C saved
+                 rm -f saved/repositories; mkdir root; cp one/manifest.json root)");
+  for (const char* source : {"one", "all", "one.tar", "saved"}) {
+    CAPTURE(source);
+    CHECK(names_in(imported_disk(image.work / source), "/") == "file");
+  }
+  CHECK(names_in(imported_disk(image.work / "root"), "/") == "manifest.json");
+  CHECK_THROWS_WITH(imported_disk(image.work / "one:v1"), Catch::Contains("has no name"));
+}
+
 TEST_CASE("a docker save archive may link to its layers, be compressed or unpacked, and is checked") {
   MadeUpImage image;
   image.add_layer("echo genuine >file", "file");
