@@ -4,6 +4,7 @@
 #include <archive_entry.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <boost/json/serialize.hpp>
 
 #include "base/error.h"
@@ -151,7 +152,13 @@ std::optional<uint64_t> ArchiveReader::skip_to(const std::string& path) {
     if (result == ARCHIVE_EOF) return std::nullopt;
     if (result != ARCHIVE_OK && result != ARCHIVE_WARN) fail_reading();
     const char* found = archive_entry_pathname(header);
-    if (found != nullptr && (found == path || found == "./" + path)) return archive_entry_size(header);
+    const auto is_at = [&](const std::string& place) {
+      return found != nullptr && (found == place || found == "./" + place);
+    };
+    if (is_at(path)) return archive_entry_size(header);
+    const auto passing =
+        std::ranges::find_if(unchecked_, [&](const auto& blob) { return is_at(path_of_blob(blob.digest)); });
+    if (passing != unchecked_.end()) check_blob(Descriptor(*passing), archive_entry_size(header));
   }
 }
 
@@ -178,10 +185,28 @@ void ArchiveReader::read_current(const Sink& sink) {
 }
 
 void ArchiveReader::fetch(const Descriptor& blob, const Sink& sink) {
+  read_blob(blob, find(path_of_blob(blob.digest)), sink);
+}
+
+void ArchiveReader::check_rest() {
+  while (!unchecked_.empty()) {
+    const Descriptor blob = unchecked_.front();
+    check_blob(blob, find(path_of_blob(blob.digest)));
+  }
+}
+
+void ArchiveReader::check_blob(const Descriptor& blob, uint64_t found_bytes) {
+  image::Hasher hasher;
+  read_blob(blob, found_bytes, [&](std::string_view bytes) { hasher.add(bytes); });
+  require_unchanged(cat("the ", label_of(blob), " in ", what_), std::move(hasher).finish(), blob.digest);
+}
+
+void ArchiveReader::read_blob(const Descriptor& blob, uint64_t found_bytes, const Sink& sink) {
+  std::erase_if(unchecked_, [&](const Descriptor& each) { return each.digest == blob.digest; });
   const auto fail_size = [&] {
     fail(ErrorCode::damaged, "the ", label_of(blob), " in ", what_, " does not have its ", blob.bytes, " bytes");
   };
-  if (find(path_of_blob(blob.digest)) != blob.bytes) fail_size();
+  if (found_bytes != blob.bytes) fail_size();
   uint64_t left = blob.bytes;
   read_current([&](std::string_view bytes) {
     if (bytes.size() > left) fail_size();

@@ -44,7 +44,10 @@ class ArchiveReader final : public ArtifactSource {
   const std::string& manifest() const { return manifest_; }
   // The one that the file suggests, unchecked. It may be empty.
   const std::string& name() const { return name_; }
+  // Those of these that are not fetched are checked as they pass, or else by check_rest().
+  void expect(std::vector<Descriptor> blobs) { unchecked_ = std::move(blobs); }
   void fetch(const Descriptor& blob, const Sink& sink) override;
+  void check_rest() override;
   // Reads the rest of a pipe, so that its writer does not fail.
   void drain() const;
 
@@ -54,6 +57,8 @@ class ArchiveReader final : public ArtifactSource {
   std::optional<uint64_t> skip_to(const std::string& path);
   uint64_t find(const std::string& path);
   void read_current(const Sink& sink);
+  void read_blob(const Descriptor& blob, uint64_t found_bytes, const Sink& sink);
+  void check_blob(const Descriptor& blob, uint64_t found_bytes);
   [[noreturn]] void fail_reading() const;
 
   int fd_;
@@ -62,6 +67,7 @@ class ArchiveReader final : public ArtifactSource {
   std::unique_ptr<archive, int (*)(archive*)> archive_;
   std::string manifest_;
   std::string name_;
+  std::vector<Descriptor> unchecked_;
 };
 
 }  // namespace forkd::transfer

@@ -55,6 +55,8 @@ class ArtifactSource {
   virtual void fetch(const Descriptor& blob, const Sink& sink) = 0;
   // All of a small blob, with its digest checked.
   std::string fetch_whole(const Descriptor& blob);
+  // Comes after the last fetch. A file checks the blobs that nobody needed too, so that an import tests a backup.
+  virtual void check_rest() {}
 };
 
 // Throws, saying what it is instead, unless the manifest is a snapshot's. `what` names it in errors.

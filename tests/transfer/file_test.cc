@@ -77,6 +77,17 @@ TEST_CASE("A file that is cut short, changed or something else publishes nothing
   CHECK(hosts.succeeds("ls -A out; cat out/kept") == "kept\nold\n");
 }
 
+TEST_CASE("A file that is cut short or changed is refused even by a daemon that has its layers") {
+  TwoHosts hosts;
+  hosts.first.publish("base", 3 * pages_per_mib, 1);
+  hosts.succeeds("one export base base.tar; head -c 2M base.tar >cut.tar; one import base.tar whole");
+  CHECK_THAT(hosts.fails("one import cut.tar copy"), Contains("cut short"));
+  CHECK_THAT(hosts.fails("one import - copy < <(cat cut.tar)"), Contains("cut short"));
+  flip_byte(hosts.home / "base.tar", 2 * mib);
+  CHECK_THAT(hosts.fails("one import base.tar copy"), Contains("has changed"));
+  CHECK_FAILS(hosts.first.admin().inspect_snapshot("copy"), not_found, "copy");
+}
+
 TEST_CASE("The name that a file suggests replaces or hides no other snapshot") {
   TwoHosts hosts;
   hosts.succeeds("one export probe old.tar; two import old.tar");

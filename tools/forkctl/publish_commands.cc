@@ -131,6 +131,7 @@ proto::Snapshot bring_in(CommandLine& line, const PublishArguments& given, trans
     });
     progress.finished(blob);
   }
+  source.check_rest();
   proto::Snapshot snapshot = call.finish();
   given.note(cat("Stored ", given.name, ", after fetching ", format_size(progress.total_bytes())));
   // Also when quiet: the publisher chose these.
@@ -206,6 +207,7 @@ void import_snapshot(CommandLine& line, PublishArguments given) {
   const std::string what = piped ? "standard input" : given.file;
   transfer::ArchiveReader archive(file.get(), what);
   const std::string bundle = transfer::fetch_bundle(archive, archive.manifest(), what);
+  archive.expect(transfer::describe_blobs(bundle));
   if (given.name.empty()) given.name = suggested_name(line, given, archive, what);
   proto::SnapshotOrigin origin;
   origin.set_digest(image::digest_of(archive.manifest()));
