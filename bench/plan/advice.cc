@@ -46,7 +46,7 @@ uint32_t steady_pool_target(double rate, Seconds refill) {
 // A sandbox's own, and its part of the pools, whose VMs are taken to cost as much.
 double bytes_with_pools(const MemoryUse& memory) {
   const double parked_for_each = static_cast<double>(memory.parked) / std::max(memory.sandboxes, 1U);
-  return std::max<double>(memory.host_bytes, page_bytes) * (1 + parked_for_each);
+  return std::max<double>(memory.host_bytes.value_or(memory.private_bytes), page_bytes) * (1 + parked_for_each);
 }
 
 Bound memory_bound(const MemoryUse& memory, const HostSize& host) {

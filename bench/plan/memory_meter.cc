@@ -15,7 +15,8 @@ void MemoryMeter::note_host(const HostReading& full, uint32_t held, MemoryUse& m
   if (held == 0) return;
   const auto rise = [](uint64_t from, uint64_t to) { return static_cast<double>(to - std::min(from, to)); };
   const double taken = rise(full.available_bytes, empty_.available_bytes);
-  memory.host_bytes = (taken - rise(empty_cache_bytes_, memory.shared_bytes)) / held;
+  const double each = (taken - rise(empty_cache_bytes_, memory.shared_bytes)) / held;
+  memory.host_bytes = each > 0 ? std::optional(each) : std::nullopt;
   memory.tasks = rise(empty_.tasks, full.tasks) / held;
 }
 
@@ -42,7 +43,8 @@ void MemoryMeter::note_sandboxes(const Crowd& crowd, const Mix& mix, std::mt1993
     memory.private_bytes += guest.share.fraction * private_bytes;
     memory.disk_bytes += guest.share.fraction * disk_bytes;
   }
-  memory.host_bytes = std::max(memory.host_bytes, memory.private_bytes);
+  // Something else has freed memory meanwhile, or the fall was too small to show.
+  if (memory.host_bytes < memory.private_bytes) memory.host_bytes.reset();
 }
 
 }  // namespace forkd::bench::plan

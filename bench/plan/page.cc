@@ -135,7 +135,7 @@ Plot memory_plot(const Plan& plan) {
       series.points.push_back({count, bytes / mib, cat(memory.sandboxes, ": ", format_size(std::llround(bytes)))});
       most_mib = std::max(most_mib, bytes / mib);
     };
-    add(host, count * memory.host_bytes);
+    if (memory.host_bytes) add(host, count * *memory.host_bytes);
     add(own, count * memory.private_bytes);
     add(shared, static_cast<double>(memory.shared_bytes));
     most_sandboxes = std::max(most_sandboxes, count);

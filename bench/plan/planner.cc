@@ -168,7 +168,7 @@ void write_files(const Plan& plan, const std::string& folder) {
   write("plan.json", to_json(plan));
   write("plan.csv", to_csv(plan));
   write("plan.html", to_html(plan));
-  write("forkd.toml", plan.answer ? to_toml(plan.answer->settings) : "# No settings were checked.\n");
+  write("forkd.toml", settings_file(plan));
 }
 
 }  // namespace

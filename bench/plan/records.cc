@@ -31,7 +31,7 @@ json::value percentile_of(const Samples& samples, double percent) {
 void add_memory(json::object& record, const MemoryUse& memory) {
   record["sandboxes_at_reading"] = memory.sandboxes;
   record["private_bytes_each"] = whole(memory.private_bytes);
-  record["host_bytes_each"] = whole(memory.host_bytes);
+  record["host_bytes_each"] = memory.host_bytes ? whole(*memory.host_bytes) : json::value();
   record["disk_bytes_each"] = whole(memory.disk_bytes);
   record["shared_bytes"] = memory.shared_bytes;
 }

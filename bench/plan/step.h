@@ -36,7 +36,8 @@ struct MemoryUse {
   uint64_t shared_bytes = 0;  // The caches of snapshots.
   // For each sandbox.
   double private_bytes = 0;
-  double host_bytes = 0;  // The private memory, and what the kernel and the daemon hold for it.
+  // The private memory, and what the kernel and the daemon hold for it. Nothing if it could not be measured.
+  std::optional<double> host_bytes;
   double disk_bytes = 0;
   double tasks = 0;
   std::map<std::string, double> private_bytes_by_snapshot;

@@ -87,7 +87,10 @@ Section costs(const Plan& plan, const Step& step) {
     if (plan.mix.size() > 1) each += cat(each.empty() ? " (" : ", ", printable(name), " ", format_bytes(bytes));
   }
   facts.emplace_back("Private memory", cat(format_bytes(memory.private_bytes), " each", each, each.empty() ? "" : ")"));
-  facts.emplace_back("Host memory", format_bytes(memory.host_bytes) + " each, with the kernel's and the daemon's part");
+  facts.emplace_back("Host memory",
+                     memory.host_bytes
+                         ? format_bytes(*memory.host_bytes) + " each, with the kernel's and the daemon's part"
+                         : "NOT measured; the advice counts private memory alone, which is too little");
   facts.emplace_back("Shared memory", format_size(memory.shared_bytes) + " in all");
   facts.emplace_back("Disk", format_bytes(memory.disk_bytes) + " each");
   if (plan.emulated) return section;
@@ -190,6 +193,12 @@ std::string headline(const Plan& plan) {
                      percentile_name(objective), format_ms(objective.limit_ms), verdict);
 }
 
+std::string settings_file(const Plan& plan) {
+  if (!plan.answer) return "# No settings were checked.\n";
+  const char* warning = "# The check did NOT confirm these settings. Read the plan before you use them.\n";
+  return (is_confirmed(plan) ? "" : warning) + to_toml(plan.answer->settings);
+}
+
 std::vector<Section> summarise(const Plan& plan) {
   std::vector sections{question(plan)};
   if (!plan.emulated) sections.push_back(capacity(plan));
@@ -197,7 +206,7 @@ std::vector<Section> summarise(const Plan& plan) {
   if (costed == nullptr) return sections;
   sections.push_back(costs(plan, *costed));
   if (plan.answer) {
-    sections.push_back({.title = "Settings for forkd.toml", .settings = to_toml(plan.answer->settings)});
+    sections.push_back({.title = "Settings for forkd.toml", .settings = settings_file(plan)});
     sections.push_back(check_section(plan));
   }
   if (plan.estimate) sections.push_back(estimate_section(plan, *plan.estimate, *costed));
@@ -216,7 +225,8 @@ std::vector<std::vector<std::string>> tabulate_steps(const Plan& plan) {
                     fmt::format("{:.0f}", ran ? step.mean_sandboxes : memory.sandboxes), cat(step.latencies_ms.size()),
                     format_percentile(step.latencies_ms, 50), format_percentile(step.latencies_ms, objective.percent),
                     cat(count_misses(step, objective)), cat(count_refusals(step)), cat(step.claims),
-                    ran ? format_percent(step.cpu.busy) : "-", format_bytes(memory.host_bytes * memory.sandboxes),
+                    ran ? format_percent(step.cpu.busy) : "-",
+                    memory.host_bytes ? format_bytes(*memory.host_bytes * memory.sandboxes) : "-",
                     std::string(name_of(judge(step, objective)))});
   }
   return rows;

@@ -13,6 +13,8 @@ std::string percentile_name(const Objective& objective);
 std::string describe_outcome(const Step& step, const Objective& objective);
 
 std::string headline(const Plan& plan);
+// The text of forkd.toml.
+std::string settings_file(const Plan& plan);
 
 struct Section {
   std::string title;

@@ -44,6 +44,21 @@ TEST_CASE("Only a check that holds and then breaks confirms the answer") {
   }
 }
 
+TEST_CASE("Settings that the check did not confirm say so in their file") {
+  Plan plan = made_up_plan();
+  CHECK_THAT(settings_file(plan), Catch::StartsWith("[limits]"));
+  plan.steps[2] = made_up_step(80, 11, Phase::check);
+  CHECK_THAT(settings_file(plan), Catch::StartsWith("# The check did NOT confirm") && Contains("\n[limits]"));
+}
+
+TEST_CASE("Host memory that could not be measured is given no figure") {
+  Plan plan = made_up_plan();
+  CHECK_THAT(to_text(plan), Contains("10 MiB each, with the kernel's"));
+  plan.steps[0].memory.host_bytes.reset();
+  CHECK_THAT(to_text(plan), Contains("NOT measured") && !Contains("with the kernel's"));
+  CHECK(boost::json::parse(to_json(plan)).at_pointer("/costs/host_bytes_each").is_null());
+}
+
 TEST_CASE("JSON and CSV have a record for each step, with nothing for a latency that never ended") {
   Plan plan = made_up_plan();
   plan.steps[3].latencies_ms.back() = never_ms;
