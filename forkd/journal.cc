@@ -40,39 +40,53 @@ Journal::Journal(const std::string& state_dir)
       count = read_fully(file_.get(), std::as_writable_bytes(decoder.space()), path_);
       decoder.commit(count);
       while (const auto frame = decoder.next()) {
-        proto::JournalEntry entry;
-        if (!entry.ParseFromString(snapshot::unwrap_checked(*frame, journal_entry_type, path_).payload)) {
-          fail(ErrorCode::damaged, "an entry is malformed");
-        }
+        load(*frame, {file_bytes_ + frame_header_bytes, frame->size()});
         file_bytes_ += frame_header_bytes + frame->size();
-        entries_.erase(entry.id());
-        if (entry.has_vm()) entries_[entry.id()] = entry;
       }
     }
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::damaged && error.code() != ErrorCode::invalid_argument) throw;
+    if (error.code() != ErrorCode::invalid_argument) throw;
     // A host that lost power leaves anything at the end, but then it has lost its VMs too.
     spdlog::warn("{} is cut short at byte {}: {}", path_, file_bytes_, error.what());
   }
   check(::ftruncate(file_.get(), static_cast<off_t>(file_bytes_)), "shorten ", path_);
 }
 
+void Journal::load(std::string_view payload, Extent extent) {
+  if (payload.find_first_not_of('\0') == std::string_view::npos) return;
+  proto::JournalEntry entry;
+  try {
+    if (!entry.ParseFromString(snapshot::unwrap_checked(payload, journal_entry_type, path_).payload)) {
+      fail(ErrorCode::damaged, "an entry is malformed");
+    }
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::damaged) throw;
+    // The last daemon may have been killed while it blanked this one, and those behind it still count.
+    spdlog::warn("passing over byte {} of {}: {}", extent.offset, path_, error.what());
+    blank(extent);
+    return;
+  }
+  retire(entry.id());
+  if (entry.has_vm()) entries_[entry.id()] = {entry, extent};
+}
+
 std::vector<proto::JournalEntry> Journal::entries() const {
   std::vector<proto::JournalEntry> all;
-  for (const auto& [id, entry] : entries_) all.push_back(entry);
+  for (const auto& [id, stored] : entries_) all.push_back(stored.entry);
   return all;
 }
 
 void Journal::put(proto::JournalEntry entry) {
   entry.set_boot_id(boot_id_);
-  append(frame_of(entry));
+  const Extent extent = append(frame_of(entry));
   const std::string id = entry.id();
-  entries_[id] = std::move(entry);
+  retire(id);
+  entries_[id] = {std::move(entry), extent};
   rewrite_if_due();
 }
 
 void Journal::erase(const std::string& id) {
-  if (entries_.erase(id) == 0) return;
+  if (!entries_.contains(id)) return;
   proto::JournalEntry entry;
   entry.set_id(id);
   try {
@@ -80,13 +94,36 @@ void Journal::erase(const std::string& id) {
   } catch (const Error& error) {
     spdlog::warn("{}", error.what());
   }
+  retire(id);
   rewrite_if_due();
 }
 
-// A write that fails in part is overwritten by the next.
-void Journal::append(const std::string& frame) {
-  write_at(file_.get(), bytes_of(frame), file_bytes_, path_);
+Journal::Extent Journal::append(const std::string& frame) {
+  try {
+    write_at(file_.get(), bytes_of(frame), file_bytes_, path_);
+  } catch (const Error&) {
+    // Nothing would blank the part that was written.
+    check(::ftruncate(file_.get(), static_cast<off_t>(file_bytes_)), "shorten ", path_);
+    throw;
+  }
+  const Extent extent{file_bytes_ + frame_header_bytes, frame.size() - frame_header_bytes};
   file_bytes_ += frame.size();
+  return extent;
+}
+
+void Journal::retire(const std::string& id) {
+  const auto old = entries_.extract(id);
+  if (old && !old.mapped().entry.record().options().env().empty()) blank(old.mapped().extent);
+}
+
+void Journal::blank(Extent extent) {
+  try {
+    write_at(file_.get(), bytes_of(std::string(extent.bytes, '\0')), extent.offset, path_);
+  } catch (const Error& error) {
+    spdlog::warn("{}", error.what());
+    // A rewrite leaves the entry out too.
+    rewrite_at_bytes_ = 0;
+  }
 }
 
 void Journal::rewrite_if_due() {
@@ -101,11 +138,18 @@ void Journal::rewrite_if_due() {
 void Journal::rewrite() {
   rewrite_at_bytes_ = file_bytes_ + least_rewrite_bytes;
   std::string frames;
-  for (const auto& [id, entry] : entries_) frames += frame_of(entry);
+  std::vector<Extent> extents;
+  for (const auto& [id, stored] : entries_) {
+    const size_t offset = frames.size() + frame_header_bytes;
+    frames += frame_of(stored.entry);
+    extents.push_back({offset, frames.size() - offset});
+  }
   Fd draft = open_file(draft_path_, O_RDWR | O_CREAT | O_TRUNC);
   write_all(draft.get(), bytes_of(frames), draft_path_);
   check(::rename(draft_path_.c_str(), path_.c_str()), "replace ", path_);
   file_ = std::move(draft);
+  auto extent = extents.begin();
+  for (auto& [id, stored] : entries_) stored.extent = *extent++;
   file_bytes_ = frames.size();
   rewrite_at_bytes_ = 2 * file_bytes_ + least_rewrite_bytes;
 }

@@ -9,8 +9,11 @@
 
 namespace forkd::daemon {
 
-// The running sandboxes, in a file from which the next daemon adopts them. Each change is one write. Nothing is
-// synced, because no VM outlives the host's page cache.
+// The running sandboxes, in a file from which the next daemon adopts them. Each change is appended in one write.
+// Nothing is synced, because no VM outlives the host's page cache.
+//
+// A sandbox's variables may be secrets, so an entry that has any is overwritten with zeros once a later one replaces
+// it.
 class Journal {
  public:
   // Locks the state folder against a second daemon, and reads what the last one left.
@@ -24,7 +27,21 @@ class Journal {
   void erase(const std::string& id);
 
  private:
-  void append(const std::string& frame);
+  // Where a frame's payload lies in the file.
+  struct Extent {
+    uint64_t offset = 0;
+    size_t bytes = 0;
+  };
+  struct Stored {
+    proto::JournalEntry entry;
+    Extent extent;
+  };
+
+  void load(std::string_view payload, Extent extent);
+  Extent append(const std::string& frame);
+  // These two never throw. The first drops the sandbox's entry, if it has one.
+  void retire(const std::string& id);
+  void blank(Extent extent);
   // Never throws, since the file is whole without it.
   void rewrite_if_due();
   void rewrite();
@@ -36,7 +53,7 @@ class Journal {
   Fd file_;
   uint64_t file_bytes_ = 0;
   uint64_t rewrite_at_bytes_ = 0;
-  std::map<std::string, proto::JournalEntry> entries_;
+  std::map<std::string, Stored> entries_;
 };
 
 }  // namespace forkd::daemon

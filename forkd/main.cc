@@ -1,11 +1,13 @@
 #include <google/protobuf/stubs/logging.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <filesystem>
 
+#include "base/file.h"
 #include "base/unix_socket.h"
 #include "forkd/daemon.h"
 #include "forkd/emulated/daemon_launch.h"
@@ -116,7 +118,17 @@ int run_emulated(const Invocation& invocation) {
                                .memory_bytes = settings.emulated_memory_bytes});
 }
 
+// A core file would hold guests' memory, variables and keys.
+void turn_off_core_files() {
+  const rlimit none{};
+  check(::setrlimit(RLIMIT_CORE, &none), "turn off core files");
+  // The kernel ignores that limit if it pipes cores to a program. The filter leaves all memory out of those.
+  const std::string filter = "/proc/self/coredump_filter";
+  if (std::filesystem::exists(filter)) write_file(filter, "0");
+}
+
 int run_invocation(const Invocation& invocation) {
+  turn_off_core_files();
   const Settings& settings = invocation.settings;
   spdlog::set_level(spdlog::level::from_str(settings.log_level));
   if (settings.fleet.gateway && !(settings.socket_group.empty() && settings.metrics_address.empty())) {

@@ -1,5 +1,8 @@
+#include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <random>
 
 #include "tests/daemon/rig.h"
@@ -109,6 +112,58 @@ TEST_CASE("A new daemon drops VMs that died or were tied to a client, and counts
   CHECK(rig.answers(kept));
   CHECK(rig.admin().branch(kept, 2).size() == 2);
   CHECK_REFUSED(rig.create(), "sandboxes");
+}
+
+TEST_CASE("The journal keeps a sandbox's variables only while it runs") {
+  Rig rig;
+  const std::string path = rig.daemon.state_dir() + "/running";
+  const auto create_with = [&](const std::string& value) {
+    proto::SandboxOptions options;
+    options.add_env("TOKEN=" + value);
+    return rig.admin().create("probe", options).id();
+  };
+  const auto update = [&](const std::string& id) {
+    proto::UpdateRequest request;
+    request.set_sandbox(id);
+    request.set_ttl_ms(3'600'000);
+    rig.admin().update(request);
+  };
+  const auto holds = [&](std::string_view value) { return read_file(path).find(value) != std::string::npos; };
+
+  const std::string removed = create_with("of-the-removed"), paused = create_with("of-the-paused");
+  const std::string moved = create_with("of-the-moved"),
+                    adopted = create_with("of-the-adopted" + std::string(30'000, 'x'));
+  update(removed);
+  rig.admin().remove(removed);
+  rig.admin().pause(paused);
+  CHECK_FALSE(holds("of-the-removed"));
+  CHECK_FALSE(holds("of-the-paused"));
+
+  // Enough for the file to be rewritten, which moves the entries.
+  for (int count = 0; count < 150; ++count) update(adopted);
+  REQUIRE(std::filesystem::file_size(path) < mib);
+  rig.admin().remove(moved);
+  CHECK_FALSE(holds("of-the-moved"));
+
+  // As if the daemon had been killed while it blanked an entry.
+  rig.daemon.stop(SIGKILL);
+  const size_t blanked = read_file(path).find(std::string(20'000, '\0'));
+  REQUIRE(blanked != std::string::npos);
+  write_at(open_file(path, O_WRONLY).get(), bytes_of("half-blanked"), blanked + 100, path);
+  rig.start();
+  CHECK_FALSE(holds("half-blanked"));
+  CHECK(rig.answers(adopted));
+  CHECK(holds("of-the-adopted"));
+  rig.admin().remove(adopted);
+  CHECK_FALSE(holds("of-the-adopted"));
+}
+
+TEST_CASE("The daemon writes no core file, whatever limit it is started with") {
+  const Rig rig({.wrapper = {"bash", "-c", R"(ulimit -c hard; exec "$@")", "bash"}});
+  rlimit limit{};
+  check(::prlimit(rig.daemon.pid(), RLIMIT_CORE, nullptr, &limit), "read the daemon's limit");
+  CHECK(limit.rlim_max == 0);
+  CHECK(read_file(cat("/proc/", rig.daemon.pid(), "/coredump_filter")) == "00000000\n");
 }
 
 TEST_CASE("SIGTERM pauses, keeps or removes sandboxes, and leaves no other process") {
