@@ -1,5 +1,5 @@
 # What needs no event loop. The emulated host's gateway uses it too.
-add_library(forkd_network_policy STATIC address.cc policy.cc settings.cc tcp.cc)
+add_library(forkd_network_policy STATIC address.cc own_addresses.cc policy.cc settings.cc tcp.cc)
 target_link_libraries(forkd_network_policy PUBLIC forkd_base)
 
 add_library(forkd_network_io STATIC flow.cc outside.cc)

@@ -1,16 +1,14 @@
 #include "forkd/network/address.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <netdb.h>
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
 #include "base/error.h"
 #include "base/number.h"
 #include "base/text.h"
+#include "forkd/network/own_addresses.h"
 
 namespace forkd::network {
 namespace {
@@ -27,24 +25,8 @@ Address masked(Address address, unsigned prefix_bits) {
   return address;
 }
 
-// A connection to one of these comes in over the loopback, past any firewall in front of the host.
-std::vector<AddressRange> own_addresses() {
-  std::vector<AddressRange> ranges;
-  ifaddrs* first = nullptr;
-  check(::getifaddrs(&first), "list the host's addresses");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-    std::array<char, NI_MAXHOST> text{};
-    if (each->ifa_addr == nullptr) continue;
-    const socklen_t size = each->ifa_addr->sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
-    if (::getnameinfo(each->ifa_addr, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) continue;
-    if (const auto range = AddressRange::parse(text.data())) ranges.push_back(*range);
-  }
-  return ranges;
-}
-
 std::vector<AddressRange> private_ranges() {
-  std::vector<AddressRange> ranges = own_addresses();
+  std::vector<AddressRange> ranges;
   for (const char* text :
        {"0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.0.0.0/24",
         "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3",
@@ -102,7 +84,9 @@ bool AddressRange::contains(const Address& address) const {
 
 bool is_private(const AddressRange& range) {
   static const std::vector<AddressRange> blocks = private_ranges();
-  return std::ranges::any_of(blocks, [&](const AddressRange& block) { return block.contains(range); });
+  if (std::ranges::any_of(blocks, [&](const AddressRange& block) { return block.contains(range); })) return true;
+  // A connection to the host's own address comes in over the loopback, past any firewall in front of the host.
+  return range.prefix_bits == address_bits && own_addresses().lock()->contains(range.first);
 }
 
 std::optional<std::string> canonical_name(std::string_view text) {

@@ -5,6 +5,7 @@
 
 #include "base/descriptor_limit.h"
 #include "forkd/network/flow.h"
+#include "forkd/network/own_addresses.h"
 #include "forkd/network/port_relay.h"
 
 namespace forkd::network {
@@ -86,6 +87,8 @@ Service::Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecy
       lifecycle_(lifecycle),
       outside_(settings_, host.settings.inside_emulated_host),
       max_connections_(std::min<size_t>(settings_.connections, connections_that_fit())) {
+  // Now, so that judging a guest's connection cannot fail for want of a descriptor.
+  own_addresses();
   table_.observe([this](proto::Event::Kind kind, const daemon::SandboxPtr& sandbox) { follow(kind, sandbox); });
 }
 

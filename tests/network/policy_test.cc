@@ -1,5 +1,7 @@
 #include <catch2/catch.hpp>
+#include <filesystem>
 
+#include "base/child.h"
 #include "forkd/network/settings.h"
 
 // Only decisions are made here. Nothing is resolved or dialled.
@@ -25,6 +27,28 @@ Verdict resolving_to(const Policy& policy, const char* address) {
 TEST_CASE("an empty allowlist denies everything") {
   CHECK(judge({}, Destination::parse("a.test", 80).value()) == Verdict::not_listed);
   CHECK(judge({}, Destination::parse("192.0.2.1", 80).value()) == Verdict::not_listed);
+}
+
+TEST_CASE("an address counts as private for as long as the host has it") {
+  // The case runs itself again in a network namespace of its own, where it may change addresses.
+  if (std::getenv("FORKD_TEST_HAS_OWN_NETWORK") == nullptr) {
+    Child again({"unshare", "--user", "--map-root-user", "--net", "env", "FORKD_TEST_HAS_OWN_NETWORK=1",
+                 std::filesystem::read_symlink("/proc/self/exe"), Catch::getResultCapture().getCurrentTestName()},
+                {});
+    REQUIRE(again.wait() == 0);
+    return;
+  }
+  const auto change = [](const char* verb, const char* address) {
+    REQUIRE(Child({"busybox", "ip", "address", verb, address, "dev", "lo"}, {}).wait() == 0);
+  };
+  const char* address = "203.0.113.7";
+  CHECK(allows("*", address));
+  change("add", address);
+  CHECK_FALSE(allows("*", address));
+  CHECK(resolving_to({rules({"a.test"})}, address) == Verdict::private_address);
+  CHECK(allows(address, address));
+  change("del", address);
+  CHECK(allows("*", address));
 }
 
 TEST_CASE("a name matches whatever its case or trailing dot, and has one spelling") {
