@@ -19,7 +19,7 @@ bool is_emergency(proto::Sandbox::Cause cause) {
 }
 
 pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
-  constexpr size_t most_secrets = 64, max_secret_bytes = 64 * kib;
+  constexpr size_t most_secrets = 4096, max_secret_bytes = 64 * kib;
   if (request.draft() && !request.name().empty()) fail(ErrorCode::invalid_argument, "a draft has no name");
   if (request.disk_only() && request.record_working_set()) {
     fail(ErrorCode::invalid_argument, "a disk alone has no working set");

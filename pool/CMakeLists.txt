@@ -15,6 +15,7 @@ add_library(forkd_pool STATIC
   packet_channel.cc
   pool_sizer.cc
   process_memory.cc
+  secret_scan.cc
   shell_stock.cc
   start_trace.cc
   vm.cc

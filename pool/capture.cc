@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "pool/process_memory.h"
+#include "pool/secret_scan.h"
 #include "snapshot/format/description.h"
 #include "snapshot/store/snapshot_writer.h"
 
@@ -73,29 +74,6 @@ void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
     });
   }
 }
-
-// Searches a run of pieces, also across their ends.
-class SecretScan {
- public:
-  explicit SecretScan(std::span<const std::string> secrets) : secrets_(secrets) {}
-
-  void add(std::string_view piece) {
-    if (secrets_.empty()) return;
-    window_ += piece;
-    size_t longest = 0;
-    for (const std::string& secret : secrets_) {
-      longest = std::max(longest, secret.size());
-      if (::memmem(window_.data(), window_.size(), secret.data(), secret.size()) == nullptr) continue;
-      fail(ErrorCode::conflict, "a secret has been written to the disk, where removing its file does not erase it; ",
-           "keep what holds a secret in /run or /dev/shm");
-    }
-    window_.erase(0, window_.size() - std::min(window_.size(), longest));
-  }
-
- private:
-  std::span<const std::string> secrets_;
-  std::string window_;
-};
 
 SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
                           const proto::SavedVm& saved, const CaptureOptions& options) {
