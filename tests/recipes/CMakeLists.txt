@@ -2,8 +2,8 @@ add_library(forkd_cpu_feature STATIC cpu_feature.cc)
 target_link_libraries(forkd_cpu_feature PUBLIC forkd_test_support PRIVATE forkd_snapshot_store)
 
 forkd_test(recipe_test LABEL unit
-  SOURCES cache_key_test.cc parse_test.cc secret_test.cc
-  LIBRARIES forkd_builder forkd_image)
+  SOURCES cache_key_test.cc layers_test.cc parse_test.cc secret_test.cc
+  LIBRARIES forkd_builder forkd_image forkd_mock_daemon)
 
 forkd_test(recipe_linux_test LABEL linux
   SOURCES build_host.cc shipped_test.cc steps_test.cc

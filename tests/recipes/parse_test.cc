@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "tools/builder/cache_keys.h"
+#include "tools/builder/variables.h"
 
 namespace forkd::test {
 namespace {
@@ -152,13 +153,25 @@ TEST_CASE("a mistake in a recipe is named with its line") {
   CHECK_THROWS_WITH(parse_recipe(text, "r.toml"), Catch::Contains(complaint));
 }
 
-TEST_CASE("a variable may build on its own earlier value, and on no other") {
+TEST_CASE("a variable may build on the inherited ones and on those before it") {
   const auto expand = [](const Words& added, const Words& inherited) {
     return words(builder::expand_variables({added.begin(), added.end()}, {inherited.begin(), inherited.end()}));
   };
   CHECK(expand({"PATH=/a:$PATH", "PATH=${PATH}:/c"}, {"PATH=/b"}) == Words{"PATH=/a:/b", "PATH=/a:/b:/c"});
-  CHECK(expand({"A=$AB $B $A"}, {"B=b"}) == Words{"A=$AB $B "});
+  CHECK(expand({"APP=/opt/app", "DATA=$APP/data"}, {}) == Words{"APP=/opt/app", "DATA=/opt/app/data"});
+  CHECK(expand({"A=$AB|$B|$A|$C", "C=c"}, {"B=$b"}) == Words{"A=|$b||", "C=c"});
+  CHECK(expand({"A=${U:-${B}1}|${E:-2}|${E-3}|${B:+4}|${E:+5}|${E+6}|${U+7}"}, {"B=b", "E="}) ==
+        Words{"A=b1|2||4||6|"});
+  CHECK(expand({R"(A=\$B \${B} \d $1 $(x) } $)"}, {"B=b"}) == Words{R"(A=$B ${B} \d $1 $(x) } $)"});
+  CHECK_THROWS_WITH(expand(Words(20, "A=$A$A"), {"A=a"}), Catch::Contains("expands to more than"));
   CHECK_THAT(expand({"PATH=/a:$PATH"}, {}).at(0), Catch::StartsWith("PATH=/a:/usr/local/sbin:"));
+}
+
+TEST_CASE("variables keep their order within a line, and a malformed one is refused with its line") {
+  CHECK(words(builder::parse_recipe("env = { B = 'b', A = '$B' }", "r").defaults.env()) == Words{"B=b", "A=$B"});
+  for (const char* value : {"${A", "${}", "${A%x}", "${A:-x"}) {
+    CHECK_THROWS_WITH(builder::parse_recipe(cat("[env]\nA = '", value, "'"), "r"), Catch::Contains("line 2, key A"));
+  }
 }
 
 TEST_CASE("the shipped recipes parse, have their files, and check their snapshots") {

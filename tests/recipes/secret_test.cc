@@ -21,6 +21,13 @@ TEST_CASE("a secret is hidden wherever the output is cut") {
   CHECK(builder::Redactor(secrets).add("no delay") == "no delay");
 }
 
+TEST_CASE("each long line of a secret is searched for, unless it only frames the others") {
+  const std::string key = "-----BEGIN PRIVATE KEY-----\r\nQUJDREVGR0g=\r\nshort\r\n-----END PRIVATE KEY-----";
+  const std::string settings = "[default]\n  token = hunter2";
+  CHECK_THAT(builder::searchable_parts({{"A", key + "\r\n"}, {"B", settings}, {"C", "tiny"}, {"D", "[one line]"}}),
+             Catch::UnorderedEquals<std::string>({key, "QUJDREVGR0g=", settings, "token = hunter2", "[one line]"}));
+}
+
 TEST_CASE("a secret comes from a variable, a file or the argument, and no error quotes it") {
   const TempDir folder;
   replace_file(folder / "key", "from a file\n");

@@ -111,13 +111,19 @@ TEST_CASE_METHOD(Project, "a changed file or step reruns only what follows, and 
       {"snapshot", "rebake", "app", "--kernel", shared_file("kernel/vmlinuz"), "--modules", folder / "9.9-next"});
   CHECK(look("cat /first /late /starts; ls /lib/modules; test -s /lib/modules/9.9-next/modules.dep") ==
         first + "\nunsynced\nstarted\nstarted\n9.9-next");
+
+  // The same kernel and release, with one more file among its modules.
+  replace_file(folder / "9.9-next/added", "added\n");
+  host.forkctl(
+      {"snapshot", "rebake", "app", "--kernel", shared_file("kernel/vmlinuz"), "--modules", folder / "9.9-next"});
+  CHECK(look("cat /lib/modules/9.9-next/added") == "added");
 }
 
 TEST_CASE_METHOD(Project, "a secret on the disk, a service that ends and one that is never ready fail a build",
                  "[.long]") {
   const std::string secret = "secret-" + random_id();
-  CHECK_THAT(build("app", "[[step]]\nrun = 'echo $TOKEN >/leak; sync; rm /leak'\nsecrets = ['TOKEN']",
-                   {"--secret", "TOKEN=" + secret})
+  CHECK_THAT(build("app", "[[step]]\nrun = 'tail -n 1 /run/secrets/TOKEN >/leak; sync; rm /leak'\nsecrets = ['TOKEN']",
+                   {"--secret", "TOKEN=its first line\n" + secret})
                  .err,
              Contains("step 1 (line 4) failed: a secret has been written to the disk"));
   CHECK_THAT(build("app", "[[service]]\nname = 'web'\nrun = 'echo no port; exit 3'\n[ready]\nrun = 'false'").err,

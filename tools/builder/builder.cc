@@ -6,6 +6,7 @@
 #include "tools/builder/layers.h"
 #include "tools/builder/secrets.h"
 #include "tools/builder/startup.h"
+#include "tools/builder/variables.h"
 
 namespace forkd::builder {
 namespace {
@@ -37,10 +38,10 @@ void check_secrets(const Recipe& recipe, const Secrets& secrets) {
     if (std::ranges::none_of(recipe.steps, uses_it)) {
       fail(ErrorCode::invalid_argument, "no step takes the secret ", name, "; give one `secrets = [\"", name, "\"]`");
     }
-    for (const std::string& essence : searchable_essences({{name, value}})) {
-      if (recipe.text.find(essence) == std::string::npos) continue;
+    for (const std::string& part : searchable_parts({{name, value}})) {
+      if (recipe.text.find(part) == std::string::npos) continue;
       fail(ErrorCode::invalid_argument, "the value of the secret ", name,
-           " is in the recipe, which the snapshot records");
+           ", or a line of it, is in the recipe, which the snapshot records");
     }
   }
 }

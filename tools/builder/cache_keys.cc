@@ -10,7 +10,7 @@ namespace forkd::builder {
 namespace {
 
 // Raise it when the same step comes to give another disk.
-constexpr std::string_view key_version = "1";
+constexpr std::string_view key_version = "2";
 
 // No two lists of fields give the same bytes.
 class KeyHasher {
@@ -66,8 +66,11 @@ void add_tree(const std::string& path, KeyHasher& key) {
 }  // namespace
 
 std::string base_key(std::string_view origin, uint64_t disk_bytes, std::string_view kernel_digest,
-                     std::string_view kernel_release) {
-  return KeyHasher().add(key_version).add(origin).add(cat(disk_bytes)).add(kernel_digest).add(kernel_release).finish();
+                     std::string_view kernel_release, const std::string& modules) {
+  KeyHasher key;
+  key.add(key_version).add(origin).add(cat(disk_bytes)).add(kernel_digest).add(kernel_release);
+  if (!modules.empty()) add_tree(modules, key);
+  return key.finish();
 }
 
 std::string step_key(std::string_view previous_key, const Step& step) {

@@ -4,9 +4,11 @@
 
 #include "client/snapshot_history.h"
 #include "proto/build_cache.h"
+#include "snapshot/image/registry.h"
 #include "snapshot/image/source.h"
 #include "tools/builder/cache_keys.h"
 #include "tools/builder/secrets.h"
+#include "tools/builder/variables.h"
 
 namespace forkd::builder {
 namespace {
@@ -121,6 +123,17 @@ size_t clear_build_cache(client::Client& client) {
   return count;
 }
 
+// The installed modules change only with the installed kernel, so they need not be read.
+std::string Layers::first_key(const std::string& origin) const {
+  return base_key(origin, request_.disk_bytes(), kernel_.digest, kernel_.release,
+                  options_.modules.empty() ? "" : kernel_.modules);
+}
+
+void Layers::check_first_key(const std::string& origin, const std::string& key) const {
+  if (first_key(origin) == key) return;
+  fail(ErrorCode::conflict, "the source or the kernel's modules have changed since the build began; build again");
+}
+
 // An administrator's names are public unless they have an owner, and a step may hold what a later one removes.
 std::string Layers::cache_name(const std::string& key) {
   if (tenant_.empty()) tenant_ = client_.status().tenant();
@@ -138,7 +151,7 @@ proto::Snapshot Layers::store(const Workshop& workshop, const std::string& key, 
   commit.set_sandbox(workshop.id());
   commit.set_draft(true);
   commit.set_disk_only(true);
-  for (std::string& essence : searchable_essences(secrets)) commit.add_secrets(std::move(essence));
+  for (std::string& part : searchable_parts(secrets)) commit.add_secrets(std::move(part));
   // As a draft, the disk outlives whatever another build or a clearing of the cache does to its name.
   const proto::Snapshot draft = client_.commit(commit);
   // Otherwise the name's history would keep the disk that this one replaces.
@@ -156,9 +169,12 @@ proto::Snapshot Layers::from_source(const std::string& source, const std::vector
   // A pipe can be read only once.
   if (pinned.fingerprint.empty()) import();
   const std::string fingerprint = disk ? request.build().source_digest() : pinned.fingerprint;
+  const std::string kind = source.empty() ? "default " : "source ";
+  const bool can_change = !disk && !pinned.source.starts_with(image::registry_scheme);
 
-  return apply(cat(source.empty() ? "default " : "source ", fingerprint), steps, [&](const std::string& key) {
+  return apply(kind + fingerprint, steps, [&](const std::string& key) {
     import();
+    check_first_key(kind + (can_change ? image::pin_source(pinned.source).fingerprint : fingerprint), key);
     if (request.build().source_digest().empty()) request.mutable_build()->set_source_digest(fingerprint);
     const Workshop workshop(client_, boot(client_, request, kernel_, disk.get(), options_), options_);
     disk.reset();
@@ -167,14 +183,16 @@ proto::Snapshot Layers::from_source(const std::string& source, const std::vector
 }
 
 proto::Snapshot Layers::from_parent(const proto::Snapshot& parent, const std::vector<Step>& steps) {
-  return apply("parent " + parent.id(), steps, [&](const std::string& key) {
+  const std::string origin = "parent " + parent.id();
+  return apply(origin, steps, [&](const std::string& key) {
     const proto::BuildRecord& old = parent.build();
-    if (kernel_.modules.empty() || (old.kernel_digest() == kernel_.digest && old.kernel_release() == kernel_.release)) {
-      return parent;
-    }
+    const bool same_kernel = old.kernel_digest() == kernel_.digest && old.kernel_release() == kernel_.release;
+    // A snapshot does not record what its modules hold, so those that the user names are always installed.
+    if (kernel_.modules.empty() || (same_kernel && options_.modules.empty())) return parent;
     options_.progress(cat("Installing the modules of kernel ", kernel_.release));
     const Workshop workshop(client_, boot(client_, on_disk_of(parent, request_), kernel_, -1, options_), options_);
     as_part_of("installing the modules", [&] { replace_modules(workshop, kernel_, old.kernel_release()); });
+    check_first_key(origin, key);
     return store(workshop, key);
   });
 }
@@ -182,7 +200,7 @@ proto::Snapshot Layers::from_parent(const proto::Snapshot& parent, const std::ve
 proto::Snapshot Layers::apply(const std::string& origin, const std::vector<Step>& steps,
                               const std::function<proto::Snapshot(const std::string& key)>& make_base) {
   // All keys come first, so that a missing file is found before any long work.
-  std::vector keys{base_key(origin, request_.disk_bytes(), kernel_.digest, kernel_.release)};
+  std::vector keys{first_key(origin)};
   for (size_t i = 0; i < steps.size(); ++i) {
     keys.push_back(as_part_of(step_name(i, steps[i]), [&] { return step_key(keys.back(), steps[i]); }));
   }

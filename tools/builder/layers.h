@@ -23,6 +23,9 @@ class Layers {
                         const std::function<proto::Snapshot(const std::string& key)>& make_base);
   proto::Snapshot run_step(const proto::Snapshot& disk, const Step& step, const std::string& what,
                            const std::string& previous_key, const std::string& key);
+  std::string first_key(const std::string& origin) const;
+  // Throws if `key` no longer stands for what has just been read.
+  void check_first_key(const std::string& origin, const std::string& key) const;
   std::string cache_name(const std::string& key);
   std::optional<proto::Snapshot> cached(const std::string& key);
   proto::Snapshot store(const Workshop& workshop, const std::string& key, const Secrets& secrets = {});

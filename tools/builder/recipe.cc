@@ -3,18 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
-#include <map>
 
 #include "base/file.h"
 #include "base/number.h"
 #include "base/toml_text.h"
 #include "base/units.h"
 #include "forkd/network/policy.h"
-#include "proto/guest_path.h"
 #include "proto/wire_limits.h"
 #include "snapshot/image/registry.h"
 #include "tools/builder/recipe_table.h"
 #include "tools/builder/secrets.h"
+#include "tools/builder/variables.h"
 
 namespace forkd::builder {
 namespace {
@@ -83,7 +82,11 @@ void add_variables(const RecipeTable& table, Variables& variables) {
   for (const std::string& key : env->keys()) {
     if (key.empty() || key.find_first_of({'=', '\0'}) != std::string::npos)
       env->reject(key, "no variable has that name");
-    variables.Add(cat(key, "=", env->text(key).value_or("")));
+    const auto checked = [](const std::string& value) {
+      expand_value(value, {});
+      return value;
+    };
+    variables.Add(cat(key, "=", env->parsed(key, checked).value_or("")));
   }
 }
 
@@ -216,24 +219,6 @@ void read_top_level(const RecipeTable& top, const std::string& path, Recipe& rec
   if (const auto sandbox = top.table("sandbox")) recipe.sandbox_defaults = sandbox_defaults_in(*sandbox);
 }
 
-// Replaces each mention of the variable in a value.
-std::string substitute(std::string_view value, const std::string& name, std::string_view replacement) {
-  const std::string braced = cat("${", name, "}"), bare = cat("$", name);
-  std::string result;
-  while (!value.empty()) {
-    const bool is_bare =
-        value.starts_with(bare) && (value.size() == bare.size() || !is_variable_name(value.substr(1, bare.size())));
-    if (is_bare || value.starts_with(braced)) {
-      result += replacement;
-      value.remove_prefix(is_bare ? bare.size() : braced.size());
-    } else {
-      result += value.front();
-      value.remove_prefix(1);
-    }
-  }
-  return result;
-}
-
 }  // namespace
 
 Recipe parse_recipe(std::string_view bytes, const std::string& path) {
@@ -251,22 +236,6 @@ Recipe parse_recipe(std::string_view bytes, const std::string& path) {
 
 Recipe read_recipe(const std::string& path) {
   return parse_recipe(read_file(path), path);
-}
-
-Variables expand_variables(const Variables& added, const Variables& inherited) {
-  std::map<std::string, std::string> values{{"PATH", std::string(default_guest_path)}};
-  const auto split = [](const std::string& variable) {
-    const size_t equals = variable.find('=');
-    return std::pair(variable.substr(0, equals), variable.substr(equals + 1));
-  };
-  for (const std::string& variable : inherited) values[split(variable).first] = split(variable).second;
-  Variables expanded;
-  for (const std::string& variable : added) {
-    const auto [name, value] = split(variable);
-    values[name] = substitute(value, name, values[name]);
-    expanded.Add(cat(name, "=", values[name]));
-  }
-  return expanded;
 }
 
 }  // namespace forkd::builder

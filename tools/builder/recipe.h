@@ -42,8 +42,4 @@ struct Recipe {
 Recipe parse_recipe(std::string_view bytes, const std::string& path);
 Recipe read_recipe(const std::string& path);
 
-using Variables = google::protobuf::RepeatedPtrField<std::string>;
-// KEY=VALUE words for `added`, in which $KEY and ${KEY} have become that key's value in `inherited` or earlier on.
-Variables expand_variables(const Variables& added, const Variables& inherited);
-
 }  // namespace forkd::builder

@@ -9,8 +9,7 @@ namespace forkd::builder {
 std::vector<std::string> RecipeTable::keys() const {
   std::vector<std::string> found;
   for (const auto& [key, node] : table_) found.emplace_back(key.str());
-  std::ranges::stable_sort(found, {},
-                           [&](const std::string& key) { return table_.find(key)->first.source().begin.line; });
+  std::ranges::stable_sort(found, {}, [&](const std::string& key) { return table_.find(key)->first.source().begin; });
   return found;
 }
 

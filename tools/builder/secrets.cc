@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
+#include <set>
 #include <sstream>
 
 #include "base/error.h"
@@ -22,6 +23,13 @@ std::string secret_value(const std::string& name, std::string_view argument) {
   }
   argument.remove_prefix(name.size() + 1);
   return argument.starts_with('@') ? read_file(std::string(argument.substr(1))) : std::string(argument);
+}
+
+// The first or last line of a PEM file, or the heading of a section. Programs that read such files hold these too.
+bool is_framing(std::string_view line) {
+  constexpr std::string_view dashes = "-----";
+  if (line.starts_with(dashes)) return line.find(dashes, dashes.size()) == line.size() - dashes.size();
+  return line.starts_with('[') && line.ends_with(']') && line.find_first_of("\"'=") == std::string_view::npos;
 }
 
 }  // namespace
@@ -58,22 +66,23 @@ std::string_view essence_of(std::string_view value) {
   return value.substr(0, value.find_last_not_of(blanks) + 1);
 }
 
-std::vector<std::string> searchable_essences(const Secrets& secrets) {
-  std::vector<std::string> found;
+std::vector<std::string> searchable_parts(const Secrets& secrets) {
+  std::set<std::string> parts;
   for (const auto& [name, value] : secrets) {
-    if (essence_of(value).size() >= min_searchable_bytes) found.emplace_back(essence_of(value));
-  }
-  return found;
-}
-
-Redactor::Redactor(const Secrets& secrets) {
-  for (const auto& [name, value] : secrets) {
-    if (!essence_of(value).empty()) hidden_.emplace_back(essence_of(value));
-    // A key's lines are often printed one by one, or with other ends.
+    if (essence_of(value).size() >= min_searchable_bytes) parts.emplace(essence_of(value));
+    // A key's lines are often written one by one, or with other ends.
     std::istringstream lines(value);
     for (std::string line; std::getline(lines, line);) {
-      if (essence_of(line).size() >= min_searchable_bytes) hidden_.emplace_back(essence_of(line));
+      const std::string_view part = essence_of(line);
+      if (part.size() >= min_searchable_bytes && !is_framing(part)) parts.emplace(part);
     }
+  }
+  return {parts.begin(), parts.end()};
+}
+
+Redactor::Redactor(const Secrets& secrets) : hidden_(searchable_parts(secrets)) {
+  for (const auto& [name, value] : secrets) {
+    if (!essence_of(value).empty()) hidden_.emplace_back(essence_of(value));
   }
   std::ranges::sort(hidden_, std::greater(), &std::string::size);
 }

@@ -16,8 +16,8 @@ bool is_variable_name(std::string_view text);
 
 // The part of a value that any copy of it has. A shell drops the newline that ends a file, for one.
 std::string_view essence_of(std::string_view value);
-// Those essences that are too long to turn up on a disk by chance.
-std::vector<std::string> searchable_essences(const Secrets& secrets);
+// The essences of the values and of their lines, but for those that could turn up on a disk by chance.
+std::vector<std::string> searchable_parts(const Secrets& secrets);
 
 // Replaces secrets in a stream of output, wherever its pieces happen to end.
 class Redactor {
