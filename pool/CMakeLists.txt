@@ -17,6 +17,7 @@ add_library(forkd_pool STATIC
   pool_sizer.cc
   process_memory.cc
   restore_plan.cc
+  secret_scan.cc
   shell_stock.cc
   start_trace.cc
   vm.cc

@@ -18,6 +18,7 @@ from .values import (
     FileChange,
     FileInfo,
     FileKind,
+    JobOptions,
     Mount,
     SandboxOptions,
     Size,
@@ -89,15 +90,15 @@ def sandbox_options(given: SandboxOptions) -> proto.SandboxOptions:
     return proto.SandboxOptions(
         labels=given.get("labels"),
         env=_environment(given.get("env", {})),
-        ttl_ms=thousandths(given.get("ttl", 0)),
+        ttl_ms=thousandths(given["ttl"]) if "ttl" in given else None,
         on_timeout=on_timeout(given.get("on_timeout", "remove")),
         wait_ms=thousandths(given.get("wait", 0)),
-        cpu_millis=thousandths(given.get("cpu_limit", 0)),
+        cpu_millis=thousandths(given["cpu_limit"]) if "cpu_limit" in given else None,
         allow=listed("allow", given.get("allow", ())),
         volumes=[_mount(mount) for mount in given.get("volumes", ())],
         writable=[encoded(path) for path in listed("writable", given.get("writable", ()))],
         hide=[encoded(path) for path in listed("hide", given.get("hide", ()))],
-        disk_quota_bytes=size_bytes(given.get("disk_quota", 0)),
+        disk_quota_bytes=size_bytes(given["disk_quota"]) if "disk_quota" in given else None,
         audit_changes=given.get("audit_changes", False),
         no_defaults=given.get("no_defaults", False),
         public_ports=given.get("public_ports", False),
@@ -118,6 +119,17 @@ def command(line: CommandLine, given: CommandOptions, *, stdin: bool, detach: bo
         terminal=None if terminal is None else proto.TerminalSize(rows=terminal[0], columns=terminal[1]),
         detach=detach,
         timeout_ms=0 if timeout is None else max(1, thousandths(timeout)),
+    )
+
+
+def job(snapshot: str, line: CommandLine, given: JobOptions, *, stdin: bool) -> proto.CreateRequest:
+    _refuse_unknown(given, JobOptions.__annotations__)
+    of_sandbox = {name: value for name, value in given.items() if name in SandboxOptions.__annotations__}
+    of_command = {name: value for name, value in given.items() if name not in of_sandbox}
+    return proto.CreateRequest(
+        snapshot=snapshot,
+        options=sandbox_options(cast(SandboxOptions, of_sandbox)),
+        command=command(line, cast(CommandOptions, of_command), stdin=stdin),
     )
 
 
