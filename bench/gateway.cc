@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <array>
 
 #include "bench/benchmarks.h"
 #include "bench/load.h"
 #include "bench/probe_client.h"
+#include "snapshot/store/snapshot_name.h"
 
 namespace forkd::bench {
 namespace {
@@ -28,9 +30,7 @@ struct Route {
   Samples create, command, connect;
 };
 
-}  // namespace
-
-void measure_gateway(const GatewayOptions& options, Report& report) {
+void measure_routes(const GatewayOptions& options, Report& report) {
   std::array routes{Route{"direct", options.node_socket}, Route{"gateway", options.gateway_socket}};
   // In turns, so that both meet the same noise.
   Pace pace(std::chrono::milliseconds(20));
@@ -45,6 +45,26 @@ void measure_gateway(const GatewayOptions& options, Report& report) {
     report.add(route.name + "_command_us", route.command);
     report.add(route.name + "_connect_us", route.connect);
   }
+}
+
+}  // namespace
+
+void measure_gateway(const GatewayOptions& options, Report& report) {
+  client::Client gateway(options.gateway_socket);
+  const std::string name = snapshot::try_canonical_name(options.snapshot).value_or(options.snapshot);
+  const auto is_set = [&](const proto::Pool& pool) { return pool.snapshot() == name && !pool.automatic(); };
+  if (!gateway.status().admin() || std::ranges::any_of(gateway.list_pools(), is_set)) {
+    return measure_routes(options, report);
+  }
+  // The nodes' automatic pools would differ with their demand, and so would the two routes' tiers.
+  gateway.set_pool(name, 0, 0);
+  try {
+    measure_routes(options, report);
+  } catch (const Error&) {
+    gateway.remove_pool(name);
+    throw;
+  }
+  gateway.remove_pool(name);
 }
 
 }  // namespace forkd::bench

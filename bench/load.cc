@@ -45,6 +45,7 @@ client::Client start_with_probe(OwnDaemon& daemon) {
   daemon.start();
   client::Client client = daemon.connect();
   builder::build_probe(client, "probe");
+  client.set_pool("probe", 0, 0);
   await_refills(client, 1, 0);
   return client;
 }

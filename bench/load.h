@@ -26,7 +26,8 @@ std::vector<proto::Sandbox> create_at_once(client::Client& client, const std::st
 
 void await_refills(client::Client& client, uint32_t shells, uint32_t parked);
 
-// Starts the daemon, builds the snapshot "probe", and returns once a shell is ready for it.
+// Starts the daemon, builds the snapshot "probe" and turns its automatic pool off. Returns once a shell is ready for
+// it.
 client::Client start_with_probe(OwnDaemon& daemon);
 
 }  // namespace forkd::bench

@@ -145,6 +145,7 @@ std::map<std::string, double> time_host(size_t size) {
   {
     client::Client admin = daemon.connect();
     builder::build_probe(admin, "probe");
+    admin.set_pool("probe", 0, 0);
   }
   time_calls(daemon, add_tenants(daemon, size), timings);
   time_jobs(daemon, size, timings);

@@ -69,6 +69,7 @@ void measure_sharing(size_t clones, Report& report) {
     client.commit(sandbox, "empty");
     run_or_throw(client, sandbox, probe_command("write", 0, shared_pages, 1));
     client.commit(sandbox, "full");
+    for (const char* name : {"empty", "full"}) client.set_pool(name, 0, 0);
   }
 
   const double idle = cost_from_cold(daemon, [&](client::Client& client) { create_at_once(client, "empty", clones); });

@@ -268,7 +268,7 @@ Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& r
       *reply.mutable_pool() = co_await host_.pools.set(request.set_pool());
       break;
     case proto::Request::kListPools: {
-      const proto::PoolList all = host_.pools.list();
+      const proto::PoolList all = caller.admin ? host_.pools.list() : host_.pools.list(caller.sharing_group);
       reply.mutable_pools();
       for (const proto::Pool& pool : all.pools()) {
         if (snapshot::is_snapshot_id(pool.snapshot()) ? caller.admin : can_see_name(caller, pool.snapshot()))
@@ -302,6 +302,7 @@ proto::Status Api::status_for(const Tenant& caller) const {
   proto::Status status = host_.status();
   status.set_tenant(caller.name);
   status.set_admin(caller.admin);
+  status.set_sharing_group(caller.sharing_group);
   status.set_sandboxes((caller.admin ? table_.living() : table_.of_tenant(caller)).size());
   return status;
 }

@@ -95,7 +95,7 @@ Task<> Creator::create_anew(Order& order) {
   const uint32_t vcpus = snapshot->description().shape().vcpus();
   const uint64_t memory_bytes = snapshot->description().shape().memory_bytes();
   co_await lease_volumes(order);
-  co_await admit(order, vcpus, memory_bytes, host_.pages.uncached_bytes(*snapshot));
+  co_await admit(order, vcpus, memory_bytes, host_.pages.uncached_bytes(*snapshot, order.tenant.sharing_group));
   if (order.options.wait_ms() > 0) {
     // The name may have moved while the request waited. Its room is for the size that it had then.
     pool::SnapshotPtr current = co_await snapshots_.resolve(order.tenant, order.snapshot_name);
@@ -107,6 +107,8 @@ Task<> Creator::create_anew(Order& order) {
     snapshot = std::move(current);
   }
   apply_sandbox_defaults(snapshot->description(), host_, order.options);
+  host_.pools.note_request(snapshots_.full_name(order.tenant, order.snapshot_name), snapshot,
+                           order.tenant.sharing_group);
   co_await fork_all(order, std::move(snapshot));
 }
 
@@ -123,9 +125,12 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
   *order.options.mutable_labels() = parent->description.labels();
   order.options.MergeFrom(request.options());
   check_options(order.options, host_.cgroups);
-  // What the parent has changed becomes a cache that its branches share.
+  // What the parent has changed becomes a cache that its branches share. They need their group's cache of the root
+  // too, which an adopted parent may not be using.
+  parent->running_vm();
+  const uint64_t root_bytes = host_.pages.uncached_bytes(parent->base->root_or_self(), order.tenant.sharing_group);
   co_await admit(order, parent->description.vcpus(), parent->description.memory_bytes(),
-                 parent->description.private_memory_bytes());
+                 parent->description.private_memory_bytes() + root_bytes);
   pool::SnapshotPtr snapshot = co_await capture_parent(order, parent);
   co_return co_await fork_all(order, std::move(snapshot));
 }
@@ -194,11 +199,12 @@ Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot)
       draft(order, starting, snapshot);
     };
   }
-  pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot, meanwhile);
+  const std::string& group = order.tenant.sharing_group;
+  pool::WarmPools::Claim claim = co_await host_.pools.claim(snapshot, group, meanwhile);
   if (claim.has_pool) host_.metrics.note_pool_request(claim.launched.has_value());
   if (!claim.launched) {
     std::string id = order.shares.empty() ? "" : order.shares[index].sandbox_id;
-    claim.launched = co_await host_.launcher.fork(snapshot, std::move(id), order.purpose, meanwhile);
+    claim.launched = co_await host_.launcher.fork(snapshot, group, std::move(id), order.purpose, meanwhile);
   }
   if (has_workspace(order.options)) co_await prepare(order, index, *claim.launched);
   host_.metrics.note_creation(claim.launched->tier, Clock::now() - order.began);

@@ -1,5 +1,7 @@
 #include "forkd/gate.h"
 
+#include "pool/warm_pools.h"
+
 namespace forkd::daemon {
 
 Ticket& Ticket::operator=(Ticket&& other) noexcept {
@@ -20,8 +22,8 @@ Ticket Ticket::split(const pool::Holding& part) {
   return {*gate_, *tenant_, part};
 }
 
-Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics)
-    : admission_(limits), metrics_(metrics) {
+Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools)
+    : admission_(limits), metrics_(metrics), pools_(pools) {
   spawn(executor, decide_as_time_passes());
 }
 
@@ -32,6 +34,15 @@ void Gate::observe(const pool::HostReading& reading) {
 
 Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
                          Clock::duration wait) {
+  // The headroom counts parked VMs as free, but cannot know what the kernel holds for them. So before a request is
+  // refused, the automatic pools go, and it waits until the host has been measured without them.
+  constexpr Clock::duration time_to_free = std::chrono::seconds(2);
+  const int64_t headroom = admission_.capacity().headroom_bytes(admission_.held().memory_bytes + wanted.memory_bytes);
+  if (std::cmp_less(headroom, cache_bytes)) {
+    if (pools_.empty_automatic_pools()) freed_by_ = Clock::now() + time_to_free;
+    wait = std::max(wait, freed_by_ - Clock::now());
+  }
+
   const uint64_t id = ++last_id_;
   Waiter& waiter = waiters_[id];
   admission_.submit(tenant.name, tenant.quota, {id, wanted, cache_bytes, Clock::now() + wait});
@@ -49,6 +60,7 @@ Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted,
     call.throw_if_ended();
   }
   if (decision->refusal) refuse(*decision->refusal);
+  pools_.fit_to_host();
   co_return Ticket(*this, tenant, wanted);
 }
 

@@ -5,6 +5,10 @@
 #include "forkd/tenants.h"
 #include "pool/admission.h"
 
+namespace forkd::pool {
+class WarmPools;
+}
+
 namespace forkd::daemon {
 
 class Gate;
@@ -33,7 +37,8 @@ class Ticket {
 // Admission control on the event loop: calls wait here for room.
 class Gate {
  public:
-  Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics);
+  // Has `pools` give way to requests. It is not used before the first enter().
+  Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools);
 
   const pool::Admission& admission() const { return admission_; }
   void observe(const pool::HostReading& reading);
@@ -59,6 +64,8 @@ class Gate {
 
   pool::Admission admission_;
   Metrics& metrics_;
+  pool::WarmPools& pools_;
+  Clock::time_point freed_by_;  // When the memory of the automatic pools that were last emptied will be free.
   uint64_t last_id_ = 0;
   std::map<uint64_t, Waiter> waiters_;
   Notifier queued_;

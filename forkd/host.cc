@@ -34,14 +34,6 @@ std::vector<std::string> base_snapshot_ids(const Journal& journal) {
   return ids;
 }
 
-bool has_room_to_park(const Host& host, const snapshot::Snapshot& snapshot) {
-  const pool::Admission& admission = host.gate.admission();
-  const uint64_t guest_bytes = admission.held().memory_bytes + snapshot.description().shape().memory_bytes();
-  return admission.held().running + host.pools.parked_count() < vms_within_descriptor_limit() &&
-         !admission.capacity().under_pressure() &&
-         std::cmp_greater(admission.capacity().spare_bytes(guest_bytes), host.pages.uncached_bytes(snapshot));
-}
-
 proto::HostFeature feature(const std::string& name, const std::string& problem) {
   proto::HostFeature result;
   result.set_name(name);
@@ -60,12 +52,13 @@ Host::Host(const Executor& event_loop, Settings daemon_settings)
       pages(settings.pages),
       workers(worker_count()),
       tenants(settings, workers),
-      gate(executor, within_descriptor_limit(settings.limits), metrics),
+      gate(executor, within_descriptor_limit(settings.limits), metrics, pools),
       cgroups(settings.cgroups, settings.state_dir),
       shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir),
       launcher(shells, foreground, pages, settings.fleet.listen.empty() ? "" : fleet::node_tag(settings.fleet.name)),
-      pools(executor, launcher, foreground, store, workers, settings.state_dir + "/pools",
-            [this](const snapshot::Snapshot& snapshot) { return has_room_to_park(*this, snapshot); }) {}
+      pools(executor, launcher, foreground, store, pages, workers, gate.admission(),
+            {settings.state_dir + "/pools", settings.pools, vms_within_descriptor_limit(),
+             [this](const std::string& tenant) { return tenants.named(tenant).sharing_group; }}) {}
 
 std::vector<proto::HostFeature> Host::features() const {
   const std::string& io_uring_problem = pages.io_uring_problem();
@@ -94,7 +87,8 @@ proto::Status Host::status() const {
   result.set_host_memory_bytes(capacity.reading.memory_bytes);
   result.set_available_memory_bytes(capacity.reading.available_memory_bytes);
   result.set_available_disk_bytes(capacity.reading.available_disk_bytes);
-  result.set_parked(pools.parked_count());
+  result.set_parked(pools.totals().vms);
+  result.set_automatic_parked(pools.totals(true).vms);
   result.set_shells(shells.ready_count());
   result.set_cache_bytes(pages.statistics().cache_bytes);
   result.set_headroom_bytes(std::max<int64_t>(capacity.headroom_bytes(admission.held().memory_bytes), 0));

@@ -98,8 +98,9 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
     // The clone that is traced runs the client's command, so it counts like any other. Its parent is there already.
     const Ticket room = host_.gate.take(caller, sandbox->residence_holding());
     proto::SnapshotDescription description = snapshot->description();
-    *description.mutable_working_set() =
-        co_await pool::record_working_set(host_.launcher, host_.workers, snapshot, warm_up);
+    // The clone also runs the sandbox's processes, so it belongs to that tenant's group, whoever the caller is.
+    *description.mutable_working_set() = co_await pool::record_working_set(host_.launcher, host_.workers, snapshot,
+                                                                           sandbox->tenant.sharing_group, warm_up);
     co_await host_.workers.run(
         [&] { snapshot = snapshot::SnapshotWriter::repack(host_.store, snapshot, description); });
   }
@@ -110,7 +111,7 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
   }
   proto::Snapshot published = co_await snapshots_.publish(caller, snapshot, name);
   // A golden snapshot is made to be forked. Any other may be a mere checkpoint.
-  if (request.record_working_set()) host_.launcher.expect(snapshot);
+  if (request.record_working_set()) host_.launcher.expect(snapshot, sandbox->tenant.sharing_group);
   co_return published;
 }
 
@@ -230,7 +231,7 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
     const auto pass = co_await sandbox->turn.enter();
     if (!still_paused()) co_return;
     const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
-    cache_bytes = host_.pages.uncached_bytes(*snapshot);
+    cache_bytes = host_.pages.uncached_bytes(*snapshot, sandbox->tenant.sharing_group);
   }
   const std::chrono::milliseconds wait(sandbox->options.wait_ms());
   Ticket room = co_await host_.gate.enter(call, sandbox->tenant, sandbox->residence_holding(), cache_bytes, wait);
@@ -240,7 +241,8 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
   const std::string id = sandbox->id();
   pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
   const std::vector<Fd> volume_files = co_await sandbox->volumes.open();
-  pool::Launched launched = co_await host_.launcher.fork(snapshot, id, pool::Purpose::resume);
+  pool::Launched launched =
+      co_await host_.launcher.fork(snapshot, sandbox->tenant.sharing_group, id, pool::Purpose::resume);
   const auto vm = launched.vm;
   try {
     still_paused();

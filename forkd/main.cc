@@ -40,6 +40,7 @@ const std::vector<SettingFlag> setting_flags{
     {"--shells", "N", "Empty VMs to keep ready for each size of guest (default: 4)"},
     {"--cache-budget", "SIZE", "Beyond this much cached snapshot memory, unused caches go (default: 4G)"},
     {"--prefetch", "working-set|eager|on-demand", "What is read before a guest asks for it"},
+    {"--sharing-group", "NAME", "Lets tenants share snapshots' memory (default: each has its own copy)"},
     {"--cgroup", "DIR|auto|none", "The cgroup v2 folder in which the VMs' groups are made", true, "jail"},
     {"--log-level", "debug|info|warning|error", "The least that is logged, to standard error"},
 };

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "base/text.h"
+#include "snapshot/store/snapshot_name.h"
 
 namespace forkd::daemon {
 namespace {
@@ -67,12 +68,19 @@ std::string Metrics::render(const proto::Status& status, size_t running, const p
   out.labelled("pool_requests_total", "Requests for snapshots that have a pool.", "result",
                {{"hit", pool_hits_}, {"miss", pool_misses_}});
   std::map<std::string, uint64_t> parked, targets;
+  uint64_t automatic_pools = 0;
   for (const auto& pool : pools.pools()) {
-    parked[pool.snapshot()] = pool.parked();
-    targets[pool.snapshot()] = pool.target();
+    // Only an administrator's choice makes a new series. Tenants can make up names without end.
+    const bool is_tenants = pool.automatic() && !snapshot::owner_of(pool.snapshot()).empty();
+    const std::string label = is_tenants ? "other" : pool.snapshot();
+    parked[label] += pool.parked();
+    targets[label] += pool.target();
+    automatic_pools += pool.automatic() ? 1 : 0;
   }
   out.labelled("pool_parked", "VMs in each warm pool.", "snapshot", parked);
   out.labelled("pool_target", "The size that each pool's demand calls for.", "snapshot", targets);
+  out.single("automatic_pools", "Pools that the daemon has made for snapshots in demand.", automatic_pools);
+  out.single("automatic_parked", "VMs in those pools.", status.automatic_parked());
   out.labelled("refusals_total", "Requests that admission control refused.", "resource", refusals_);
   out.labelled("sandbox_ends_total", "Sandboxes that ended.", "cause", ends_);
   out.labelled("sandbox_pauses_total", "Sandboxes that were paused.", "cause", pauses_);

@@ -10,12 +10,14 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "base/child.h"
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "forkd/disk_quota.h"
+#include "snapshot/store/cache.h"
 
 namespace forkd::daemon {
 namespace {
@@ -63,6 +65,22 @@ SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, uint64_t (*size)(co
   return found == sandboxes.end() ? nullptr : *found;
 }
 
+// Of the caches that only parked VMs map, and which would so be unused without them.
+uint64_t parked_cache_bytes(const pool::WarmPools& pools, const SandboxTable& table) {
+  std::set<std::shared_ptr<snapshot::Cache>> caches;
+  pools.for_each_stock([&](const pool::WarmPool&, const pool::ParkedStock& stock) {
+    if (const auto* image = stock.image()) caches.insert(image->caches().begin(), image->caches().end());
+  });
+  for (const auto& [id, sandbox] : table.living()) {
+    if (caches.empty()) break;
+    if (!sandbox->vm || sandbox->vm->image() == nullptr) continue;
+    for (const auto& cache : sandbox->vm->image()->caches()) caches.erase(cache);
+  }
+  uint64_t bytes = 0;
+  for (const auto& cache : caches) bytes += cache->bytes();
+  return bytes;
+}
+
 // The allocator keeps what a busy spell took. Little growth is left alone, since the next fork would fault it back in.
 // What is freed after a trim shows as no growth, so there is another now and then.
 void trim_heap(uint64_t& bytes_after_last_trim, uint64_t idle_seconds) {
@@ -87,7 +105,8 @@ void Monitor::read_host() {
   struct statvfs disk{};
   check(::statvfs(host_.settings.state_dir.c_str(), &disk), "examine ", host_.settings.state_dir);
   const snapshot::PageServerStatistics pages = host_.pages.statistics();
-  const uint64_t parked_bytes = host_.pools.parked_bytes();
+  const uint64_t parked_bytes = host_.pools.totals().private_bytes;
+  const uint64_t spare_cache_bytes = pages.unused_cache_bytes + parked_cache_bytes(host_.pools, table_);
   uint64_t private_bytes = parked_bytes;
   for (const auto& [id, sandbox] : table_.living()) private_bytes += sandbox->description.private_memory_bytes();
   host_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
@@ -95,7 +114,7 @@ void Monitor::read_host() {
                       .available_memory_bytes = proc_field(meminfo, "MemAvailable") * kib,
                       .private_bytes = private_bytes,
                       .cache_bytes = pages.cache_bytes,
-                      .reclaimable_bytes = parked_bytes + pages.unused_cache_bytes,
+                      .reclaimable_bytes = parked_bytes + spare_cache_bytes,
                       .disk_bytes = disk.f_blocks * disk.f_frsize,
                       .available_disk_bytes = disk.f_bavail * disk.f_frsize,
                       .memory_pressure_percent = memory_pressure_percent()});
@@ -152,7 +171,9 @@ Task<> Monitor::watch_host() {
         co_await measure_sandboxes();
         read_host();
       }
-      if (shortage() != pool::Shortage::none) co_await relieve_memory();
+      // If automatic pools have given way, the next look shows whether that was enough.
+      const bool can_wait = host_.pools.fit_to_host() && shortage() != pool::Shortage::kill;
+      if (shortage() != pool::Shortage::none && !can_wait) co_await relieve_memory();
       if (!admission.capacity().disk_is_critical()) continue;
       // Ending a sandbox that has written little would not help, and the disk may be full of something else.
       const SandboxPtr writer = largest(table_.running(), disk_held);
@@ -238,6 +259,7 @@ Task<> Monitor::tidy_up() {
   for (;;) {
     co_await sleep_for(1s);
     try {
+      host_.pools.drop_idle();
       host_.launcher.forget_closed_snapshots();
       if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
       for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <csignal>
+#include <map>
 
 #include "base/child.h"
 
@@ -39,7 +40,26 @@ proto::SandboxRecord record_in(const snapshot::Store::Pin& pin) {
 
 using Pins = std::map<std::string, snapshot::Store::Pin>;
 
-void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table, Pins& pins) {
+// The sharing group of each root's cache, by its inode.
+using CacheGroups = std::map<uint64_t, std::string>;
+
+uint64_t root_cache_of(const proto::JournalEntry& entry) {
+  return entry.vm().memory_files().empty() ? 0 : entry.vm().memory_files(0).inode();
+}
+
+// The last daemon may have grouped the tenants otherwise. So a cache belongs to a group only if all the VMs that map it
+// are in that group now.
+CacheGroups groups_of_caches(Host& host) {
+  CacheGroups groups;
+  for (const proto::JournalEntry& entry : host.journal.entries()) {
+    const std::string& group = host.tenants.named(entry.record().sandbox().tenant()).sharing_group;
+    std::string& known = groups.try_emplace(root_cache_of(entry), group).first->second;
+    if (known != group) known = snapshot::mixed_group;
+  }
+  return groups;
+}
+
+void adopt(const proto::JournalEntry& entry, const std::string& group, Host& host, SandboxTable& table, Pins& pins) {
   if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
   const Fd pidfd = pool::find_process(entry.vm());
   if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
@@ -52,7 +72,7 @@ void adopt(const proto::JournalEntry& entry, Host& host, SandboxTable& table, Pi
       pins.erase(entry.id());
     }
     sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
-                                  host.pages, host.cgroups.adopt(entry.vm().cgroup()));
+                                  host.pages, group, host.cgroups.adopt(entry.vm().cgroup()));
     sandbox->volumes.attach_after_adoption(*sandbox->vm);
     // The old daemon's calls are gone, and it may have left the guest frozen.
     pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);
@@ -72,9 +92,10 @@ void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
 
   // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
   size_t adopted = 0;
+  const CacheGroups groups = groups_of_caches(host);
   for (const proto::JournalEntry& entry : host.journal.entries()) {
     try {
-      adopt(entry, host, table, pins);
+      adopt(entry, groups.at(root_cache_of(entry)), host, table, pins);
       ++adopted;
       if (pins.erase(entry.id()) > 0) host.store.unpin(entry.id());
     } catch (const Error& error) {

@@ -57,6 +57,11 @@ std::string filled(Text text) {
   return text;
 }
 
+std::string name_from(Text text) {
+  if (!snapshot::is_name_part(text)) fail(ErrorCode::invalid_argument, "it takes letters, digits, '.', '_' and '-'");
+  return text;
+}
+
 std::vector<std::string> words_in(Text text) {
   std::istringstream words(text);
   return {std::istream_iterator<std::string>(words), {}};
@@ -97,6 +102,7 @@ Setters general_setters(Settings& to) {
              text,
              {{"working-set", Prefetch::working_set}, {"eager", Prefetch::eager}, {"on-demand", Prefetch::on_demand}});
        }},
+      {"sharing_group", [&](Text text) { to.sharing_group = name_from(text); }},
       {"io_uring", [&](Text text) { to.pages.use_io_uring = flag_from(text); }},
       {"emulated_memory", [&](Text text) { to.emulated_memory_bytes = size_from(text); }},
   };
@@ -119,6 +125,18 @@ Setters limit_setters(Settings& to) {
       {"sandboxes", [&](Text text) { limits.sandboxes = number_from<uint32_t>(text, 1, largest_count); }},
       {"queue", [&](Text text) { limits.queue = number_from<uint32_t>(text, 0, largest_count); }},
       {"idle_after", [&](Text text) { to.idle_after = parse_duration(text); }},
+  };
+}
+
+Setters pool_option_setters(pool::PoolOptions& to) {
+  const auto idle_from = [](Text text) {
+    const std::chrono::milliseconds idle = parse_duration(text);
+    if (idle > std::chrono::days(1)) fail(ErrorCode::invalid_argument, "it must be at most 1d");
+    return idle;
+  };
+  return {
+      {"automatic_idle", [&to, idle_from](Text text) { to.automatic_idle = idle_from(text); }},
+      {"group_idle", [&to, idle_from](Text text) { to.group_idle = idle_from(text); }},
   };
 }
 
@@ -178,10 +196,6 @@ Setters http_setters(forkd::http::Settings& to) {
 }
 
 Setters fleet_setters(fleet::Settings& to) {
-  const auto name_from = [](Text text) {
-    if (!snapshot::is_name_part(text)) fail(ErrorCode::invalid_argument, "it takes letters, digits, '.', '_' and '-'");
-    return text;
-  };
   return {
       {"listen", [&](Text text) { to.listen = filled(text); }},
       {"name", [&](Text text) { to.name = filled(text); }},
@@ -189,8 +203,8 @@ Setters fleet_setters(fleet::Settings& to) {
       {"certificate", [&](Text text) { to.certificate = filled(text); }},
       {"key", [&](Text text) { to.key = filled(text); }},
       {"nomad", [&](Text text) { to.nomad = filled(text); }},
-      {"nomad_namespace", [&to, name_from](Text text) { to.nomad_namespace = name_from(text); }},
-      {"service", [&to, name_from](Text text) { to.service = name_from(text); }},
+      {"nomad_namespace", [&](Text text) { to.nomad_namespace = name_from(text); }},
+      {"service", [&](Text text) { to.service = name_from(text); }},
       {"registries",
        [&](Text text) {
          to.registries = words_in(text);
@@ -243,6 +257,7 @@ Setters tenant_setters(Settings& settings, Text name) {
   TenantSettings& to = settings.tenants[name];
   Setters setters = quota_setters(to.quota);
   setters["admin"] = [&](Text text) { to.admin = flag_from(text); };
+  setters["sharing_group"] = [&](Text text) { to.sharing_group = name_from(text); };
   setters["keys"] = [&](Text text) {
     for (const std::string& word : words_in(text)) to.key_digests.push_back(digest_from(word));
   };
@@ -260,6 +275,7 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   using Path = std::vector<std::string>;
   if (table.empty()) return general_setters(settings);
   if (table == Path{"limits"}) return limit_setters(settings);
+  if (table == Path{"pools"}) return pool_option_setters(settings.pools);
   if (table == Path{"network"}) return network_setters(settings.network);
   if (table == Path{"audit"}) return audit_setters(settings.audit);
   if (table == Path{"http"}) return http_setters(settings.http);
@@ -271,7 +287,8 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
   fail(ErrorCode::invalid_argument,
-       "there is no such table; there are limits, jail, network, audit, http, fleet, default_quota and tenants.NAME");
+       "there is no such table; there are limits, pools, jail, network, audit, http, fleet, default_quota and "
+       "tenants.NAME");
 }
 
 }  // namespace

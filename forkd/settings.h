@@ -11,6 +11,7 @@
 #include "forkd/network/settings.h"
 #include "pool/admission.h"
 #include "pool/cgroups.h"
+#include "pool/pool_policy.h"
 #include "snapshot/store/page_server_options.h"
 
 namespace forkd::daemon {
@@ -21,6 +22,7 @@ enum class OnStop : uint8_t { pause, keep, remove };
 struct TenantSettings {
   std::optional<uid_t> uid;
   bool admin = false;
+  std::string sharing_group;
   std::vector<std::string> key_digests;
   pool::Quota quota;
 };
@@ -48,6 +50,8 @@ struct Settings {
   OnStop on_stop = OnStop::pause;
   size_t shells_per_shape = 4;
   snapshot::PageServerOptions pages;
+  std::string sharing_group;  // Of the tenants that name none.
+  pool::PoolOptions pools;
   std::optional<uint64_t> emulated_memory_bytes;
   pool::HostLimits limits;
   std::chrono::milliseconds idle_after = std::chrono::seconds(30);

@@ -27,6 +27,15 @@ std::string SnapshotService::stored_name(const Tenant& caller, const std::string
   return host_.store.has_name(own) ? own : name;
 }
 
+std::string SnapshotService::full_name(const Tenant& caller, const std::string& name_or_id) const {
+  if (!snapshot::is_snapshot_id(name_or_id)) return snapshot::canonical_name(stored_name(caller, name_or_id));
+  const proto::Snapshot snapshot = host_.store.inspect(name_or_id);
+  for (const std::string& name : snapshot.names()) {
+    if (can_see_name(caller, name)) return name;
+  }
+  return "";
+}
+
 proto::Snapshot SnapshotService::as_seen_by(const Tenant& caller, proto::Snapshot snapshot) const {
   auto& names = *snapshot.mutable_names();
   const auto hidden = [&](const std::string& name) { return !can_see_name(caller, name); };

@@ -13,6 +13,8 @@ class SnapshotService {
   explicit SnapshotService(Host& host) : host_(host) {}
 
   Task<pool::SnapshotPtr> resolve(const Tenant& caller, std::string name);
+  // The name as the store has it. For an ID, that is the first name that the caller can see, or empty if there is none.
+  std::string full_name(const Tenant& caller, const std::string& name_or_id) const;
   // Leaves out the build cache, unless `all` is set.
   proto::SnapshotList list(const Tenant& caller, bool all) const;
   proto::Snapshot inspect(const Tenant& caller, const std::string& name) const;

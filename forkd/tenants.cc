@@ -89,7 +89,10 @@ Tenant& Tenants::named(const std::string& name) {
   const auto configured = settings_.tenants.find(name);
   const TenantSettings own = configured == settings_.tenants.end() ? TenantSettings() : configured->second;
   const bool admin = own.admin || name == admin_tenant;
-  Tenant tenant{name, admin, admin ? own.quota : on_top_of(own.quota, settings_.default_quota),
+  std::string group = own.sharing_group.empty() ? settings_.sharing_group : own.sharing_group;
+  // No configured group is spelled like this, so a tenant cannot join one by the choice of its name.
+  if (group.empty()) group = "@" + name;
+  Tenant tenant{name, admin, std::move(group), admin ? own.quota : on_top_of(own.quota, settings_.default_quota),
                 Turnstile(launches_at_once())};
   return tenants_.emplace(name, std::move(tenant)).first->second;
 }

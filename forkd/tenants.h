@@ -23,6 +23,7 @@ struct Tenant {
 
   std::string name;
   bool admin = false;
+  std::string sharing_group;  // Only guests of one group share physical pages.
   pool::Quota quota;
   // Keeps one tenant's burst from filling the line for shells.
   Turnstile launches;

@@ -13,12 +13,15 @@ add_library(forkd_pool STATIC
   guest_command.cc
   launcher.cc
   packet_channel.cc
+  parked_stock.cc
+  pool_policy.cc
   pool_sizer.cc
   process_memory.cc
   shell_stock.cc
   start_trace.cc
   vm.cc
   vm_process.cc
+  warm_pool.cc
   warm_pools.cc
   working_set.cc
   zygote.cc)

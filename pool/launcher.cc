@@ -58,7 +58,7 @@ void Launcher::forget_closed_snapshots() {
   std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
 }
 
-std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot) {
+std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot, const std::string& group) {
   if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
   if (const auto problem = why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
@@ -66,7 +66,7 @@ std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& 
   }
   forget_closed_snapshots();
   auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
-                                               make_plan(*pages_.acquire(snapshot)));
+                                               make_plan(*pages_.acquire(snapshot, group)));
   recipes_.emplace(snapshot->id(), recipe);
   return recipe;
 }
@@ -84,9 +84,10 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
   if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
 }
 
-Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string id, Purpose purpose, Meanwhile meanwhile) {
-  const auto recipe = recipe_for(snapshot);
-  auto image = pages_.acquire(snapshot);
+Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose,
+                              Meanwhile meanwhile) {
+  const auto recipe = recipe_for(snapshot, group);
+  auto image = pages_.acquire(snapshot, group);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
   // A trace would show the pages that the server maps unasked.
   const bool can_start_lazily = shells_.host().userfaultfd() &&

@@ -44,14 +44,17 @@ class Launcher {
   std::string new_id() const;
 
   // `id`, or a new one if it is empty, becomes the guest's host name. `meanwhile` runs while the guest has yet to
-  // answer.
+  // answer. The guest maps the caches of the sharing group `group`.
   using Meanwhile = std::function<void(const Launched&)>;
-  Task<Launched> fork(SnapshotPtr snapshot, std::string id, Purpose purpose, Meanwhile meanwhile = nullptr);
+  Task<Launched> fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose,
+                      Meanwhile meanwhile = nullptr);
   // `on_start` gets the VM as soon as there is one, so that the caller can stop a boot that is no longer wanted.
   Task<Launched> boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start);
 
   // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
-  void expect(const SnapshotPtr& snapshot) { shells_.expect(recipe_for(snapshot)->shape); }
+  void expect(const SnapshotPtr& snapshot, const std::string& group) {
+    shells_.expect(recipe_for(snapshot, group)->shape);
+  }
   std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
   // Closes their restore plans, each of which is a descriptor and holds a guest's registers.
   void forget_closed_snapshots();
@@ -64,7 +67,7 @@ class Launcher {
     Fd plan;
   };
 
-  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot);
+  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot, const std::string& group);
   void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image, Purpose purpose);
 
   ShellStock& shells_;

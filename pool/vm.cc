@@ -64,7 +64,7 @@ Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const
 
 std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
                               const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
-                              std::unique_ptr<VmCgroup> cgroup) {
+                              const std::string& group, std::unique_ptr<VmCgroup> cgroup) {
   if (record.vmm_protocol_version() > vmm_protocol_version ||
       record.region_plan_version() != snapshot::region_plan_version) {
     fail(ErrorCode::unsupported, "it belongs to a version of forkd that this one cannot take over from");
@@ -76,7 +76,7 @@ std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const 
   vm->pidfd_ = std::move(pidfd);
   vm->userfaultfd_ = std::move(found.userfaultfd);
   if (base->has_memory()) {
-    vm->use_memory(pages.acquire(base, std::move(found.memory_files)), vm->userfaultfd_ ? &pages : nullptr);
+    vm->use_memory(pages.acquire(base, group, std::move(found.memory_files)), vm->userfaultfd_ ? &pages : nullptr);
     if (!std::ranges::equal(vm->record_.memory_files(), record.memory_files(), same_file)) {
       fail(ErrorCode::damaged, "its memory is not that of snapshot ", base->id(), " as it is now");
     }

@@ -27,7 +27,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // Takes over the VM of an earlier daemon, which started from `base`. Throws if it cannot be served.
   static std::shared_ptr<Vm> adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
                                    const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
-                                   std::unique_ptr<VmCgroup> cgroup);
+                                   const std::string& group, std::unique_ptr<VmCgroup> cgroup);
 
   Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes,
      std::unique_ptr<VmCgroup> cgroup);
@@ -57,6 +57,8 @@ class Vm : public std::enable_shared_from_this<Vm> {
 
   // Keeps the image for as long as the VM maps it. With a server, has the VM's faults served too.
   void use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server);
+  // Null if the VM was booted, or has stopped.
+  const snapshot::MemoryImage* image() const { return image_.get(); }
 
   // Kills the process, and ends every open stream and request with `reason`. Only the first call counts.
   void stop(const Error& reason);

@@ -1,8 +1,5 @@
 #include "pool/warm_pools.h"
 
-#include <spdlog/spdlog.h>
-
-#include "pool/guest_command.h"
 #include "snapshot/format/message_file.h"
 
 namespace forkd::pool {
@@ -10,75 +7,114 @@ namespace {
 
 constexpr snapshot::FileType settings_type{"FORKDPOL", 1};
 
-constexpr auto resize_interval = std::chrono::milliseconds(500);
-constexpr auto shrink_delay = std::chrono::seconds(2);
-constexpr auto rest_after_shedding = std::chrono::seconds(5);
+constexpr uint32_t max_automatic_size = 64;
+// Any tenant can cause automatic stocks, so they are bounded, and no group can take all.
+constexpr size_t max_automatic_stocks = 256, max_automatic_stocks_per_group = 16;
 
 std::string pool_name(const std::string& name_or_id) {
   return snapshot::is_snapshot_id(name_or_id) ? name_or_id : snapshot::canonical_name(name_or_id);
 }
 
-// A clone pays a fault for each page that it touches first. This pays for those that a claim and any first command
-// will touch, and leaves the guest's processes frozen.
-Task<> rehearse_claim(Vm& vm, const proto::SnapshotDescription& description) {
-  const auto thawed = thaw(vm);
-  co_await thawed.get(agent_answer_limit);
-  co_await run_empty_command(vm, description);
-  const auto frozen = freeze(vm);
-  co_await frozen.get(agent_answer_limit);
+// A parked VM's processes have run for a moment, but nothing that they did has left the VM. An after-fork command is
+// another matter: a user may count on it running at the request. Parking also loads the whole cache, which an operator
+// who chose on-demand loading does not want.
+bool can_park_unasked(const snapshot::Snapshot& snapshot, const snapshot::PageServer& pages) {
+  return !snapshot.description().has_after_fork() && pages.options().prefetch != snapshot::Prefetch::on_demand;
 }
 
 }  // namespace
 
 WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
-                     Workers& workers, std::string settings_path, HasRoom has_room)
-    : executor_(std::move(executor)),
-      launcher_(launcher),
-      foreground_(foreground),
-      store_(store),
-      workers_(workers),
-      settings_path_(std::move(settings_path)),
-      has_room_(std::move(has_room)) {
-  const auto settings =
-      snapshot::read_message_file<proto::PoolSettings>(settings_path_, settings_type, "set the pools again");
-  for (const auto& setting : settings.pools()) apply(setting);
+                     snapshot::PageServer& pages, Workers& workers, const Admission& admission, Settings settings)
+    : services_{std::move(executor), launcher, foreground, store, pages, workers},
+      admission_(admission),
+      settings_(std::move(settings)),
+      demand_(settings_.options) {
+  services_.has_room = [this](const WarmPool& pool, const std::string& group) {
+    const snapshot::Snapshot& snapshot = *pool.snapshot();
+    return may_park(room(snapshot.description().shape().memory_bytes()),
+                    services_.pages.uncached_bytes(snapshot, group), pool.automatic());
+  };
+  services_.first_group = [this](const WarmPool& pool) {
+    return first_group(pool.setting().snapshot(), *pool.snapshot());
+  };
+  const auto stored =
+      snapshot::read_message_file<proto::PoolSettings>(settings_.path, settings_type, "set the pools again");
+  for (const auto& setting : stored.pools()) {
+    pools_[setting.snapshot()] = WarmPool::start(services_, setting, nullptr, false);
+  }
 }
 
-Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, Launcher::Meanwhile meanwhile) {
-  Claim claim;
-  std::shared_ptr<Pool> pool;
-  for (const auto& [name, each] : pools_) {
-    if (each->snapshot == snapshot && (!pool || pool->parked.empty())) pool = each;
-  }
-  if (!pool) co_return claim;
-  claim.has_pool = true;
-  pool->sizer.note_arrival(Clock::now());
-  const OnExit refill([&pool] { pool->changed.notify_all(); });
+// A pool that nobody has used yet fills all the same, so that its first request is a claim. Unless it is plain who will
+// ask, its stock belongs to no group, and goes to the first that does.
+std::string WarmPools::first_group(const std::string& name, const snapshot::Snapshot& snapshot) const {
+  const std::string owner(snapshot::owner_of(name));
+  return owner.empty() ? services_.pages.only_group_on(snapshot) : settings_.group_of(owner);
+}
 
-  while (!claim.launched && pool->snapshot == snapshot && !pool->parked.empty()) {
-    Launched claimed = std::move(pool->parked.back().launched);
-    pool->parked.pop_back();
-    claimed.vm->on_stop(nullptr);
-    claimed.tier = proto::Sandbox::CLAIM;
-    const auto hold = foreground_.hold();
-    StartTimes& times = claimed.vm->start_times();
-    // First, since the VMM takes longer to wake than the rest takes to send.
-    times.mark(StartStep::vmm_told);
-    resume_vcpus(*claimed.vm);
-    if (claimed.vm->stop_reason()) continue;
-    const auto thawed = thaw(*claimed.vm);
-    times.mark(StartStep::agent_told);
-    if (meanwhile) meanwhile(claimed);
-    try {
-      co_await thawed.get(agent_answer_limit);
-      times.mark(StartStep::answer_read);
-      claim.launched = std::move(claimed);
-    } catch (const Error& error) {
-      spdlog::warn("a parked VM of {} failed when claimed: {}", pool->setting.snapshot(), error.what());
-      // Its fellows are likely to hang as well, and the client has waited long enough.
-      if (error.code() == ErrorCode::timeout) break;
+void WarmPools::note_request(const std::string& name, const SnapshotPtr& snapshot, const std::string& group) {
+  const auto now = Clock::now();
+  const bool repeated = !name.empty() && demand_.note_request(name, snapshot->id(), group, now);
+  bool is_set = false;
+  for (const auto& [key, pool] : pools_) {
+    if (pool->automatic() || (key != name && pool->snapshot() != snapshot)) continue;
+    is_set = true;
+    // It has yet to follow its name.
+    if (pool->snapshot() != snapshot) continue;
+    if (pool->stocks().contains(snapshot::no_group)) hand_over(*snapshot, group);
+    pool->serve(group, now);
+  }
+  if (!is_set && repeated && !stopped_) serve_automatically(name, snapshot, group);
+}
+
+// The snapshots of one root share its cache, so their unowned stocks must all go to the same group.
+void WarmPools::hand_over(const snapshot::Snapshot& snapshot, const std::string& group) {
+  services_.pages.hand_over(snapshot, group);
+  for (const auto& [name, pool] : pools_) {
+    if (pool->snapshot() && pool->snapshot()->root_or_self().id() == snapshot.root_or_self().id()) {
+      pool->hand_over(group);
     }
   }
+}
+
+void WarmPools::serve_automatically(const std::string& name, const SnapshotPtr& snapshot, const std::string& group) {
+  // The name may have moved or gone while the request waited.
+  if (!can_park_unasked(*snapshot, services_.pages) || services_.store.find_open(name) != snapshot) return;
+  auto found = pools_.find(name);
+  if (found == pools_.end() || !found->second->stocks().contains(group)) {
+    size_t stocks = 0, groups_stocks = 0;
+    for (const auto& [key, pool] : pools_) {
+      if (!pool->automatic()) continue;
+      stocks += pool->stocks().size();
+      groups_stocks += pool->stocks().count(group);
+    }
+    if (stocks >= max_automatic_stocks || groups_stocks >= max_automatic_stocks_per_group) return;
+  }
+  if (found == pools_.end()) {
+    proto::PoolSetting setting;
+    setting.set_snapshot(name);
+    setting.set_min(1);
+    setting.set_max(max_automatic_size);
+    found = pools_.emplace(name, WarmPool::start(services_, setting, snapshot, true)).first;
+  }
+  found->second->serve(group, Clock::now());
+}
+
+Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, std::string group, Launcher::Meanwhile meanwhile) {
+  std::shared_ptr<WarmPool> pool;
+  std::shared_ptr<ParkedStock> stock;
+  for (const auto& [name, each] : pools_) {
+    if (each->snapshot() != snapshot || (stock && stock->size() > 0)) continue;
+    if (const auto found = each->stocks().find(group); found != each->stocks().end()) {
+      pool = each;
+      stock = found->second;
+    }
+  }
+  Claim claim{.has_pool = stock != nullptr};
+  if (!stock) co_return claim;
+  stock->sizer.note_arrival(Clock::now());
+  const OnExit refill([&pool] { pool->refill(); });
+  claim.launched = co_await stock->claim(services_.foreground, std::move(meanwhile));
   co_return claim;
 }
 
@@ -89,13 +125,27 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
   setting.set_max(request.max() == 0 ? request.min() : request.max());
   if (setting.max() < setting.min()) fail(ErrorCode::invalid_argument, "a pool's maximum cannot be below its minimum");
   if (setting.max() > max_size) fail(ErrorCode::invalid_argument, "a pool holds at most ", max_size, " VMs");
+  const std::string& name = setting.snapshot();
   SnapshotPtr snapshot;
-  co_await workers_.run([&] { snapshot = store_.resolve(setting.snapshot()); });
-  launcher_.expect(snapshot);
+  co_await services_.workers.run([&] { snapshot = services_.store.resolve(name); });
+  const auto groups = demand_.groups_of(name, snapshot->id(), Clock::now());
+  if (setting.max() > 0) {
+    services_.launcher.expect(snapshot, groups.empty() ? first_group(name, *snapshot) : groups.begin()->first);
+  }
 
   const auto pass = co_await settings_writer_.enter();
-  co_await save(setting.snapshot(), setting);
-  proto::Pool described = describe(apply(setting));
+  co_await save(name, setting);
+  if (stopped_) fail(ErrorCode::unavailable, "the daemon is stopping; the pool is set for its next start");
+  std::shared_ptr<WarmPool>& entry = pools_[name];
+  if (!entry) entry = WarmPool::start(services_, setting, snapshot, false);
+  const std::shared_ptr<WarmPool> pool = entry;
+  pool->set(setting);
+  // An unowned stock is always a pool's only one.
+  if (!pool->stocks().contains(snapshot::no_group)) {
+    for (const auto& [group, requested] : groups) pool->serve(group, requested);
+  }
+  end_automatic_pools([&](const WarmPool& other) { return other.snapshot() == snapshot; });
+  proto::Pool described = pool->describe(std::nullopt);
   described.set_snapshot_id(snapshot->id());
   co_return described;
 }
@@ -104,173 +154,142 @@ Task<> WarmPools::remove(std::string name) {
   name = pool_name(name);
   const auto pass = co_await settings_writer_.enter();
   if (!pools_.contains(name)) fail(ErrorCode::not_found, "there is no pool for ", name, "; see `forkctl pool ls`");
-  co_await save(name, std::nullopt);
+  if (!pools_.at(name)->automatic()) co_await save(name, std::nullopt);
   pools_.extract(name).mapped()->end();
 }
 
+Task<> WarmPools::save(std::string changed_name, std::optional<proto::PoolSetting> setting) {
+  proto::PoolSettings stored;
+  for (const auto& [name, pool] : pools_) {
+    if (name != changed_name && !pool->automatic()) *stored.add_pools() = pool->setting();
+  }
+  if (setting) *stored.add_pools() = *setting;
+  co_await services_.workers.run(
+      [&] { snapshot::write_checked_file(settings_.path, settings_type, stored.SerializeAsString()); });
+}
+
 void WarmPools::stop() {
+  stopped_ = true;
   for (const auto& [name, pool] : pools_) pool->end();
 }
 
-void WarmPools::Pool::end() {
-  removed = true;
-  parked.clear();
-  changed.notify_all();
-}
-
-Task<> WarmPools::save(std::string changed_name, std::optional<proto::PoolSetting> setting) {
-  proto::PoolSettings settings;
-  for (const auto& [name, pool] : pools_) {
-    if (name != changed_name) *settings.add_pools() = pool->setting;
-  }
-  if (setting) *settings.add_pools() = *setting;
-  co_await workers_.run(
-      [&] { snapshot::write_checked_file(settings_path_, settings_type, settings.SerializeAsString()); });
-}
-
-WarmPools::Pool& WarmPools::apply(const proto::PoolSetting& setting) {
-  auto& pool = pools_[setting.snapshot()];
-  const bool is_new = !pool;
-  if (is_new) pool = std::make_shared<Pool>();
-  pool->setting = setting;
-  while (pool->parked.size() > pool->target()) pool->parked.pop_front();
-  pool->changed.notify_all();
-  if (is_new) spawn(executor_, keep_sized(pool));
-  return *pool;
-}
-
-proto::Pool WarmPools::describe(const Pool& pool) {
-  proto::Pool described;
-  described.set_snapshot(pool.setting.snapshot());
-  if (pool.snapshot) described.set_snapshot_id(pool.snapshot->id());
-  described.set_min(pool.setting.min());
-  described.set_max(pool.setting.max());
-  described.set_target(pool.target());
-  described.set_parked(pool.parked.size());
-  described.set_last_error(pool.last_error);
-  return described;
-}
-
-proto::PoolList WarmPools::list() const {
+proto::PoolList WarmPools::list(const std::optional<std::string>& group) const {
   proto::PoolList all;
-  for (const auto& [name, pool] : pools_) *all.add_pools() = describe(*pool);
+  for (const auto& [name, pool] : pools_) {
+    if (!group || !pool->automatic() || pool->stocks().contains(*group)) *all.add_pools() = pool->describe(group);
+  }
   return all;
 }
 
-size_t WarmPools::parked_count() const {
-  size_t count = 0;
-  for (const auto& [name, pool] : pools_) count += pool->parked.size();
-  return count;
+WarmPools::Totals WarmPools::totals(bool automatic_only) const {
+  Totals sum;
+  for (const auto& [name, pool] : pools_) {
+    if (automatic_only && !pool->automatic()) continue;
+    for (const auto& [group, stock] : pool->stocks()) {
+      sum.vms += stock->size();
+      sum.launching += stock->launching();
+      sum.private_bytes += stock->private_bytes();
+    }
+  }
+  return sum;
 }
 
-uint64_t WarmPools::parked_bytes() const {
-  uint64_t bytes = 0;
+void WarmPools::for_each_stock(const std::function<void(const WarmPool&, const ParkedStock&)>& visit) const {
   for (const auto& [name, pool] : pools_) {
-    for (const Parked& parked : pool->parked) bytes += parked.bytes;
+    for (const auto& [group, stock] : pool->stocks()) visit(*pool, *stock);
   }
-  return bytes;
+}
+
+void WarmPools::end_automatic_pools(const std::function<bool(const WarmPool&)>& is_unwanted) {
+  std::erase_if(pools_, [&](const auto& entry) {
+    WarmPool& pool = *entry.second;
+    if (!pool.automatic() || !is_unwanted(pool)) return false;
+    pool.end();
+    return true;
+  });
 }
 
 void WarmPools::names_changed() {
+  end_automatic_pools(
+      [this](const WarmPool& pool) { return services_.store.find_open(pool.setting().snapshot()) != pool.snapshot(); });
   for (const auto& [name, pool] : pools_) {
-    pool->name_is_stale = true;
-    pool->changed.notify_all();
+    if (!pool->automatic()) pool->follow_name_again();
   }
+}
+
+void WarmPools::drop_idle() {
+  const auto now = Clock::now();
+  const PoolOptions& options = settings_.options;
+  demand_.forget_old_requests(now);
+  for (const auto& [name, pool] : pools_) {
+    pool->drop_groups_idle_since(now - (pool->automatic() ? options.automatic_idle : options.group_idle));
+  }
+  end_automatic_pools([](const WarmPool& pool) { return pool.stocks().empty(); });
+}
+
+ParkingRoom WarmPools::room(uint64_t more_guest_bytes) const {
+  const Capacity& capacity = admission_.capacity();
+  const Holding& held = admission_.held();
+  const Totals all = totals(), automatic = totals(true);
+  return {.spare_bytes = capacity.under_pressure() ? -1 : capacity.spare_bytes(held.memory_bytes + more_guest_bytes),
+          .spare_vms = int64_t{settings_.max_vms} - static_cast<int64_t>(held.running + all.vms + all.launching),
+          .automatic_bytes = static_cast<int64_t>(automatic.private_bytes),
+          .automatic_vms = static_cast<int64_t>(automatic.vms + automatic.launching)};
+}
+
+// Returns the VM's private bytes, or nothing if there is no VM to drop.
+std::optional<uint64_t> WarmPools::drop_one_vm(bool automatic_only) {
+  WarmPool* owner = nullptr;
+  ParkedStock* largest = nullptr;
+  for (const auto& [name, pool] : pools_) {
+    if (automatic_only && !pool->automatic()) continue;
+    for (const auto& [group, stock] : pool->stocks()) {
+      if (stock->size() == 0) continue;
+      if (largest == nullptr || std::pair(pool->automatic(), stock->private_bytes()) >
+                                    std::pair(owner->automatic(), largest->private_bytes())) {
+        owner = pool.get();
+        largest = stock.get();
+      }
+    }
+  }
+  if (largest == nullptr) return std::nullopt;
+  const uint64_t before = largest->private_bytes();
+  largest->drop_oldest();
+  owner->rest();
+  return before - largest->private_bytes();
+}
+
+bool WarmPools::empty_automatic_pools() {
+  const bool any_parked = totals(true).vms > 0;
+  for (const auto& [name, pool] : pools_) {
+    if (!pool->automatic()) continue;
+    for (const auto& [group, stock] : pool->stocks()) stock->clear();
+    pool->rest();
+  }
+  return any_parked;
+}
+
+bool WarmPools::fit_to_host() {
+  bool dropped = false;
+  for (ParkingRoom left = room(); left.spare_vms < 0 || automatic_pools_must_shrink(left); left = room()) {
+    if (!drop_one_vm(left.spare_vms >= 0)) {
+      // What remains is still launching, and its memory is not counted anywhere yet.
+      empty_automatic_pools();
+      break;
+    }
+    dropped = true;
+  }
+  return dropped;
 }
 
 uint64_t WarmPools::shed(uint64_t bytes) {
   uint64_t freed = 0;
-  while (freed < bytes && parked_count() > 0) {
-    Pool& pool =
-        *std::ranges::max_element(pools_, {}, [](const auto& entry) { return entry.second->parked.size(); })->second;
-    freed += pool.parked.front().bytes;
-    pool.parked.pop_front();
-    // Otherwise the memory that this frees would start a refill.
-    pool.retry_at = Clock::now() + rest_after_shedding;
-    pool.changed.notify_all();
+  while (freed < bytes) {
+    const auto dropped = drop_one_vm(false);
+    if (!dropped) break;
+    freed += *dropped;
   }
   return freed;
-}
-
-void WarmPools::note_failure(Pool& pool, const std::exception& error) {
-  const std::string text = printable(error.what());
-  if (pool.last_error != text) spdlog::warn("pool {}: {}", pool.setting.snapshot(), text);
-  pool.last_error = text;
-  pool.retry_at = Clock::now() + pool.backoff.next();
-}
-
-Task<> WarmPools::keep_sized(std::shared_ptr<Pool> pool) {
-  while (!pool->removed) {
-    if (pool->name_is_stale || (!pool->snapshot && pool->retry_at <= Clock::now())) {
-      co_await follow_name(*pool);
-      continue;
-    }
-    if (pool->snapshot) resize(pool);
-    const auto now = Clock::now();
-    const bool at_rest = pool->parked.size() == pool->setting.min() && pool->snapshot;
-    const auto next_look = at_rest ? Clock::time_point::max() : now + resize_interval;
-    co_await pool->changed.wait(pool->retry_at > now ? std::min(pool->retry_at, next_look) : next_look);
-  }
-}
-
-void WarmPools::resize(const std::shared_ptr<Pool>& pool) {
-  const uint32_t target = pool->target();
-  // The target falls between any two arrivals, and a VM that went at once would be made again at the next.
-  const uint32_t most = pool->sizer.target(Clock::now() - shrink_delay, pool->setting.min(), pool->setting.max());
-  while (pool->parked.size() > most) pool->parked.pop_front();
-
-  const size_t at_once = pool->last_error.empty() ? refills_at_once() : 1;
-  while (pool->parked.size() + pool->launching < target && pool->launching < at_once &&
-         pool->retry_at <= Clock::now()) {
-    if (!has_room_(*pool->snapshot))
-      return note_failure(*pool, Error(ErrorCode::exhausted, "the host has no room to spare"));
-    ++pool->launching;
-    spawn(executor_, park_one(pool));
-  }
-}
-
-Task<> WarmPools::follow_name(Pool& pool) {
-  pool.name_is_stale = false;
-  const std::string name = pool.setting.snapshot();
-  SnapshotPtr current;
-  try {
-    co_await workers_.run([&] { current = store_.resolve(name); });
-  } catch (const Error& error) {
-    note_failure(pool, error);
-  }
-  if (current == pool.snapshot) co_return;
-  pool.parked.clear();
-  pool.snapshot = std::move(current);
-  if (!pool.snapshot) co_return;
-  pool.last_error.clear();
-  pool.backoff.reset();
-  pool.retry_at = {};
-}
-
-Task<> WarmPools::park_one(std::shared_ptr<Pool> pool) {
-  const SnapshotPtr snapshot = pool->snapshot;
-  const auto start = Clock::now();
-  try {
-    if (snapshot) {
-      co_await foreground_.give_way();
-      Launched launched = co_await launcher_.fork(snapshot, "", Purpose::park);
-      co_await rehearse_claim(*launched.vm, snapshot->description());
-      co_await pause_vcpus(*launched.vm);
-      pool->sizer.note_refill(Clock::now() - start);
-      pool->last_error.clear();
-      pool->backoff.reset();
-      launched.vm->on_stop([&owner = *pool] {
-        std::erase_if(owner.parked, [](const Parked& parked) { return parked.launched.vm->stop_reason().has_value(); });
-        owner.changed.notify_all();
-      });
-      const uint64_t bytes = measure_usage(launched.vm->pid(), -1).private_bytes;
-      if (!pool->removed && pool->snapshot == snapshot) pool->parked.emplace_back(std::move(launched), bytes);
-    }
-  } catch (const std::exception& error) {
-    if (pool->snapshot == snapshot) note_failure(*pool, error);
-  }
-  --pool->launching;
-  pool->changed.notify_all();
 }
 
 }  // namespace forkd::pool

@@ -1,87 +1,85 @@
 #pragma once
 
-#include <deque>
 #include <map>
 
-#include "pool/launcher.h"
-#include "pool/pool_sizer.h"
-#include "snapshot/store/store.h"
+#include "pool/admission.h"
+#include "pool/pool_policy.h"
+#include "pool/warm_pool.h"
 
 namespace forkd::pool {
 
-// Forks that are made ahead, renewed and parked with their vCPUs stopped. A pool follows a snapshot's name.
+// All warm pools: those that an administrator has set, and automatic ones for other names that are in demand.
 class WarmPools {
  public:
   static constexpr uint32_t max_size = 10000;
 
-  // Whether the host can spare one more parked VM of this snapshot.
-  using HasRoom = std::function<bool(const snapshot::Snapshot&)>;
+  struct Settings {
+    std::string path;  // Of the file that lists the pools that were set.
+    PoolOptions options;
+    uint32_t max_vms = 0;  // Running and parked together.
+    std::function<std::string(const std::string& tenant)> group_of;
+  };
 
-  // Starts filling the pools that `settings_path` lists.
-  WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store, Workers& workers,
-            std::string settings_path, HasRoom has_room);
+  // Starts filling the pools that the file lists.
+  WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
+            snapshot::PageServer& pages, Workers& workers, const Admission& admission, Settings settings);
+
+  // Call once for each request to create sandboxes, ahead of its claims. `name` is as the store has it, or empty if
+  // the snapshot has none.
+  void note_request(const std::string& name, const SnapshotPtr& snapshot, const std::string& group);
 
   struct Claim {
     bool has_pool = false;
     std::optional<Launched> launched;
   };
-  // Wakes a parked VM of exactly this snapshot, if there is one that answers. `meanwhile` runs for each that is tried.
-  Task<Claim> claim(SnapshotPtr snapshot, Launcher::Meanwhile meanwhile = nullptr);
+  // Wakes a parked VM of exactly this snapshot and group, if there is one that answers. `meanwhile` runs for each that
+  // is tried.
+  Task<Claim> claim(SnapshotPtr snapshot, std::string group, Launcher::Meanwhile meanwhile = nullptr);
 
   // The settings are durable when these return.
   Task<proto::Pool> set(proto::SetPoolRequest request);
   Task<> remove(std::string name);
 
-  proto::PoolList list() const;
-  size_t parked_count() const;
-  uint64_t parked_bytes() const;
+  // With a group, leaves out what would tell of other groups' demand.
+  proto::PoolList list(const std::optional<std::string>& group = std::nullopt) const;
+  struct Totals {
+    size_t vms = 0;
+    size_t launching = 0;
+    uint64_t private_bytes = 0;
+  };
+  Totals totals(bool automatic_only = false) const;
+  void for_each_stock(const std::function<void(const WarmPool&, const ParkedStock&)>& visit) const;
+
   // Call when a name may have come to mean another snapshot.
   void names_changed();
-  // Ends parked VMs, from the fullest pools first, until they add up to `bytes`. Returns what they held.
+  // Call about once a second. Ends the stocks whose demand has ended.
+  void drop_idle();
+  // Call when the host has less room than before. Returns whether parked VMs had to go.
+  bool fit_to_host();
+  // Ends all automatic pools' VMs. Returns whether any was parked.
+  bool empty_automatic_pools();
+  // Ends parked VMs until they add up to `bytes`: automatic pools' first, and from the largest stocks first. Returns
+  // what they held.
   uint64_t shed(uint64_t bytes);
   // Empties all pools for good. Their settings stay.
   void stop();
 
  private:
-  struct Parked {
-    Launched launched;
-    uint64_t bytes = 0;
-  };
-  struct Pool {
-    uint32_t target() const { return sizer.target(Clock::now(), setting.min(), setting.max()); }
-    void end();
-
-    proto::PoolSetting setting;
-    SnapshotPtr snapshot;
-    std::deque<Parked> parked;
-    size_t launching = 0;
-    PoolSizer sizer;
-    Backoff backoff;
-    Clock::time_point retry_at;
-    std::string last_error;
-    bool name_is_stale = true;
-    bool removed = false;
-    Notifier changed;
-  };
-
-  static proto::Pool describe(const Pool& pool);
-  static void note_failure(Pool& pool, const std::exception& error);
-  Pool& apply(const proto::PoolSetting& setting);
+  ParkingRoom room(uint64_t more_guest_bytes = 0) const;
+  std::string first_group(const std::string& name, const snapshot::Snapshot& snapshot) const;
+  void serve_automatically(const std::string& name, const SnapshotPtr& snapshot, const std::string& group);
+  void hand_over(const snapshot::Snapshot& snapshot, const std::string& group);
+  void end_automatic_pools(const std::function<bool(const WarmPool&)>& is_unwanted);
+  std::optional<uint64_t> drop_one_vm(bool automatic_only);
   Task<> save(std::string changed_name, std::optional<proto::PoolSetting> setting);
-  Task<> keep_sized(std::shared_ptr<Pool> pool);
-  void resize(const std::shared_ptr<Pool>& pool);
-  Task<> follow_name(Pool& pool);
-  Task<> park_one(std::shared_ptr<Pool> pool);
 
-  Executor executor_;
-  Launcher& launcher_;
-  Foreground& foreground_;
-  snapshot::Store& store_;
-  Workers& workers_;
-  std::string settings_path_;
-  HasRoom has_room_;
+  WarmPool::Services services_;
+  const Admission& admission_;
+  Settings settings_;
+  Demand demand_;
   Turnstile settings_writer_{1};
-  std::map<std::string, std::shared_ptr<Pool>> pools_;
+  std::map<std::string, std::shared_ptr<WarmPool>> pools_;
+  bool stopped_ = false;
 };
 
 }  // namespace forkd::pool

@@ -21,8 +21,8 @@ void add_runs(google::protobuf::RepeatedPtrField<proto::PageRun>& runs, std::spa
 }  // namespace
 
 Task<proto::WorkingSet> record_working_set(Launcher& launcher, Workers& workers, SnapshotPtr snapshot,
-                                           proto::Command warm_up) {
-  const Launched clone = co_await launcher.fork(snapshot, random_id(), Purpose::trace);
+                                           std::string group, proto::Command warm_up) {
+  const Launched clone = co_await launcher.fork(snapshot, group, random_id(), Purpose::trace);
   Vm& vm = *clone.vm;
   std::vector<PageUse> uses;
   const auto read_uses = [&] {

@@ -7,6 +7,6 @@ namespace forkd::pool {
 // Forks the snapshot, and notes the pages that the clone touches up to its first answer and then while it runs
 // `warm_up`, if that has an argv. A warm-up that fails is an error.
 Task<proto::WorkingSet> record_working_set(Launcher& launcher, Workers& workers, SnapshotPtr snapshot,
-                                           proto::Command warm_up);
+                                           std::string group, proto::Command warm_up);
 
 }  // namespace forkd::pool

@@ -140,6 +140,7 @@ Plan make_plan(const Request& request) {
     plan.request.pools = false;
     plan.notes.emplace_back("Only an administrator sets pools, so they stayed as they were, and none are advised.");
   }
+  if (status.admin()) site.turn_off_automatic_pools(request.mix);
   if (!plan.emulated) note_other_work(site, plan);
   plan.mix = try_workload(site, request);
 

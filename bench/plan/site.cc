@@ -84,7 +84,9 @@ Site::Site(const Request& request)
   const uint32_t room = status_.max_sandboxes() - std::min(status_.max_sandboxes(), status_.sandboxes());
   ceiling_ = find_ceiling(room, is_own(), request.max_sandboxes);
   if (!status_.admin()) return;
-  for (const proto::Pool& pool : client_->list_pools()) found_pools_[pool.snapshot()] = {pool.min(), pool.max()};
+  for (const proto::Pool& pool : client_->list_pools()) {
+    if (!pool.automatic()) found_pools_[pool.snapshot()] = {pool.min(), pool.max()};
+  }
 }
 
 Site::~Site() {
@@ -167,6 +169,12 @@ void Site::set_pools(const Pools& pools) {
   }
 }
 
+void Site::turn_off_automatic_pools(const std::vector<Share>& mix) {
+  for (const Share& share : mix) {
+    if (!found_pools_.contains(daemons_spelling(share.snapshot))) set_pools({{share.snapshot, {0, 0}}});
+  }
+}
+
 void Site::restore_pools() {
   for (auto pool = set_pools_.begin(); pool != set_pools_.end(); pool = set_pools_.erase(pool)) {
     if (const auto found = found_pools_.find(pool->first); found != found_pools_.end()) {
@@ -205,8 +213,9 @@ std::optional<Limit> Site::await_pools() {
 
 void Site::apply(const Settings& settings) {
   if (!is_own()) return set_pools(settings.pools);
-  // The daemon would remember them, and it is the file that is to be checked.
-  restore_pools();
+  // The daemon would remember them, and it is the file that is to be checked. A file without pools is checked with
+  // the automatic ones still off.
+  if (!settings.pools.empty()) restore_pools();
   own_->start({"--config", own_->write_config(to_toml(settings))});
   client_ = connect();
   for (const auto& [name, size] : settings.pools) set_pools_[daemons_spelling(name)] = size;

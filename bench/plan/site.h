@@ -39,6 +39,8 @@ class Site {
   std::optional<Limit> find_danger(client::Client& client) const;
 
   void set_pools(const Pools& pools);
+  // They would serve claims where forks are to be measured, and hold memory that no setting accounts for.
+  void turn_off_automatic_pools(const std::vector<Share>& mix);
   // Returns once they are full, or with what keeps them from it.
   std::optional<Limit> await_pools();
   // Restarts our own daemon with these as its configuration file. A running daemon gets the pools alone.

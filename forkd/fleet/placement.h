@@ -24,6 +24,11 @@ inline std::tuple<bool, bool, double> placement_cost(const Prospect& node) {
   return {full, !node.has_warm_vm, load / static_cast<double>(node.headroom_bytes + 1)};
 }
 
+// The key in a node's report for the VMs that a pool keeps for a sharing group. Without a group, anyone can claim them.
+inline std::string parked_key(const std::string& pool, const std::string& group) {
+  return group.empty() ? pool : pool + " " + group;
+}
+
 // New volumes of one family go to the same node, so that one sandbox can mount several. It is the owner and the name up
 // to its first dot, whether the owner makes the volume or an administrator does, as TENANT@NAME.
 inline std::string volume_family(const std::string& caller, const std::string& name) {

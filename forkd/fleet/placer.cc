@@ -17,16 +17,23 @@ namespace {
 // A full fleet is to say so quickly.
 constexpr size_t max_nodes_tried = 8;
 
-void order_by_cost(std::vector<NodePtr>& nodes, const std::string& snapshot) {
+// The count of the parked VMs that the group could claim on a node, or null if the node keeps none.
+uint32_t* parked_for(proto::NodeReport& report, const std::string& snapshot, const std::string& group) {
+  auto found = report.mutable_parked()->find(parked_key(snapshot, group));
+  if (found == report.mutable_parked()->end()) found = report.mutable_parked()->find(parked_key(snapshot, ""));
+  return found == report.mutable_parked()->end() ? nullptr : &found->second;
+}
+
+void order_by_cost(std::vector<NodePtr>& nodes, const std::string& snapshot, const std::string& group) {
   // Ties must not send every gateway to the same node.
   std::ranges::shuffle(nodes, std::minstd_rand(random_u64()));
   std::ranges::stable_sort(nodes, {}, [&](const NodePtr& node) {
     const proto::NodeReport& report = node->report;
-    const auto parked = report.parked().find(snapshot);
+    const uint32_t* parked = parked_for(node->report, snapshot, group);
     return placement_cost({.headroom_bytes = report.status().headroom_bytes(),
                            .sandboxes = report.status().sandboxes() + node->creating + node->created,
                            .max_sandboxes = report.status().max_sandboxes(),
-                           .has_warm_vm = parked != report.parked().end() && parked->second > 0,
+                           .has_warm_vm = parked != nullptr && *parked > 0,
                            .has_snapshot = report.snapshots().contains(snapshot)});
   });
 }
@@ -71,6 +78,7 @@ class Placement {
   daemon::Call& call_;
   proto::CreateRequest request_;
   std::string stored_name_;  // Of the snapshot, as nodes report it.
+  std::string group_;        // The caller's sharing group.
   bool from_reports_ = false;
 };
 
@@ -111,6 +119,7 @@ Task<std::vector<NodePtr>> Placement::candidates() {
   if (!nodes.empty()) co_return nodes;
 
   const proto::Status identity = co_await session_.known_identity();
+  group_ = identity.sharing_group();
   nodes = reported_candidates(identity);
   from_reports_ = !nodes.empty();
   if (nodes.empty()) nodes = co_await nodes_with_snapshot(session_, request_.snapshot());
@@ -146,7 +155,7 @@ Task<proto::Reply> Placement::run() {
 Task<proto::Reply> Placement::try_in_turn(std::vector<NodePtr> nodes) {
   nodes = taking_work(std::move(nodes));
   if (request_.idempotency_key().empty()) {
-    order_by_cost(nodes, stored_name_);
+    order_by_cost(nodes, stored_name_, group_);
   } else {
     // A retry that overtakes its original then meets it at the same node.
     order_by_key(nodes, request_.idempotency_key());
@@ -179,9 +188,7 @@ Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
   create.set_at_once(wait_ms == 0);
 
   const uint32_t count = std::max(request_.count(), 1U);
-  if (const auto parked = node->report.mutable_parked()->find(stored_name_); parked != node->report.parked().end()) {
-    parked->second -= std::min(parked->second, count);
-  }
+  if (uint32_t* parked = parked_for(node->report, stored_name_, group_)) *parked -= std::min(*parked, count);
   node->creating += count;
   const OnExit settle([&node, count] { node->creating -= count; });
 
@@ -228,7 +235,7 @@ Task<proto::Reply> place(Session& session, daemon::Call& call, proto::CreateRequ
 
 NodePtr least_busy(std::vector<NodePtr> nodes) {
   nodes = taking_work(std::move(nodes));
-  order_by_cost(nodes, "");
+  order_by_cost(nodes, "", "");
   return nodes.front();
 }
 

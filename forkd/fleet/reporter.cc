@@ -1,5 +1,6 @@
 #include "forkd/fleet/reporter.h"
 
+#include "forkd/fleet/placement.h"
 #include "proto/fleet.pb.h"
 
 namespace forkd::fleet {
@@ -29,8 +30,11 @@ Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, Shar
     *report.mutable_status() = host.status();
     report.mutable_status()->set_sandboxes(table.living().size());
     for (const auto& [id, sandbox] : table.living()) ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
-    const proto::PoolList pools = host.pools.list();
-    for (const proto::Pool& pool : pools.pools()) (*report.mutable_parked())[pool.snapshot()] = pool.parked();
+    host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
+      // An automatic pool would draw the requests that keep it alive, and so fill one node while the others idle.
+      if (pool.automatic()) return;
+      (*report.mutable_parked())[parked_key(pool.setting().snapshot(), stock.group)] = stock.size();
+    });
     {
       const auto latest = bulletin->lock();
       ++latest->number;

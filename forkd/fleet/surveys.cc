@@ -13,6 +13,7 @@ void add_node(proto::Status& sum, const proto::Status& node) {
   sum.set_available_memory_bytes(sum.available_memory_bytes() + node.available_memory_bytes());
   sum.set_available_disk_bytes(sum.available_disk_bytes() + node.available_disk_bytes());
   sum.set_parked(sum.parked() + node.parked());
+  sum.set_automatic_parked(sum.automatic_parked() + node.automatic_parked());
   sum.set_shells(sum.shells() + node.shells());
   sum.set_cache_bytes(sum.cache_bytes() + node.cache_bytes());
   sum.set_queued(sum.queued() + node.queued());
@@ -28,7 +29,11 @@ void add_feature(proto::Status& status, const std::string& name, const std::stri
 
 void add_pool(proto::Pool& sum, const proto::Pool& pool) {
   const uint32_t parked = sum.parked() + pool.parked(), target = sum.target() + pool.target();
-  sum.MergeFrom(pool);
+  const uint32_t groups = std::max(sum.groups(), pool.groups());
+  // The bounds that an administrator has set on any node count for more than another node's automatic ones.
+  if (sum.automatic() && !pool.automatic()) sum.Clear();
+  if (sum.snapshot().empty() || sum.automatic() == pool.automatic()) sum.MergeFrom(pool);
+  sum.set_groups(groups);
   sum.set_parked(parked);
   sum.set_target(target);
 }
@@ -109,6 +114,7 @@ Task<proto::Reply> fleet_status(Session& session) {
   // A token's holder learns nothing more.
   if (identity.version().empty()) co_return reply;
   status.set_admin(identity.admin());
+  status.set_sharing_group(identity.sharing_group());
   status.set_version(FORKD_VERSION);
   status.set_api_version(identity.api_version());
   add_feature(status, "Nomad", session.members().nomad_problem());

@@ -24,11 +24,13 @@ class CacheTable {
   CacheTable(uint64_t budget_bytes, std::shared_ptr<Mailbox> mailbox)
       : budget_bytes_(budget_bytes), mailbox_(std::move(mailbox)) {}
 
-  // A cache that does not exist yet is made from the file at its place in `adopted`, or else afresh.
-  Acquired acquire(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Fd> adopted);
-  uint64_t uncached_bytes(const Snapshot& snapshot);
+  // PageServer describes these four.
+  Acquired acquire(const std::shared_ptr<const Snapshot>& snapshot, std::string group, std::vector<Fd> adopted);
+  uint64_t uncached_bytes(const Snapshot& snapshot, const std::string& group);
+  std::string only_group_on(const Snapshot& snapshot);
+  void hand_over(const Snapshot& snapshot, const std::string& group);
 
-  // Drops unused caches: all whose snapshot has closed, and others until the rest fit the budget.
+  // Drops unused caches: all that no tenant can ask for, and others until the rest fit the budget.
   void trim() { trim_to(budget_bytes_); }
   void drop_unused() { trim_to(std::nullopt); }
   void wait_until_freed() { janitor_->wait(); }
@@ -41,15 +43,21 @@ class CacheTable {
     std::weak_ptr<const Snapshot> snapshot;
     uint64_t last_use = 0;
   };
-  // An ID, and whether the cache is a delta: a child whose root is lost opens as a root.
-  using Key = std::pair<std::string, bool>;
+  struct Key {
+    std::string root_id;  // A child whose root is lost opens as a root.
+    std::string group;
+    std::string delta_id;  // Empty for the root's own cache.
+
+    auto operator<=>(const Key&) const = default;
+  };
   struct State {
     std::map<Key, Entry> caches;
-    std::map<const Snapshot*, std::weak_ptr<MemoryImage>> images;
+    std::map<std::pair<const Snapshot*, std::string>, std::weak_ptr<MemoryImage>> images;
     uint64_t clock = 0;
   };
 
-  std::shared_ptr<Cache> cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot, Fd adopted);
+  std::shared_ptr<Cache> cache_of(State& state, const std::shared_ptr<const Snapshot>& snapshot,
+                                  const std::string& group, Fd adopted);
   void trim_to(std::optional<uint64_t> budget_bytes);
 
   uint64_t budget_bytes_;

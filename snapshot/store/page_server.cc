@@ -78,19 +78,27 @@ const std::string& PageServer::io_uring_problem() const {
 }
 
 std::shared_ptr<MemoryImage> PageServer::acquire(const std::shared_ptr<const Snapshot>& snapshot,
-                                                 std::vector<Fd> adopted) {
+                                                 const std::string& group, std::vector<Fd> adopted) {
   if (!snapshot->has_memory()) {
     fail(ErrorCode::invalid_argument, "snapshot ", snapshot->id(), " has only a disk, so there is nothing to fork");
   }
-  const CacheTable::Acquired acquired = caches_->acquire(snapshot, std::move(adopted));
+  const CacheTable::Acquired acquired = caches_->acquire(snapshot, group, std::move(adopted));
   if (acquired.is_new && !acquired.image->complete()) {
     mailbox_->post([image = acquired.image](PageLoop& loop) { loop.prefetch(*image); });
   }
   return acquired.image;
 }
 
-uint64_t PageServer::uncached_bytes(const Snapshot& snapshot) const {
-  return caches_->uncached_bytes(snapshot);
+uint64_t PageServer::uncached_bytes(const Snapshot& snapshot, const std::string& group) const {
+  return caches_->uncached_bytes(snapshot, group);
+}
+
+std::string PageServer::only_group_on(const Snapshot& snapshot) const {
+  return caches_->only_group_on(snapshot);
+}
+
+void PageServer::hand_over(const Snapshot& snapshot, const std::string& group) {
+  caches_->hand_over(snapshot, group);
 }
 
 Watch PageServer::watch(std::shared_ptr<const MemoryImage> image, Fd userfaultfd,

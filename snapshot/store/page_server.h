@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/error.h"
@@ -22,6 +23,14 @@ class CacheTable;
 class FailureHandler;
 class Mailbox;
 class PageLoop;
+
+// Each cache belongs to one sharing group, so that guests of different groups have no physical page in common. A group
+// is known by its name. These two are not those of any tenant's group.
+//
+// The caches of `no_group` serve only VMs that no client has had yet. PageServer::hand_over() gives them an owner.
+constexpr const char* no_group = "";
+// Adopted caches that VMs of several groups map. They serve those VMs, and never another.
+constexpr const char* mixed_group = "#";
 
 // A snapshot's memory in shared memory, which its clones map privately. Safe on any thread. Hold it for as long as a
 // VM maps its files: that is what keeps later clones on the same pages.
@@ -90,10 +99,17 @@ class PageServer {
   const std::string& io_uring_problem() const;
 
   // Starts filling as the policy says. A snapshot without memory is ErrorCode::invalid_argument.
-  // `adopted` are the files() of the snapshot's image in an earlier process, which serve if it has no caches here yet.
-  std::shared_ptr<MemoryImage> acquire(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Fd> adopted = {});
+  // `adopted` are the files() of the snapshot's image in an earlier process. They become the group's caches, unless it
+  // has others by now. Then they serve only the VMs that map them already.
+  std::shared_ptr<MemoryImage> acquire(const std::shared_ptr<const Snapshot>& snapshot, const std::string& group,
+                                       std::vector<Fd> adopted = {});
   // About how much memory acquire() would come to take.
-  uint64_t uncached_bytes(const Snapshot& snapshot) const;
+  uint64_t uncached_bytes(const Snapshot& snapshot, const std::string& group) const;
+  // The one group that uses a cache of the snapshot's root, or `no_group` if none or several do.
+  std::string only_group_on(const Snapshot& snapshot) const;
+  // The caches that `no_group` has of the snapshot's root and its descendants become the group's. If the group is using
+  // its own, they serve only the VMs that map them already.
+  void hand_over(const Snapshot& snapshot, const std::string& group);
 
   // `userfaultfd` is non-blocking and past UFFDIO_API. Its process maps the regions at guest_memory_host_address and
   // registers those with a file for missing and minor faults, before or after this call. It keeps its own copy of

@@ -40,6 +40,7 @@ class Snapshot {
 
   // The oldest ancestor with memory, whose cache this snapshot's clones share. Null if there is none.
   const std::shared_ptr<const Snapshot>& root() const { return root_; }
+  const Snapshot& root_or_self() const { return root_ ? *root_ : *this; }
   const std::vector<Region>& regions() const { return regions_; }
   const Index& index(Space space) const { return part(space).index; }
   const std::vector<std::shared_ptr<const OpenLayer>>& layers(Space space) const { return part(space).layers; }

@@ -64,6 +64,8 @@ TEST_CASE("A mistake in the configuration is reported with its line and key") {
       {"[limits]\nsandboxes = -1", "line 2, key limits.sandboxes"},
       {"[limit]\nqueue = 1", "line 2, key limit.queue: there is no such table"},
       {"[tenants.a]\nuid = 7\n[tenants.b]\nuid = 7", "line 4, key tenants.b.uid"},
+      {"[tenants.a]\nsharing_group = '@b'", "line 2, key tenants.a.sharing_group"},
+      {"pools.automatic_idle = '2d'", "line 1, key pools.automatic_idle"},
       {"on_stop = ['keep']", "line 1, key on_stop"},
       {"\ncache_budget = 4G", "line 2"},
   }));

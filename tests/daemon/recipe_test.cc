@@ -189,6 +189,15 @@ TEST_CASE("The after-fork command runs in each fork, claim and branch, but not o
   CHECK(rig.checksum(claimed.id(), 0, 1) == written);
 }
 
+TEST_CASE("An automatic pool never runs an after-fork command ahead of its request") {
+  RecipeRig rig;
+  rig.build("app", "after_fork = ['write', 0, 1, 7]");
+  rig.start({.automatic_pool_idle = "1h"});
+  for (const char* name : {"app", "probe", "app", "probe"}) rig.create(name);
+  REQUIRE(rig.admin().list_pools().size() == 1);
+  CHECK(rig.admin().list_pools().at(0).snapshot() == "probe:latest");
+}
+
 TEST_CASE("A snapshot's defaults yield to a request, and to the operator") {
   RecipeRig rig;
   rig.build("app", "[sandbox]\nallow = ['a.test']\nttl = '1h'");

@@ -77,7 +77,8 @@ Rig::~Rig() {
 
 void Rig::start(const Setup& setup) {
   // What else runs on the host must not cause refusals.
-  replace_file(scratch / "forkd.toml", "limits.memory_pressure = 100\n" + setup.config);
+  replace_file(scratch / "forkd.toml", cat("limits.memory_pressure = 100\npools.automatic_idle = '",
+                                           setup.automatic_pool_idle, "'\n", setup.config));
   std::vector<std::string> flags{"--config", scratch / "forkd.toml", "--shells", "0"};
   flags.insert(flags.end(), setup.flags.begin(), setup.flags.end());
   daemon.start(flags, setup.wrapper);

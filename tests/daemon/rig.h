@@ -39,6 +39,7 @@ struct Setup {
   std::string config;  // TOML, with dotted keys in place of tables.
   std::vector<std::string> flags;
   std::vector<std::string> wrapper;
+  std::string automatic_pool_idle = "0";
 };
 
 // What the daemon holds on the host.
@@ -53,7 +54,8 @@ struct ProgramResult {
   std::string output;  // Standard output and error.
 };
 
-// A daemon with the golden snapshot `probe`. It keeps no shells unless a flag says so, which makes counts exact.
+// A daemon with the golden snapshot `probe`. It keeps no shells and no automatic pools unless the setup says so, which
+// makes counts exact.
 class Rig {
  public:
   explicit Rig(const Setup& setup = {});

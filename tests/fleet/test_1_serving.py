@@ -32,7 +32,7 @@ def test_a_tag_that_moves_rolls_each_pool(cluster, client):
     def each_pool_serves(expected):
         for path in cluster.sockets.values():
             with forkd.Client(path) as node:
-                if not any(pool.parked for pool in node.pools.list()):
+                if not any(pool.parked for pool in node.pools.list() if not pool.automatic):
                     return False
                 with node.sandbox("pooled") as sandbox:
                     if sandbox.info.tier != forkd.proto.Sandbox.CLAIM or checksum(sandbox) != expected:
@@ -42,7 +42,7 @@ def test_a_tag_that_moves_rolls_each_pool(cluster, client):
     for seed in (2, 3):
         expected = cluster.publish("pooled", seed)
         eventually(lambda: each_pool_serves(expected))  # noqa: B023
-    eventually(lambda: client.pools.list()[0].parked == 2 * len(NODES))
+    eventually(lambda: [pool.parked for pool in client.pools.list() if not pool.automatic] == [2 * len(NODES)])
     assert checksum(client.create("pooled")) == expected
 
 

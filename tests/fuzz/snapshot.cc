@@ -63,7 +63,7 @@ void check_disk(const snapshot::Snapshot& opened) {
 void check_memory(const SnapshotPtr& opened) {
   if (!opened->has_memory()) return;
   snapshot::PageServer server({.use_io_uring = false});
-  const auto image = server.acquire(opened);
+  const auto image = server.acquire(opened, "fuzz");
   const auto outcome = std::make_shared<std::promise<std::optional<ErrorCode>>>();
   image->when_complete([outcome](const std::exception_ptr& failure) {
     try {

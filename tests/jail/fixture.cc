@@ -55,6 +55,7 @@ void ProbeDaemon::start_with_probe(const std::vector<std::string>& flags, std::v
   start(flags, std::move(wrapper));
   client::Client client = connect();
   builder::build_probe(client, "probe", {.memory_bytes = guest_bytes});
+  client.set_pool("probe", 0, 0);
 }
 
 std::vector<std::string> ProbeDaemon::configured(const std::string& toml) const {

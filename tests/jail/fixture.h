@@ -46,7 +46,7 @@ class ProbeDaemon : public bench::OwnDaemon {
   // Throws anywhere but on the emulated host. Make one before changing anything there.
   ProbeDaemon();
 
-  // Starts the daemon and builds the snapshot "probe".
+  // Starts the daemon and builds the snapshot "probe", which gets no automatic pool.
   void start_with_probe(const std::vector<std::string>& flags = {}, std::vector<std::string> wrapper = {});
   // Returns the flags that make the daemon read these settings.
   std::vector<std::string> configured(const std::string& toml) const;

@@ -23,17 +23,23 @@ std::string last_part(const std::string& text) {
   return text.substr(text.size() - std::min(text.size(), quoted_bytes));
 }
 
+// The cases choose their tier themselves.
+std::string without_pool(const std::string& name) {
+  api().set_pool(name, 0, 0);
+  return name;
+}
+
 std::string build_golden(const std::string& name, const builder::Options& options) {
   client::Client client = api();
   builder::build_linux(client, name, "", options);
-  return name;
+  return without_pool(name);
 }
 
 std::string with_tool(const std::string& base, const std::string& name) {
   const Guest guest(base);
   guest.shell("cd /usr/local/bin && cat >tool && chmod +x tool && sync", read_file(sibling_program("linux-test-tool")));
   api().commit(guest.id(), name);
-  return name;
+  return without_pool(name);
 }
 
 // A destructor must not throw, and a case that failed half way may have left nothing to remove.
@@ -143,7 +149,9 @@ std::string Guest::kernel_complaints() const {
   return forkctl::self_test::kernel_complaints(log);
 }
 
-Commit::Commit(const Guest& guest) : name_("commit-" + random_id()), snapshot_(api().commit(guest.id(), name_)) {}
+Commit::Commit(const Guest& guest) : name_("commit-" + random_id()), snapshot_(api().commit(guest.id(), name_)) {
+  without_pool(name_);
+}
 
 Commit::~Commit() {
   clean_up([&] { api().remove_pool(name_); });

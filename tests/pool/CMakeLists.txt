@@ -1,3 +1,4 @@
 forkd_test(pool_test LABEL unit
-  SOURCES admission_test.cc cpu_compatibility_test.cc process_memory_test.cc sizing_test.cc vm_test.cc
+  SOURCES admission_test.cc cpu_compatibility_test.cc pool_policy_test.cc process_memory_test.cc sizing_test.cc
+    vm_test.cc
   LIBRARIES forkd_pool)

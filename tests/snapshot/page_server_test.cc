@@ -8,6 +8,7 @@
 
 #include "base/mapping.h"
 #include "proto/wire_limits.h"
+#include "snapshot/store/cache.h"
 #include "tests/snapshot/clone.h"
 
 namespace forkd::test {
@@ -28,6 +29,8 @@ PageServerOptions reading_each_way(PageServerOptions options) {
   options.use_io_uring = GENERATE(true, false);
   return options;
 }
+
+constexpr const char* group = "ours";
 
 struct Served {
   explicit Served(const PageServerOptions& options) : server(reading_each_way(options)) {}
@@ -66,7 +69,7 @@ TEST_CASE("a clone sees its snapshot under each policy and each way of reading")
   const Made child = make_child(served.store, make_child(served.store, served.root, run_of(10, 30, 5, 7)),
                                 run_of(500, 300, 0) + run_of(3000, 20, 4) + run_of(17, 1, 0));
   for (const Made& made : {child, served.root}) {
-    const auto image = served.server.acquire(made.snapshot);
+    const auto image = served.server.acquire(made.snapshot, group);
     Clone clone(served.server, image);
     CHECK(clone.sees(made.memory));
     CHECK(clone.private_pages(0, guest_pages) == 0);
@@ -75,7 +78,7 @@ TEST_CASE("a clone sees its snapshot under each policy and each way of reading")
 
 TEST_CASE("clones that fault together share one read of each chunk and one copy, but not their writes") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   std::list<Clone> clones;
   for (int i = 0; i < 10; ++i) clones.emplace_back(served.server, image);
   clones.front().scribble(3000, 1);
@@ -94,7 +97,7 @@ TEST_CASE("clones that fault together share one read of each chunk and one copy,
 
 TEST_CASE("on demand, a lone fault reads one chunk and a sequential run reads ahead") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   Clone clone(served.server, image);
   CHECK(clone.sees(served.root.memory, 160, 1));
   CHECK(served.server.statistics().chunks_read == 1);
@@ -106,7 +109,7 @@ TEST_CASE("on demand, a lone fault reads one chunk and a sequential run reads ah
 
 TEST_CASE("pages of zeros that someone planted in a cache by touching its holes are never served") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   Clone clone(served.server, image);
   CHECK(clone.sees(served.root.memory, 0, 1));
   const Mapping stray = map_for_reading(image->files()[0]);
@@ -116,7 +119,7 @@ TEST_CASE("pages of zeros that someone planted in a cache by touching its holes 
 
 TEST_CASE("the zeros of a huge page that is only partly filled are never served") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   // This clone must end first: Linux collapses no holes that a userfaultfd watches.
   CHECK(Clone(served.server, image).sees(served.root.memory, 0, 1));
   {
@@ -135,7 +138,7 @@ TEST_CASE("the zeros of a huge page that is only partly filled are never served"
 
 TEST_CASE("a clone that discards pages while the cache fills is served again") {
   Served served(Prefetch::on_demand);
-  Clone clone(served.server, served.server.acquire(served.root.snapshot));
+  Clone clone(served.server, served.server.acquire(served.root.snapshot, group));
   clone.scribble(5, 40);
   clone.discard(10, 1000);
   CHECK(clone.sees(served.root.memory, 10, 1000));
@@ -154,7 +157,7 @@ TEST_CASE("the working set is mapped into a clone after its first fault") {
   // This keeps the image from ever being complete, so that the clone stays in the server's hands.
   flip_page(served.state, *packed, 900);
 
-  Clone clone(served.server, served.server.acquire(packed));
+  Clone clone(served.server, served.server.acquire(packed, group));
   CHECK(clone.sees(served.root.memory, 200, 1));
   CHECK(eventually([&] { return clone.mapped_pages(100, 350) + clone.mapped_pages(1490, 100) == 450; }));
   CHECK(clone.sees(served.root.memory, 100, 350));
@@ -164,7 +167,7 @@ TEST_CASE("the working set is mapped into a clone after its first fault") {
 
 TEST_CASE("an image completes in the background, after which clones need no server") {
   Served served(Prefetch::working_set);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   REQUIRE(eventually([&] { return image->complete(); }));
   Clone unregistered(served.server, image, Clone::Start::unregistered);
   CHECK(unregistered.sees(served.root.memory));
@@ -174,7 +177,7 @@ TEST_CASE("an image completes in the background, after which clones need no serv
 
 TEST_CASE("completion lets go of clones, and of one that registers late at its first fault") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   Clone early(served.server, image);
   Clone late(served.server, image, Clone::Start::unregistered);
   CHECK(early.is_registered());
@@ -199,7 +202,7 @@ TEST_CASE("a damaged chunk fails the clones that need it and no others") {
   } else {
     flip_page(served.state, *served.root.snapshot, bad_page);
   }
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   Clone unlucky(served.server, image);
   Clone lucky(served.server, image);
 
@@ -222,7 +225,7 @@ TEST_CASE("a damaged chunk fails the clones that need it and no others") {
 
 TEST_CASE("a fault outside the guest's memory, or a descriptor that is no userfaultfd, fails only that VM") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   Clone stray(served.server, image);
   stray.register_beyond();
   stray.begin_reading(guest_pages, 1);
@@ -240,7 +243,7 @@ TEST_CASE("a fault outside the guest's memory, or a descriptor that is no userfa
 
 TEST_CASE("clones that die in mid-fault leave the others served") {
   Served served(Prefetch::on_demand);
-  const auto image = served.server.acquire(served.root.snapshot);
+  const auto image = served.server.acquire(served.root.snapshot, group);
   for (uint32_t i = 0; i < 20; ++i) Clone(served.server, image).begin_reading(i * 100, 100);
   CHECK(Clone(served.server, image).sees(served.root.memory));
 }
@@ -248,7 +251,7 @@ TEST_CASE("clones that die in mid-fault leave the others served") {
 TEST_CASE("without its server a clone waits, and does not read zeros") {
   Served served(Prefetch::on_demand);
   auto server = std::make_unique<PageServer>(served.server.options());
-  const auto image = server->acquire(served.root.snapshot);
+  const auto image = server->acquire(served.root.snapshot, group);
   Clone clone(*server, image);
   server.reset();
   clone.begin_reading(0, 1);
@@ -262,7 +265,7 @@ TEST_CASE("twenty branches of one root hold one copy of it") {
   for (uint32_t i = 0; i < 20; ++i) {
     // The changes lie far apart. A delta would copy a short run of the root's pages, to save a mapping.
     const Made branch = make_child(served.store, served.root, run_of(100 + i, 4, 10 + i, 100));
-    images.push_back(served.server.acquire(branch.snapshot));
+    images.push_back(served.server.acquire(branch.snapshot, group));
     CHECK(images.back()->files().size() == 2);
     CHECK(images.back()->files()[0] == images.front()->files()[0]);
     CHECK(Clone(served.server, images.back()).sees(branch.memory, 0, 1500));
@@ -271,11 +274,49 @@ TEST_CASE("twenty branches of one root hold one copy of it") {
   CHECK(served.server.statistics().chunks_read == served.root.snapshot->index(Space::memory).chunks.size() + 20);
 }
 
+TEST_CASE("each sharing group has caches of its own, and is told what they will take") {
+  Served served(Prefetch::on_demand);
+  const Made child = make_child(served.store, served.root, run_of(100, 4, 10, 100));
+  const uint64_t whole = served.server.uncached_bytes(*child.snapshot, group);
+  const auto ours = served.server.acquire(child.snapshot, group);
+  CHECK(served.server.uncached_bytes(*child.snapshot, group) == 0);
+  CHECK(served.server.uncached_bytes(*child.snapshot, "theirs") == whole);
+  CHECK(served.server.only_group_on(*served.root.snapshot) == group);
+
+  const auto theirs = served.server.acquire(child.snapshot, "theirs");
+  CHECK(served.server.statistics().caches == 4);
+  CHECK(served.server.only_group_on(*child.snapshot) == no_group);
+  CHECK(Clone(served.server, theirs).sees(child.memory, 0, 1500));
+  CHECK(ours->caches()[0]->bytes() == 0);
+  CHECK(ours->caches()[1]->bytes() == 0);
+}
+
+TEST_CASE("caches that are handed over never reach a second group") {
+  Served served(Prefetch::on_demand);
+  const Made child = make_child(served.store, served.root, run_of(100, 4, 10, 100));
+  const auto unowned = served.server.acquire(child.snapshot, no_group);
+  auto own = served.server.acquire(child.snapshot, group);
+  SECTION("they replace a group's unused caches") {
+    own = nullptr;
+    // The server's thread holds a new image for a moment.
+    REQUIRE(eventually([&] { return std::ranges::none_of(own_caches, &Cache::used); }));
+    served.server.hand_over(*served.root.snapshot, group);
+    CHECK(served.server.acquire(child.snapshot, group)->caches() == unowned->caches());
+  }
+  SECTION("they leave alone those that it uses") {
+    served.server.hand_over(*served.root.snapshot, group);
+    CHECK(served.server.acquire(served.root.snapshot, group)->caches()[0] == own->caches()[0]);
+  }
+  const auto next = served.server.acquire(child.snapshot, no_group);
+  CHECK(next->caches()[0] != unowned->caches()[0]);
+  CHECK(next->caches()[1] != unowned->caches()[1]);
+}
+
 TEST_CASE("a clone outlives the removal of its snapshot, and then cache and files go") {
   Served served(Prefetch::on_demand);
   served.store.tag(served.root.snapshot, "base");
   {
-    Clone clone(served.server, served.server.acquire(served.root.snapshot));
+    Clone clone(served.server, served.server.acquire(served.root.snapshot, group));
     served.root.snapshot = nullptr;
     served.store.remove("base");
     served.server.drop_unused();
@@ -292,21 +333,21 @@ TEST_CASE("unused caches stay within the budget, and the least recently used goe
   std::vector<SnapshotPtr> snapshots;
   snapshots.reserve(3);
   for (int i = 0; i < 3; ++i) snapshots.push_back(make_root(served.store, run_of(0, pages, 1), {}, pages).snapshot);
-  for (const size_t i : {0, 1, 0, 2}) CHECK_FALSE(load(*served.server.acquire(snapshots[i])).has_value());
+  for (const size_t i : {0, 1, 0, 2}) CHECK_FALSE(load(*served.server.acquire(snapshots[i], group)).has_value());
 
   CHECK(served.server.statistics().caches == 2);
-  const auto held = served.server.acquire(snapshots[0]);
+  const auto held = served.server.acquire(snapshots[0], group);
   CHECK(held->complete());
-  CHECK_FALSE(served.server.acquire(snapshots[1])->complete());
+  CHECK_FALSE(served.server.acquire(snapshots[1], group)->complete());
   served.server.drop_unused();
   CHECK(served.server.statistics().caches == 1);
-  CHECK(served.server.acquire(snapshots[0]) == held);
+  CHECK(served.server.acquire(snapshots[0], group) == held);
 }
 
 TEST_CASE("a snapshot that has only a disk has no image") {
   Served served(Prefetch::on_demand);
   const auto disk = SnapshotWriter(served.store, nullptr).finish(describe(0));
-  CHECK(refuses(ErrorCode::invalid_argument, "only a disk", [&] { served.server.acquire(disk); }));
+  CHECK(refuses(ErrorCode::invalid_argument, "only a disk", [&] { served.server.acquire(disk, group); }));
 }
 
 }  // namespace forkd::test

@@ -75,7 +75,9 @@ class Stage {
   void start_daemon() {
     // Without a reserve the daemon refuses nothing ahead, so its writes meet the end of the disk.
     const char* reserve = random_() % 2 == 0 ? "limits.disk_reserve = '0'\n" : "";
-    rig_.start({.config = cat(reserve, "audit.keep = '16M'\n"), .flags = {"--shells", cat(shells)}});
+    rig_.start({.config = cat(reserve, "audit.keep = '16M'\n"),
+                .flags = {"--shells", cat(shells)},
+                .automatic_pool_idle = "2s"});
   }
 
   void make_golden() {
@@ -254,8 +256,11 @@ class Stage {
       CHECK(world_.guests.read(admin, sandbox.id()) == world_.guests.digest(version.contents));
       admin.remove(sandbox.id());
     };
-    REQUIRE(admin.list_pools().size() == 3);
-    for (const proto::Pool& pool : admin.list_pools()) admin.remove_pool(pool.snapshot());
+    // The automatic pools have to end by themselves.
+    std::vector<proto::Pool> pools = admin.list_pools();
+    std::erase_if(pools, [](const proto::Pool& pool) { return pool.automatic(); });
+    REQUIRE(pools.size() == 3);
+    for (const proto::Pool& pool : pools) admin.remove_pool(pool.snapshot());
     for (NameModel& name : world_.names) {
       if (!name.acknowledged().exists) continue;
       check_name(name);
@@ -266,6 +271,7 @@ class Stage {
   }
 
   void come_to_rest() {
+    EVENTUALLY(rig_.admin().list_pools().empty());
     EVENTUALLY(rig_.admin().status().shells() == shells && rig_.admin().status().private_memory_bytes() == 0);
     EVENTUALLY(rig_.processes().size() == shells + 1);
     // The audit log's file is opened for its first batch.

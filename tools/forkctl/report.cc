@@ -41,6 +41,7 @@ Record describe(const proto::Status& status) {
       {"available_disk_bytes", Bytes{status.available_disk_bytes()}},
       {"sandboxes", status.sandboxes()},
       {"parked", status.parked()},
+      {"automatic_parked", status.automatic_parked()},
       {"shells", status.shells()},
       {"cache_bytes", Bytes{status.cache_bytes()}},
       {"private_memory_bytes", Bytes{status.private_memory_bytes()}},
@@ -49,6 +50,7 @@ Record describe(const proto::Status& status) {
       {"queued", status.queued()},
       {"tenant", status.tenant()},
       {"admin", status.admin()},
+      {"sharing_group", status.sharing_group()},
       {"features", features},
   };
 }
@@ -150,7 +152,7 @@ Record describe(const proto::Pool& pool) {
   return {
       {"snapshot", pool.snapshot()}, {"snapshot_id", pool.snapshot_id()}, {"min", pool.min()},
       {"max", pool.max()},           {"parked", pool.parked()},           {"last_error", pool.last_error()},
-      {"target", pool.target()},
+      {"target", pool.target()},     {"automatic", pool.automatic()},     {"groups", pool.groups()},
   };
 }
 
@@ -256,7 +258,7 @@ void report(const std::vector<proto::Snapshot>& snapshots, Format format) {
 }
 
 void report(const std::vector<proto::Pool>& pools, Format format) {
-  print_list(pools, {"snapshot", "min", "max", "target", "parked", "last_error"}, format);
+  print_list(pools, {"snapshot", "min", "max", "target", "parked", "groups", "automatic", "last_error"}, format);
 }
 
 void report(const proto::Key& key, Format format) {

@@ -67,11 +67,17 @@ void declare_pool_group(CommandLine& line, SnapshotArguments& given) {
     if (line.format() == Format::json) report(pool, Format::json);
   });
   set.word("SNAPSHOT", given.name, "A name or an ID");
-  set.option("--min", "N", given.min, "How many forks to keep parked").required();
+  set.option("--min", "N", given.min, "How many forks to keep parked for each sharing group; 0 alone means no pool")
+      .required();
   set.option("--max", "N", given.max, "How many to park when demand is high (default: the same)");
   set.json();
-  group.add("ls", "List warm pools", "pool ls", [&] { report(line.daemon().list_pools(), line.format()); }).json();
-  group.add("rm", "Remove a warm pool", "pool rm base", [&] { line.daemon().remove_pool(given.name); })
+  group
+      .add("ls", "List warm pools, also automatic ones", "pool ls",
+           [&] { report(line.daemon().list_pools(), line.format()); })
+      .json();
+  group
+      .add("rm", "Leave a snapshot's pool to the daemon again", "pool rm base",
+           [&] { line.daemon().remove_pool(given.name); })
       .word("SNAPSHOT", given.name, "As given to `pool set`");
 }
 

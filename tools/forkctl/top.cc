@@ -18,7 +18,8 @@ std::string summary_of(const proto::Status& status, const std::vector<proto::Poo
           format_size(status.cache_bytes()), " shared, ", format_size(status.headroom_bytes()),
           " headroom   disk: ", format_size(status.available_disk_bytes()), " free\n");
   for (const proto::Pool& pool : pools) {
-    text += cat("pool ", pool.snapshot(), ": ", pool.parked(), " of ", pool.target(), " parked\n");
+    text += cat(pool.automatic() ? "automatic pool " : "pool ", pool.snapshot(), ": ", pool.parked(), " of ",
+                pool.target(), " parked\n");
   }
   return without_controls(text) + "\n";
 }

@@ -45,7 +45,10 @@ class Snapshots(_Collection):
 
 class Pools(_Collection):
     async def set(self, snapshot: str, min: int, max: int | None = None) -> proto.Pool:
-        """Keeps `min` forks parked, and up to `max` when demand is high."""
+        """Keeps `min` forks parked for each sharing group, and up to `max` when demand is high.
+
+        If both are zero, the snapshot has no pool, not even an automatic one.
+        """
         request = proto.Request(set_pool=proto.SetPoolRequest(snapshot=snapshot, min=min, max=max))
         return (await self._session.call(request)).pool
 

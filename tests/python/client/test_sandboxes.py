@@ -135,11 +135,14 @@ def test_a_volume_goes_out_and_in_as_a_sparse_image(daemon, client, tmp_path):
 
 
 def test_a_pool_serves_claims(client):
+    def pools():
+        return [pool for pool in client.pools.list() if not pool.automatic]
+
     assert client.pools.set("probe", 2, 4).max == 4
-    eventually(lambda: client.pools.list()[0].parked >= 2)
+    eventually(lambda: pools()[0].parked >= 2 * max(pools()[0].groups, 1))
     assert client.create("probe").info.tier == proto.Sandbox.CLAIM
     client.pools.remove("probe")
-    assert client.pools.list() == []
+    assert pools() == []
     assert "forkd_pool_requests_total" in client.metrics()
 
 

@@ -1,0 +1,115 @@
+#include "pool/parked_stock.h"
+
+#include <spdlog/spdlog.h>
+
+#include "pool/guest_command.h"
+
+namespace forkd::pool {
+namespace {
+
+// A clone pays a fault for each page that it touches first. This pays for those that a claim and any first command
+// will touch, and leaves the guest's processes frozen.
+Task<> rehearse_claim(Vm& vm, const proto::SnapshotDescription& description) {
+  const auto thawed = thaw(vm);
+  co_await thawed.get(agent_answer_limit);
+  co_await run_empty_command(vm, description);
+  const auto frozen = freeze(vm);
+  co_await frozen.get(agent_answer_limit);
+}
+
+void cancel_refill(Vm& vm) {
+  vm.stop(Error(ErrorCode::cancelled, "its pool no longer wants it"));
+}
+
+}  // namespace
+
+const snapshot::MemoryImage* ParkedStock::image() const {
+  return parked_.empty() ? nullptr : parked_.front().launched.vm->image();
+}
+
+Task<> ParkedStock::park_one(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot) {
+  ++launching_;
+  return launch(launcher, foreground, std::move(snapshot), generation_);
+}
+
+Task<> ParkedStock::launch(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, uint64_t generation) {
+  const auto starting = starting_.emplace(starting_.end());
+  const OnExit done([this, &starting] {
+    starting_.erase(starting);
+    --launching_;
+  });
+  const Launcher::Meanwhile note_start = [&](const Launched& launched) {
+    *starting = launched.vm;
+    if (generation != generation_) cancel_refill(*launched.vm);
+  };
+  const auto start = Clock::now();
+  co_await foreground.give_way();
+  if (generation != generation_) co_return;
+  Launched launched;
+  try {
+    launched = co_await launcher.fork(snapshot, group, "", Purpose::park, note_start);
+    co_await rehearse_claim(*launched.vm, snapshot->description());
+    co_await pause_vcpus(*launched.vm);
+  } catch (const std::exception&) {
+    if (generation == generation_) throw;
+  }
+  if (generation != generation_) co_return;
+
+  sizer.note_refill(Clock::now() - start);
+  launched.vm->on_stop([this, vm = launched.vm.get()] {
+    take(std::ranges::find(parked_, vm, [](const Parked& each) { return each.launched.vm.get(); }));
+    changed_.notify_all();
+  });
+  const uint64_t bytes = measure_usage(launched.vm->pid(), -1).private_bytes;
+  parked_.emplace_back(std::move(launched), bytes);
+  private_bytes_ += bytes;
+}
+
+Launched ParkedStock::take(const std::deque<Parked>::iterator& parked) {
+  Launched launched = std::move(parked->launched);
+  private_bytes_ -= parked->private_bytes;
+  parked_.erase(parked);
+  launched.vm->on_stop(nullptr);
+  return launched;
+}
+
+Task<std::optional<Launched>> ParkedStock::claim(Foreground& foreground, Launcher::Meanwhile meanwhile) {
+  // After clear(), the stock may fill with forks of another snapshot.
+  for (const uint64_t generation = generation_; generation == generation_ && !parked_.empty();) {
+    Launched claimed = take(std::prev(parked_.end()));
+    claimed.tier = proto::Sandbox::CLAIM;
+    const auto hold = foreground.hold();
+    StartTimes& times = claimed.vm->start_times();
+    // First, since the VMM takes longer to wake than the rest takes to send.
+    times.mark(StartStep::vmm_told);
+    resume_vcpus(*claimed.vm);
+    if (claimed.vm->stop_reason()) continue;
+    const auto thawed = thaw(*claimed.vm);
+    times.mark(StartStep::agent_told);
+    if (meanwhile) meanwhile(claimed);
+    try {
+      co_await thawed.get(agent_answer_limit);
+      times.mark(StartStep::answer_read);
+      co_return claimed;
+    } catch (const Error& error) {
+      spdlog::warn("the parked VM {} failed when claimed: {}", claimed.id, error.what());
+      // Its fellows are likely to hang as well, and the client has waited long enough.
+      if (error.code() == ErrorCode::timeout) break;
+    }
+  }
+  co_return std::nullopt;
+}
+
+void ParkedStock::drop_oldest() {
+  take(parked_.begin());
+}
+
+void ParkedStock::clear() {
+  ++generation_;
+  while (!parked_.empty()) drop_oldest();
+  for (const auto& starting : starting_) {
+    if (const auto vm = starting.lock()) cancel_refill(*vm);
+  }
+}
+
+}  // namespace forkd::pool
