@@ -107,6 +107,7 @@ void Monitor::read_host() {
   const snapshot::PageServerStatistics pages = host_.pages.statistics();
   const uint64_t parked_bytes = host_.pools.totals().private_bytes;
   const uint64_t spare_cache_bytes = pages.unused_cache_bytes + parked_cache_bytes(host_.pools, table_);
+  const bool loads_whole_caches = host_.pages.options().prefetch != snapshot::Prefetch::on_demand;
   uint64_t private_bytes = parked_bytes;
   for (const auto& [id, sandbox] : table_.living()) private_bytes += sandbox->description.private_memory_bytes();
   host_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
@@ -115,6 +116,7 @@ void Monitor::read_host() {
                       .private_bytes = private_bytes,
                       .cache_bytes = pages.cache_bytes,
                       .reclaimable_bytes = parked_bytes + spare_cache_bytes,
+                      .promised_bytes = loads_whole_caches ? pages.unfilled_cache_bytes : 0,
                       .disk_bytes = disk.f_blocks * disk.f_frsize,
                       .available_disk_bytes = disk.f_bavail * disk.f_frsize,
                       .memory_pressure_percent = memory_pressure_percent()});

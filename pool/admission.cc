@@ -73,6 +73,17 @@ Holding& Holding::operator-=(const Holding& other) {
   return *this;
 }
 
+void Admission::observe(const HostReading& reading) {
+  capacity_.reading = reading;
+  promised_.clear();
+}
+
+// Until the next reading shows them, different tenants' caches add up. One tenant's burst is taken to be for one cache.
+uint64_t Admission::more_cache_bytes(const Account& account, const Request& request) const {
+  const auto promised = promised_.find(&account);
+  return request.cache_bytes - (promised == promised_.end() ? 0 : std::min(promised->second, request.cache_bytes));
+}
+
 void Admission::submit(const std::string& tenant, const Quota& quota, const Request& request) {
   Account& account = accounts_[tenant];
   account.quota = quota;
@@ -128,7 +139,9 @@ std::optional<Admission::Resource> Admission::lack(const Account& account, const
   if (const auto counted = lack_of_count(capacity_, account.quota, tenants, hosts)) return counted;
   if (creates && account.disk_bytes >= account.quota.disk_bytes.value_or(UINT64_MAX)) return Resource::tenant_disk;
   if (creates && next_creation_at(account.quota, account.rate_paid_at) > now) return Resource::tenant_rate;
-  if (std::cmp_less(capacity_.headroom_bytes(hosts.memory_bytes), request.cache_bytes)) return Resource::memory;
+  if (std::cmp_less(capacity_.headroom_bytes(hosts.memory_bytes), more_cache_bytes(account, request))) {
+    return Resource::memory;
+  }
   if (capacity_.under_pressure()) return Resource::memory_pressure;
   if (capacity_.reading.available_disk_bytes < capacity_.disk_reserve_bytes()) return Resource::disk;
   return std::nullopt;
@@ -150,6 +163,9 @@ void Admission::grant_what_fits(TimePoint now, std::vector<Decision>& decisions)
     if (line->next == account.waiting.end()) lines.erase(line);
     if (lack(account, *request, now)) continue;
 
+    const uint64_t cache_bytes = more_cache_bytes(account, *request);
+    if (cache_bytes > 0) promised_[&account] += cache_bytes;
+    capacity_.reading.promised_bytes += cache_bytes;
     account.held += request->wanted;
     held_ += request->wanted;
     account.rate_paid_at = std::max(account.rate_paid_at, now) + rate_cost(account.quota, request->wanted.sandboxes);

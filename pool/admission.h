@@ -61,7 +61,7 @@ class Admission {
   const Holding& held() const { return held_; }
   size_t queued() const { return queued_; }
 
-  void observe(const HostReading& reading) { capacity_.reading = reading; }
+  void observe(const HostReading& reading);
   void observe_disk(const std::string& tenant, uint64_t bytes) { accounts_[tenant].disk_bytes = bytes; }
 
   void submit(const std::string& tenant, const Quota& quota, const Request& request);
@@ -82,6 +82,7 @@ class Admission {
     std::list<Request> waiting;
   };
 
+  uint64_t more_cache_bytes(const Account& account, const Request& request) const;
   std::optional<Resource> lack(const Account& account, const Request& request, TimePoint now) const;
   std::optional<Resource> lack_on_empty_host(const Account& account, const Request& request) const;
   static std::optional<Resource> lack_of_count(const Capacity& capacity, const Quota& quota, const Holding& tenants,
@@ -92,7 +93,8 @@ class Admission {
 
   Capacity capacity_;
   std::map<std::string, Account> accounts_;
-  std::vector<Account*> in_line_;  // Those that have a request waiting.
+  std::vector<Account*> in_line_;                // Those that have a request waiting.
+  std::map<const Account*, uint64_t> promised_;  // For caches, since the last reading.
   Holding held_;
   size_t queued_ = 0;
 };

@@ -36,7 +36,8 @@ int64_t Capacity::free_bytes() const {
 }
 
 int64_t Capacity::spare_bytes(uint64_t guest_bytes) const {
-  return free_bytes() - static_cast<int64_t>(limits.growth_reserve * static_cast<double>(guest_bytes));
+  return free_bytes() - static_cast<int64_t>(reading.promised_bytes) -
+         static_cast<int64_t>(limits.growth_reserve * static_cast<double>(guest_bytes));
 }
 
 int64_t Capacity::headroom_bytes(uint64_t guest_bytes) const {

@@ -26,6 +26,7 @@ struct HostReading {
   uint64_t private_bytes = 0;  // Of all VMs.
   uint64_t cache_bytes = 0;
   uint64_t reclaimable_bytes = 0;  // The part of both that is in parked VMs, and in caches that no sandbox uses.
+  uint64_t promised_bytes = 0;     // What caches that are being loaded have yet to take.
   uint64_t disk_bytes = 0;
   uint64_t available_disk_bytes = 0;
   double memory_pressure_percent = 0;  // The share of time in which some task waited for memory.

@@ -19,6 +19,17 @@ bool is_closed(const std::string& group) {
   return group.starts_with(mixed_group);
 }
 
+// Of the root's cache if the snapshot is a root, and otherwise of its delta.
+uint64_t full_cache_bytes(const Snapshot& snapshot) {
+  uint64_t pages = 0;
+  if (snapshot.root()) {
+    for (const Region& region : snapshot.regions()) pages += region.backing == Backing::delta ? region.count : 0;
+  } else {
+    for (const Extent& extent : snapshot.index(Space::memory).extents) pages += extent.count;
+  }
+  return pages * page_bytes;
+}
+
 }  // namespace
 
 CacheTable::Acquired CacheTable::acquire(const std::shared_ptr<const Snapshot>& snapshot, std::string group,
@@ -51,14 +62,7 @@ uint64_t CacheTable::uncached_bytes(const Snapshot& snapshot, const std::string&
     has_root = state->caches.contains({root.id(), group});
     has_delta = !snapshot.root() || state->caches.contains({root.id(), group, snapshot.id()});
   }
-  uint64_t pages = 0;
-  if (!has_root) {
-    for (const Extent& extent : root.index(Space::memory).extents) pages += extent.count;
-  }
-  if (!has_delta) {
-    for (const Region& region : snapshot.regions()) pages += region.backing == Backing::delta ? region.count : 0;
-  }
-  return pages * page_bytes;
+  return (has_root ? 0 : full_cache_bytes(root)) + (has_delta ? 0 : full_cache_bytes(snapshot));
 }
 
 std::string CacheTable::only_group_on(const Snapshot& snapshot) {
@@ -101,7 +105,7 @@ std::shared_ptr<Cache> CacheTable::cache_of(State& state, const std::shared_ptr<
   if (found == state.caches.end()) {
     auto cache = adopted ? std::make_shared<Cache>(*snapshot, janitor_, std::move(adopted))
                          : std::make_shared<Cache>(*snapshot, janitor_);
-    found = state.caches.emplace(key, Entry{std::move(cache)}).first;
+    found = state.caches.emplace(key, Entry{std::move(cache), full_cache_bytes(*snapshot)}).first;
   }
   Entry& entry = found->second;
   if (entry.snapshot.expired()) {
@@ -150,7 +154,11 @@ void CacheTable::measure(PageServerStatistics& statistics) {
   for (const auto& [key, entry] : state->caches) {
     entry.cache->measure();
     statistics.cache_bytes += entry.cache->bytes();
-    if (!entry.cache->used()) statistics.unused_cache_bytes += entry.cache->bytes();
+    if (!entry.cache->used()) {
+      statistics.unused_cache_bytes += entry.cache->bytes();
+    } else if (!entry.cache->complete()) {
+      statistics.unfilled_cache_bytes += entry.full_bytes - std::min(entry.full_bytes, entry.cache->bytes());
+    }
   }
 }
 

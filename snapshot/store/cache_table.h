@@ -40,6 +40,7 @@ class CacheTable {
  private:
   struct Entry {
     std::shared_ptr<Cache> cache;
+    uint64_t full_bytes = 0;
     std::weak_ptr<const Snapshot> snapshot;
     uint64_t last_use = 0;
   };

@@ -23,7 +23,8 @@ struct PageServerOptions {
 struct PageServerStatistics {
   uint64_t caches = 0;
   uint64_t cache_bytes = 0;
-  uint64_t unused_cache_bytes = 0;  // The part that no image uses.
+  uint64_t unused_cache_bytes = 0;    // The part that no image uses.
+  uint64_t unfilled_cache_bytes = 0;  // What the caches in use lack of being complete.
   uint64_t faults = 0;
   uint64_t reads = 0;  // One read fetches one or more neighbouring chunks.
   uint64_t chunks_read = 0;

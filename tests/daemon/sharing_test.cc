@@ -119,11 +119,11 @@ TEST_CASE("A cache that several sharing groups map after a restart gets no new s
 TEST_CASE("Admission counts a cache for each sharing group") {
   Rig rig;
   rig.publish("large", 64 * pages_per_mib, 1);
-  rig.start({.config = "limits.memory = '100M'\nlimits.growth_reserve = 0", .flags = {"--prefetch", "eager"}});
-  Client first = rig.tenant("first");
+  rig.start({.config = "limits.memory = '100M'\nlimits.growth_reserve = 0"});
+  Client first = rig.tenant("first"), second = rig.tenant("second");
   first.create("large");
-  EVENTUALLY(first.status().headroom_bytes() < 40 * mib);
-  CHECK_REFUSED(rig.tenant("second").create("large"), "memory");
+  // The first cache counts in full, however little of it has loaded.
+  CHECK_REFUSED(second.create("large"), "memory");
   CHECK(rig.answers(first.create("large").id()));
 }
 

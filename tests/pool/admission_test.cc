@@ -154,6 +154,27 @@ TEST_CASE("A tenant that asks without pause gets its rate, and a second's worth 
   }
 }
 
+TEST_CASE("Caches that have yet to load add up across tenants, but not within one tenant's burst") {
+  Admission admission({});
+  admission.observe(idle_host);
+  uint64_t last_id = 0;
+  const auto admits = [&](const std::string& tenant) {
+    admission.submit(tenant, {}, {++last_id, guests(1), 6 * gib, start_of_test});
+    return !admission.decide(start_of_test).at(0).refusal;
+  };
+  CHECK(admits("a"));
+  CHECK(admits("b"));
+  CHECK_FALSE(admits("c"));
+  CHECK(admits("a"));
+
+  HostReading loading = idle_host;
+  loading.promised_bytes = 12 * gib;
+  admission.observe(loading);
+  CHECK_FALSE(admits("c"));
+  admission.observe(idle_host);
+  CHECK(admits("c"));
+}
+
 TEST_CASE("Among tenants that wait alike, a full queue drops the latest to come") {
   Admission admission({.sandboxes = 1, .queue = 2});
   admission.observe(idle_host);

@@ -285,6 +285,7 @@ TEST_CASE("each sharing group has caches of its own, and is told what they will 
 
   const auto theirs = served.server.acquire(child.snapshot, "theirs");
   CHECK(served.server.statistics().caches == 4);
+  CHECK(served.server.statistics().unfilled_cache_bytes == 2 * whole);
   CHECK(served.server.only_group_on(*child.snapshot) == no_group);
   CHECK(Clone(served.server, theirs).sees(child.memory, 0, 1500));
   CHECK(ours->caches()[0]->bytes() == 0);
@@ -297,7 +298,7 @@ TEST_CASE("caches that are handed over never reach a second group") {
   const auto unowned = served.server.acquire(child.snapshot, no_group);
   auto own = served.server.acquire(child.snapshot, group);
   SECTION("they replace a group's unused caches") {
-    own = nullptr;
+    const auto own_caches = std::exchange(own, nullptr)->caches();
     // The server's thread holds a new image for a moment.
     REQUIRE(eventually([&] { return std::ranges::none_of(own_caches, &Cache::used); }));
     served.server.hand_over(*served.root.snapshot, group);
