@@ -11,7 +11,7 @@ target_link_libraries(forkd_bench_report PUBLIC forkd_base PRIVATE fmt::fmt)
 
 add_library(forkd_bench_rig STATIC guest_files.cc load.cc rig.cc)
 target_link_libraries(forkd_bench_rig PUBLIC forkd_own_daemon forkd_bench_report forkd_emulated)
-add_dependencies(forkd_bench_rig forkd-emulated-host forkd-init peer-init)
+add_dependencies(forkd_bench_rig inject-once forkd-init peer-init)
 
 add_subdirectory(plan)
 

@@ -26,6 +26,7 @@ struct GuestChoice {
   }
 
   bool is_linux = false;
+  bool wants_counts = false;
   size_t samples = 0;
   std::string image;
   std::string project;
@@ -37,6 +38,8 @@ CLI::App* add_guest_command(CLI::App& app, const std::string& name, const std::s
   CLI::App* command = app.add_subcommand(name, description);
   CLI::Option* is_linux = command->add_flag(
       "--linux", choice.is_linux, "In place of the probe guest. Where KVM cannot run Linux, instructions are counted");
+  command->add_flag("--count", choice.wants_counts, "Counts instructions on the emulated host, whatever KVM can run")
+      ->needs(is_linux);
   command->add_option("--image", choice.image, "In place of the default image. It needs python3 and git")
       ->needs(is_linux);
   command->add_option(samples_option, choice.samples, "For each row")->check(CLI::PositiveNumber)->default_str("");
@@ -111,7 +114,9 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   std::optional<TempFolder> files;
   if (choice.is_linux && !counts) {
     write_linux_files(files.emplace().path(), choice.image, choice.project);
-    if (!emulated::check_kvm().runs_linux) return count_on_emulated_host({argv, argv + argc}, files->path());
+    if (choice.wants_counts || !emulated::check_kvm().runs_linux) {
+      return count_on_emulated_host({argv, argv + argc}, files->path());
+    }
   }
   GuestFiles guest = choice.is_linux ? linux_files_in(files ? files->path() : choice.prepared) : probe_files();
   if (!memory.empty()) guest.memory_bytes = parse_size(memory);

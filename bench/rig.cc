@@ -30,10 +30,8 @@ void build_golden(client::Client& client, const GuestFiles& guest) {
   const uint64_t disk_bytes = file_size(open_file(guest.disk, O_RDONLY).get());
   const proto::BootRequest request = builder::boot_request({.disk_bytes = disk_bytes}, options);
   const builder::Kernel kernel{.image = read_file(guest.kernel), .initramfs = read_file(guest.agent_initramfs)};
-  proto::Startup startup;
-  *startup.mutable_warm_up() = client::make_command(builder::default_warm_up());
   const builder::Workshop booted(client, builder::boot(client, request, kernel, read_disk, options), options);
-  builder::start_and_commit(booted, startup, golden_name, options);
+  builder::start_and_commit(booted, {}, golden_name, options);
 }
 
 proto::SandboxOptions with_allowlist() {
@@ -85,8 +83,10 @@ proto::Sandbox Rig::create() {
 }
 
 proto::Sandbox Rig::run_job(const Argv& argv) {
-  proto::Sandbox sandbox = create();
-  run_or_throw(*tenant_, sandbox.id(), argv);
+  proto::Sandbox sandbox;
+  const client::RunResult result = tenant_->run_job(
+      golden_name, client::make_command(argv), [&](const proto::Sandbox& made) { sandbox = made; }, with_allowlist());
+  output_or_throw(result, argv);
   return sandbox;
 }
 

@@ -16,7 +16,7 @@ class Rig {
 
   client::Client& tenant() { return *tenant_; }
   proto::Sandbox create();
-  // Makes a sandbox and runs a command in it. Throws if that fails.
+  // Makes a sandbox and runs a command in it, with one call. Throws if that fails.
   proto::Sandbox run_job(const Argv& argv);
 
  private:

@@ -14,6 +14,8 @@ add_library(forkd_pool STATIC
   guest_command.cc
   launcher.cc
   packet_channel.cc
+  parked_stock.cc
+  pool_policy.cc
   pool_sizer.cc
   process_memory.cc
   restore_plan.cc
@@ -22,6 +24,7 @@ add_library(forkd_pool STATIC
   start_trace.cc
   vm.cc
   vm_process.cc
+  warm_pool.cc
   warm_pools.cc
   working_set.cc
   zygote.cc)

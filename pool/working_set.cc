@@ -36,8 +36,8 @@ Task<std::vector<PageUse>> page_uses_of(Vm& vm, uint64_t memory_bytes, Workers& 
 }  // namespace
 
 Task<proto::WorkingSet> record_working_set(Launcher& launcher, Workers& workers, SnapshotPtr snapshot,
-                                           proto::Command warm_up) {
-  const Launched clone = co_await launcher.fork(snapshot, random_id(), Purpose::trace);
+                                           std::string group, proto::Command warm_up) {
+  const Launched clone = co_await launcher.fork(snapshot, group, random_id(), Purpose::trace);
   Vm& vm = *clone.vm;
   const proto::SnapshotDescription& description = snapshot->description();
   const uint64_t memory_bytes = description.shape().memory_bytes();

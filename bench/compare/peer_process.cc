@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "bench/compare/serial_protocol.h"
-#include "tools/builder/builder.h"
+#include "tools/builder/startup.h"
 
 namespace forkd::bench {
 namespace {

@@ -40,6 +40,7 @@ class Snapshot {
 
   // The oldest ancestor with memory, whose cache this snapshot's clones share. Null if there is none.
   const std::shared_ptr<const Snapshot>& root() const { return root_; }
+  const Snapshot& root_or_self() const { return root_ ? *root_ : *this; }
   const std::vector<Region>& regions() const { return regions_; }
   // The blocks of 2 MiB that its clones can map as huge pages of the root's cache, in rising order.
   const std::vector<uint32_t>& huge_blocks() const { return huge_blocks_; }

@@ -112,6 +112,24 @@ TEST_CASE("a failed commit is reported, and its sandbox is removed") {
   CHECK(daemon.requests(Request::kRemove).size() == 1);
 }
 
+TEST_CASE("an image that names no warm-up gets the default one, and is built without it if that cannot run") {
+  const BuildInputs inputs;
+  MockDaemon daemon;
+  REQUIRE(run_forkctl(daemon, inputs.command()).status == 0);
+  const auto commands = daemon.requests(Request::kExec);
+  REQUIRE(commands.size() == 2);
+  CHECK(commands[0].exec().command().argv(0) == "sh");
+  CHECK(commands[1].exec().command().argv(0) == "true");
+  const proto::CommitRequest commit = daemon.requests(Request::kCommit).at(0).commit();
+  CHECK(commit.record_working_set());
+  CHECK(commit.warm_up().SerializeAsString() == commands[0].exec().command().SerializeAsString());
+
+  MockDaemon without_user;
+  without_user.on(Request::kExec, [](MockCall& call) { call.fail(ErrorCode::invalid_argument, "no such user"); });
+  REQUIRE(run_forkctl(without_user, inputs.command()).status == 0);
+  CHECK(without_user.requests(Request::kCommit).at(0).commit().warm_up().argv().empty());
+}
+
 TEST_CASE("the default image has its tools, and nothing of the machine that made it", "[.long]") {
   MockDaemon daemon;
   const auto result = run_forkctl(daemon, {"build", "base"});
@@ -126,11 +144,6 @@ TEST_CASE("the default image has its tools, and nothing of the machine that made
   CHECK_FALSE(disk.has("usr/share/man/man1/bash.1.gz"));
   CHECK(disk.contents("etc/hostname") == "forkd\n");
   CHECK(disk.contents("etc/resolv.conf").empty());
-
-  const auto commands = daemon.requests(Request::kExec);
-  REQUIRE(commands.size() == 1);
-  CHECK(commands[0].exec().command().SerializeAsString() ==
-        daemon.requests(Request::kCommit).at(0).commit().warm_up().SerializeAsString());
 }
 
 }  // namespace

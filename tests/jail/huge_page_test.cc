@@ -1,7 +1,9 @@
 #include <catch2/catch.hpp>
 
 #include "base/file.h"
+#include "base/proc_fields.h"
 #include "tests/jail/fixture.h"
+#include "tools/builder/boot.h"
 
 namespace forkd::test {
 namespace {
@@ -40,6 +42,43 @@ TEST_CASE("memory checksums hold under each transparent-huge-page setting") {
   }
   // Otherwise the settings did not reach the caches, and the case shows nothing.
   CHECK(counter_in("/proc/vmstat", "thp_file_alloc") > huge_pages_before);
+}
+
+TEST_CASE("what a clone copies ahead from its cache's huge pages is right, and its own") {
+  // Eight huge pages' worth. Each fork writes to the first four, and its warm-up reads from all.
+  constexpr uint64_t pages = 4096, written = 40, stride = 50;
+  ProbeDaemon daemon;
+  daemon.start();
+  client::Client client = daemon.connect();
+  proto::BootRequest boot = builder::boot_request({.memory_bytes = guest_bytes, .disk_bytes = mib}, {});
+  *boot.mutable_after_fork() = client::make_command(bench::probe_command("write", 3, written, 2, stride));
+  const proto::Sandbox original = builder::boot(client, boot, builder::Kernel::for_probe({}), -1, {});
+  daemon.ask(original, "fill", 0, pages, 1);
+  proto::CommitRequest commit;
+  commit.set_sandbox(original.id());
+  commit.set_name("golden");
+  commit.set_record_working_set(true);
+  *commit.mutable_warm_up() = client::make_command(bench::probe_command("checksum", 0, pages));
+  client.commit(commit);
+  client.set_pool("golden", 0, 0);
+  daemon.ask(original, "write", 3, written, 2, stride);
+  const std::string expected = daemon.ask(original, "checksum", 0, pages);
+
+  // The view from which the VMM copies is mapped in huge pages, once the cache has them.
+  const auto huge_bytes = [](const proto::Sandbox& sandbox) {
+    return proc_field(read_file(cat("/proc/", sandbox.vmm_pid(), "/smaps_rollup")), "ShmemPmdMapped") * kib;
+  };
+  proto::Sandbox clone;
+  REQUIRE(eventually([&] { return huge_bytes(clone = client.create("golden")) >= 8 * mib; }));
+  CHECK(daemon.ask(clone, "checksum", 0, pages) == expected);
+  CHECK(client.inspect(clone.id()).private_memory_bytes() < 2 * mib);
+
+  daemon.ask(clone, "write", 0, pages / stride, 3, stride);
+  const std::string changed = daemon.ask(clone, "checksum", 0, pages);
+  client.pause(clone.id());
+  client.resume(clone.id());
+  CHECK(daemon.ask(clone, "checksum", 0, pages) == changed);
+  CHECK(daemon.ask(client.create("golden"), "checksum", 0, pages) == expected);
 }
 
 }  // namespace

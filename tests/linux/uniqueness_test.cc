@@ -49,6 +49,25 @@ TEST_CASE("100 clones differ in their first random bytes, boot ID, machine ID an
   check_unique_clones(100);
 }
 
+TEST_CASE("a clone's name resolves, and it has /etc/hosts as that was when it was made") {
+  const Guest parent(one_vcpu_golden());
+  parent.shell("echo 10.0.0.1 first >>/etc/hosts; echo a-name-much-longer-than-any-sandbox-has >/etc/hostname");
+  const Commit linked(parent);
+  // What the agent prepared for that commit must not reach a later clone.
+  parent.shell("sed -i s/first/second/ /etc/hosts");
+  const Guest branch = parent.branch();
+  const Commit replaced(parent);
+
+  const auto check_names = [](const Guest& clone, const std::string& added) {
+    CHECK(clone.shell("grep 10.0.0.1 /etc/hosts") == "10.0.0.1 " + added);
+    CHECK(clone.shell("getent hosts 127.0.1.1 | awk '{print $2}'") == clone.id());
+    CHECK(clone.output({"cat", "/etc/hostname"}) == clone.id());
+  };
+  check_names(Guest(linked.name()), "first");
+  check_names(branch, "second");
+  check_names(Guest(replaced.name()), "second");
+}
+
 TEST_CASE("the wall clock is right for the first command on either clock source") {
   const std::string source = GENERATE("kvm-clock", "tsc");
   const std::string setting = "/sys/devices/system/clocksource/clocksource0/current_clocksource";

@@ -63,6 +63,22 @@ struct Link {
   uint16_t seen = 0;
 };
 
+TEST_CASE_METHOD(Link, "sent packets share an interrupt, long before the driver runs out of descriptors") {
+  connect();
+  guest.interrupts.clear();
+  send(VIRTIO_VSOCK_OP_RW, "one", VIRTIO_VSOCK_SEQ_EOM);
+  CHECK(host_receives() == "one");
+  CHECK(driver.completed(tx) == 2);
+  CHECK(guest.interrupts.empty());
+  for (int sent = 1; sent < FakeDriver::queue_size / 4; ++sent) send(VIRTIO_VSOCK_OP_CREDIT_UPDATE);
+  CHECK(guest.interrupts.size() == 1);
+
+  // What the guest is to read never waits.
+  host_sends("two");
+  CHECK(receive().payload == "two");
+  CHECK(guest.interrupts.size() == 2);
+}
+
 TEST_CASE_METHOD(Link, "the device sends no more than the guest has credit for") {
   header.buf_alloc = 4;
   connect();

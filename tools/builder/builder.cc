@@ -25,13 +25,6 @@ void check_name(Client& client, const std::string& name) {
   }
 }
 
-proto::Startup plain_startup(const std::string& source) {
-  proto::Startup startup;
-  // Nothing is known of what another image holds.
-  if (source.empty()) *startup.mutable_warm_up() = client::make_command(default_warm_up());
-  return startup;
-}
-
 void check_secrets(const Recipe& recipe, const Secrets& secrets) {
   for (const auto& [name, value] : secrets) {
     const auto uses_it = [&secret = name](const Step& step) { return std::ranges::count(step.secrets, secret) != 0; };
@@ -138,11 +131,6 @@ proto::Snapshot bake(Client& client, Plan plan, const std::string& new_workdir, 
 
 }  // namespace
 
-std::vector<std::string> default_warm_up() {
-  return {"bash", "-c",
-          "python3 -c 'import json, os, re, subprocess' && git --version >/dev/null && ls / >/dev/null && env true"};
-}
-
 proto::Sandbox boot_probe(Client& client, const Options& options) {
   proto::BootRequest request = boot_request(probe_size, options);
   request.set_source(std::string(probe_source));
@@ -155,7 +143,6 @@ proto::Sandbox boot_linux(Client& client, const std::string& source, const Optio
   proto::BootRequest request = boot_request(linux_size, options);
   const Kernel kernel = Kernel::for_linux(options);
   const Fd disk = make_disk(source_or_default(source, options), source.empty(), kernel, request, options);
-  *request.mutable_build()->mutable_startup() = plain_startup(source);
   return boot(client, request, kernel, disk.get(), options);
 }
 
@@ -168,7 +155,7 @@ proto::Snapshot build_linux(Client& client, const std::string& name, const std::
                             const Options& options) {
   check_name(client, name);
   const Workshop workshop(client, boot_linux(client, source, options), options);
-  return start_and_commit(workshop, plain_startup(source), name, options);
+  return start_and_commit(workshop, {}, name, options);
 }
 
 proto::Snapshot build_recipe(Client& client, const std::string& name, const Recipe& recipe, const Options& options) {

@@ -101,7 +101,43 @@ void wait_until_ready(const Workshop& workshop, const Services& services, proto:
   }
 }
 
+// Nobody asked for the command, so an image in which it cannot run is built without it.
+bool runs_unasked(const Workshop& workshop, const proto::Command& command) {
+  try {
+    const proto::Exit exit = workshop.attempt(command, Workshop::Echo::no).exit;
+    return exit.status() == 0 && !exit.timed_out();
+  } catch (const Error& error) {
+    // The image's user or folder does not exist.
+    if (error.code() != ErrorCode::invalid_argument && error.code() != ErrorCode::permission_denied) throw;
+    return false;
+  }
+}
+
+// Returns the command whose pages belong in the working set, which may be empty.
+proto::Command warm_up(const Workshop& workshop, const proto::Startup& startup) {
+  constexpr milliseconds longest = std::chrono::minutes(2);
+  proto::Command command = client::make_command(default_warm_up());
+  command.set_timeout_ms(longest.count());
+  proto::Command empty = client::make_command({"true"});
+  empty.set_timeout_ms(longest.count());
+  if (startup.has_warm_up()) {
+    command = startup.warm_up();
+    workshop.run(command, "the warm-up");
+  } else if (!runs_unasked(workshop, command)) {
+    command.Clear();
+  }
+  // The daemon runs this in each VM that it parks, and to learn what a first command touches.
+  runs_unasked(workshop, empty);
+  return command;
+}
+
 }  // namespace
+
+std::vector<std::string> default_warm_up() {
+  return {"sh", "-c",
+          "exec >/dev/null 2>&1; python3 -B -c 'import json, os, re, subprocess'; node -e 0; git --version; "
+          "bash -c :; ls /; env true; exit 0"};
+}
 
 proto::Snapshot start_and_commit(const Workshop& workshop, const proto::Startup& startup, const std::string& name,
                                  const Options& options) {
@@ -111,11 +147,8 @@ proto::Snapshot start_and_commit(const Workshop& workshop, const proto::Startup&
     wait_until_ready(workshop, services, command);
   }
   proto::CommitRequest commit;
-  if (startup.has_warm_up()) {
-    options.progress("Warming up");
-    workshop.run(startup.warm_up(), "the warm-up");
-    *commit.mutable_warm_up() = startup.warm_up();
-  }
+  options.progress("Warming up");
+  *commit.mutable_warm_up() = warm_up(workshop, startup);
   services.require_running();
 
   options.progress("Saving the snapshot");

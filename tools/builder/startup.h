@@ -5,6 +5,10 @@
 // From a freshly booted sandbox to a golden snapshot.
 namespace forkd::builder {
 
+// For a start-up that has no warm-up of its own: runs those of the usual programs that the image has. Files that it
+// reads end up in memory that all clones share.
+std::vector<std::string> default_warm_up();
+
 // Starts the services, waits until they are ready and warms up. Then commits the sandbox with its working set: under
 // `name`, or as a draft if that is empty.
 proto::Snapshot start_and_commit(const Workshop& workshop, const proto::Startup& startup, const std::string& name,
