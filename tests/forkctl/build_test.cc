@@ -124,8 +124,10 @@ TEST_CASE("an image that names no warm-up gets the default one, and is built wit
   CHECK(commit.record_working_set());
   CHECK(commit.warm_up().SerializeAsString() == commands[0].exec().command().SerializeAsString());
 
-  MockDaemon without_user;
-  without_user.on(Request::kExec, [](MockCall& call) { call.fail(ErrorCode::invalid_argument, "no such user"); });
+  MockDaemon without_user([](MockDaemon&, const Request& request) {
+    if (request.has_exec()) fail(ErrorCode::invalid_argument, "the sandbox has no user 'app'");
+    return false;
+  });
   REQUIRE(run_forkctl(without_user, inputs.command()).status == 0);
   CHECK(without_user.requests(Request::kCommit).at(0).commit().warm_up().argv().empty());
 }
