@@ -150,9 +150,7 @@ Task<> Api::serve_job(CallPtr call, Tenant& caller, const proto::CreateRequest& 
   proto::Command command;
   std::shared_ptr<GuestRelay> relay;
   std::exception_ptr failure;
-  // The guest gets its command first, and works while the client and the observers hear of the sandbox.
-  const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
-    sandbox = made.front();
+  const auto start = [&] {
     try {
       const auto vm = sandbox->running_vm();
       command = sandbox->complete(request.command());
@@ -161,9 +159,17 @@ Task<> Api::serve_job(CallPtr call, Tenant& caller, const proto::CreateRequest& 
       // The sandbox may stay, so its ID must come before the error.
       failure = std::current_exception();
     }
+  };
+  // The guest gets its command first, and works while the client and the observers hear of the sandbox. But it is an
+  // observer that has the guest track its changes, which must begin before the command does.
+  const bool starts_early = !request.options().audit_changes();
+  const Creator::Answer answer = [&](const std::vector<SandboxPtr>& made) {
+    sandbox = made.front();
+    if (starts_early) start();
     call->send(describe(sandbox));
   };
   co_await creator_.create(*call, caller, request, answer);
+  if (!starts_early) start();
   // Nothing has waited since the answer, so the audit log misses none of the guest's replies.
   audit_.follow_command(*call, caller, *sandbox, command);
   if (failure) std::rethrow_exception(failure);

@@ -37,8 +37,8 @@ Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted,
   // The headroom counts parked VMs as free, but cannot know what the kernel holds for them. So before a request is
   // refused, the automatic pools go, and it waits until the host has been measured without them.
   constexpr Clock::duration time_to_free = std::chrono::seconds(2);
-  const int64_t headroom = admission_.capacity().headroom_bytes(admission_.held().memory_bytes + wanted.memory_bytes);
-  if (std::cmp_less(headroom, cache_bytes)) {
+  if (admission_.lacks_memory(tenant.name, tenant.quota, {.wanted = wanted, .cache_bytes = cache_bytes},
+                              Clock::now())) {
     if (pools_.empty_automatic_pools()) freed_by_ = Clock::now() + time_to_free;
     wait = std::max(wait, freed_by_ - Clock::now());
   }

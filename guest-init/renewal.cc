@@ -61,6 +61,17 @@ Fd move_hosts_to_memory() {
   return file;
 }
 
+std::string read_hosts(int file) {
+  struct stat status{};
+  check(::fstat(file, &status), "examine ", hosts_path);
+  if (!S_ISREG(status.st_mode) || static_cast<uint64_t>(status.st_size) > max_hosts_bytes) {
+    fail(ErrorCode::invalid_argument, hosts_path, " is not a regular file of at most ", max_hosts_bytes, " bytes");
+  }
+  std::string contents(status.st_size, '\0');
+  read_at(file, std::as_writable_bytes(std::span(contents)), 0, hosts_path);
+  return contents;
+}
+
 // The 32 digits of a random UUID, with the version and variant of RFC 9562.
 std::string random_uuid_digits() {
   std::string bytes = random_bytes(16);
@@ -108,30 +119,13 @@ void Renewal::set_clock(uint64_t unix_time_ns) {
   check(::clock_settime(CLOCK_REALTIME, &time), "set the clock");
 }
 
-// Goes by the path, since the user may have put a file of their own in place of the link.
-Renewal::Hosts Renewal::open_hosts() const {
-  Hosts hosts{open_file(hosts_path, O_RDWR | O_NONBLOCK | O_NOCTTY)};
-  struct stat status{};
-  check(::fstat(hosts.file.get(), &status), "examine ", hosts_path);
-  if (!S_ISREG(status.st_mode) || static_cast<uint64_t>(status.st_size) > max_hosts_bytes) {
-    fail(ErrorCode::invalid_argument, hosts_path, " is not a regular file of at most ", max_hosts_bytes, " bytes");
-  }
-  // Closing a duplicate frees nothing, and so writes to fewer of a clone's pages.
-  struct stat own{};
-  check(::fstat(own_hosts_.get(), &own), "examine ", hosts_path);
-  if (own.st_dev == status.st_dev && own.st_ino == status.st_ino) hosts.file = duplicate(own_hosts_.get());
-  hosts.text.resize(status.st_size);
-  read_at(hosts.file.get(), std::as_writable_bytes(std::span(hosts.text)), 0, hosts_path);
-  return hosts;
-}
-
+// Only for the agent's own file. Opening another for writing would count as a change to the disk.
 void Renewal::prepare_identity() {
-  try {
-    hosts_ = open_hosts();
-  } catch (const Error&) {
-    // Each clone tries again, and says what is wrong.
-    hosts_.reset();
-  }
+  struct stat named{}, own{};
+  const bool is_own = ::stat(hosts_path, &named) == 0 && ::fstat(own_hosts_.get(), &own) == 0 &&
+                      named.st_dev == own.st_dev && named.st_ino == own.st_ino;
+  own_hosts_text_.reset();
+  if (is_own && std::cmp_less_equal(own.st_size, max_hosts_bytes)) own_hosts_text_ = read_hosts(own_hosts_.get());
 }
 
 void Renewal::replace_identity(std::string_view hostname) {
@@ -140,8 +134,10 @@ void Renewal::replace_identity(std::string_view hostname) {
   overwrite(machine_id_.get(), cat(random_uuid_digits(), "\n"), "/etc/machine-id");
   overwrite(boot_id_.get(), cat(with_uuid_hyphens(random_uuid_digits()), "\n"), "the boot ID");
   try {
-    if (!hosts_) hosts_ = open_hosts();
-    overwrite(hosts_->file.get(), with_hostname(hosts_->text, hostname), hosts_path);
+    if (own_hosts_text_) return overwrite(own_hosts_.get(), with_hostname(*own_hosts_text_, hostname), hosts_path);
+    // The user may have put a file of their own in place of the link.
+    const Fd file = open_file(hosts_path, O_RDWR | O_NONBLOCK | O_NOCTTY);
+    overwrite(file.get(), with_hostname(read_hosts(file.get()), hostname), hosts_path);
   } catch (const Error& error) {
     // The file is the user's to remove or protect, and that must not make a snapshot unusable.
     log_line(cat("the host name will not resolve: ", error.what()));

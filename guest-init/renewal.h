@@ -17,22 +17,16 @@ class Renewal final : public ClonedState {
   void reseed(std::string_view entropy) override;
   void set_clock(uint64_t unix_time_ns) override;
   void prepare_identity() override;
-  void forget_preparation() override { hosts_.reset(); }
+  void forget_preparation() override { own_hosts_text_.reset(); }
   void replace_identity(std::string_view hostname) override;
 
  private:
-  struct Hosts {
-    Fd file;
-    std::string text;
-  };
-  Hosts open_hosts() const;
-
   Fd random_device_;
   Fd hostname_;
   Fd machine_id_;
   Fd boot_id_;
   Fd own_hosts_;
-  std::optional<Hosts> hosts_;
+  std::optional<std::string> own_hosts_text_;
 };
 
 }  // namespace forkd::guest

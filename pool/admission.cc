@@ -84,6 +84,12 @@ uint64_t Admission::more_cache_bytes(const Account& account, const Request& requ
   return request.cache_bytes - (promised == promised_.end() ? 0 : std::min(promised->second, request.cache_bytes));
 }
 
+bool Admission::lacks_memory(const std::string& tenant, const Quota& quota, const Request& request, TimePoint now) {
+  Account& account = accounts_[tenant];
+  account.quota = quota;
+  return lack(account, request, now) == Resource::memory;
+}
+
 void Admission::submit(const std::string& tenant, const Quota& quota, const Request& request) {
   Account& account = accounts_[tenant];
   account.quota = quota;

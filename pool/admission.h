@@ -64,6 +64,8 @@ class Admission {
   void observe(const HostReading& reading);
   void observe_disk(const std::string& tenant, uint64_t bytes) { accounts_[tenant].disk_bytes = bytes; }
 
+  // Whether the request would be refused now for want of memory, and not for a reason that more of it would leave.
+  bool lacks_memory(const std::string& tenant, const Quota& quota, const Request& request, TimePoint now);
   void submit(const std::string& tenant, const Quota& quota, const Request& request);
   void withdraw(const std::string& tenant, uint64_t id);
   std::vector<Decision> decide(TimePoint now);

@@ -11,10 +11,10 @@ constexpr std::string_view base_kernel_arguments =
     "reboot=acpi "
     // Hardware that the board lacks, and whose probes stall the boot or leave timers running.
     "pci=off nomce initcall_blacklist=cmos_init no_timer_check nmi_watchdog=0 cryptomgr.notests "
-    // It would wake each clone twice a second, to move pages that are shared.
-    "sysctl.vm.compaction_proactiveness=0 "
-    // Security modules without a policy still cost every command pages.
-    "lsm=landlock,lockdown,yama,bpf "
+    // Each would wake every clone twice a second: to compare its clocks, and to move pages that are shared.
+    "tsc=nowatchdog sysctl.vm.compaction_proactiveness=0 "
+    // Security modules without a policy, and pressure statistics without a reader, still cost every command pages.
+    "lsm=landlock,lockdown,yama,bpf psi=0 "
     // Objects of one kind then lie in one page, and not in any of eight.
     "slab_max_order=0 "
     // A huge page would turn a clone's one-byte write into 2 MiB of private memory.

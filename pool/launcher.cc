@@ -73,7 +73,8 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
   proto::VmmRequest request;
   request.mutable_restore()->set_trace(purpose == Purpose::trace);
   request.mutable_restore()->set_lazy(!image->complete());
-  request.mutable_restore()->set_huge_pages(image->caches().front()->has_huge_pages());
+  request.mutable_restore()->set_huge_pages(!request.restore().lazy() && purpose != Purpose::trace &&
+                                            image->caches().front()->has_huge_pages());
   std::vector<int> descriptors{recipe.plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
   std::ranges::copy(image->snapshot()->disk_descriptors(), std::back_inserter(descriptors));

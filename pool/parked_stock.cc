@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/file.h"
 #include "pool/guest_command.h"
 
 namespace forkd::pool {
@@ -21,18 +22,39 @@ void cancel_refill(Vm& vm) {
   vm.stop(Error(ErrorCode::cancelled, "its pool no longer wants it"));
 }
 
+void stop_if_beyond_limits(Vm& vm, Clock::duration ran_for) {
+  constexpr std::chrono::seconds longest(10);
+  constexpr uint64_t most_written_bytes = 4 * mib;
+  if (vm.stop_reason() || (ran_for < longest && file_size(vm.disk_writes()->get()) <= most_written_bytes)) return;
+  vm.stop(Error(ErrorCode::exhausted, cat("a fork ran for more than ", longest.count(), " s or wrote more than ",
+                                          format_size(most_written_bytes), " before it could be parked")));
+}
+
+Task<> keep_within_limits(std::weak_ptr<Vm> watched, std::weak_ptr<void> refill) {
+  constexpr auto interval = std::chrono::milliseconds(50);
+  for (const auto start = Clock::now();;) {
+    co_await sleep_for(interval);
+    const auto vm = watched.lock();
+    if (!vm || refill.expired()) co_return;
+    stop_if_beyond_limits(*vm, Clock::now() - start);
+  }
+}
+
 }  // namespace
 
 const snapshot::MemoryImage* ParkedStock::image() const {
   return parked_.empty() ? nullptr : parked_.front().launched.vm->image();
 }
 
-Task<> ParkedStock::park_one(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot) {
+Task<> ParkedStock::park_one(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, bool unasked) {
   ++launching_;
-  return launch(launcher, foreground, std::move(snapshot), generation_);
+  return launch(launcher, foreground, std::move(snapshot), unasked, generation_);
 }
 
-Task<> ParkedStock::launch(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, uint64_t generation) {
+Task<> ParkedStock::launch(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, bool unasked,
+                           uint64_t generation) {
+  const Executor executor = co_await asio::this_coro::executor;
+  const auto under_way = std::make_shared<bool>();
   const auto starting = starting_.emplace(starting_.end());
   const OnExit done([this, &starting] {
     starting_.erase(starting);
@@ -41,6 +63,7 @@ Task<> ParkedStock::launch(Launcher& launcher, Foreground& foreground, SnapshotP
   const Launcher::Meanwhile note_start = [&](const Launched& launched) {
     *starting = launched.vm;
     if (generation != generation_) cancel_refill(*launched.vm);
+    if (unasked) spawn(executor, keep_within_limits(launched.vm, under_way));
   };
   const auto start = Clock::now();
   co_await foreground.give_way();
@@ -50,6 +73,8 @@ Task<> ParkedStock::launch(Launcher& launcher, Foreground& foreground, SnapshotP
     launched = co_await launcher.fork(snapshot, group, "", Purpose::park, note_start);
     co_await rehearse_claim(*launched.vm, snapshot->description());
     co_await pause_vcpus(*launched.vm);
+    if (unasked) stop_if_beyond_limits(*launched.vm, {});
+    launched.vm->throw_if_stopped();
   } catch (const std::exception&) {
     if (generation == generation_) throw;
   }

@@ -24,8 +24,9 @@ class ParkedStock {
   // Null if the stock is empty.
   const snapshot::MemoryImage* image() const;
 
-  // Counts one more VM as launching at once, and returns the task that forks and parks it.
-  Task<> park_one(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot);
+  // Counts one more VM as launching at once, and returns the task that forks and parks it. A VM that nobody has asked
+  // for counts towards no quota, so it fails if its guest takes long or writes much.
+  Task<> park_one(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, bool unasked);
   // Wakes the newest VM that answers, if there is one. `meanwhile` runs for each that is tried.
   Task<std::optional<Launched>> claim(Foreground& foreground, Launcher::Meanwhile meanwhile);
 
@@ -43,7 +44,7 @@ class ParkedStock {
     uint64_t private_bytes = 0;
   };
 
-  Task<> launch(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, uint64_t generation);
+  Task<> launch(Launcher& launcher, Foreground& foreground, SnapshotPtr snapshot, bool unasked, uint64_t generation);
   Launched take(const std::deque<Parked>::iterator& parked);
 
   Notifier& changed_;

@@ -186,7 +186,7 @@ void WarmPool::resize() {
       return;
     }
     ++launching_;
-    Task<> refill = emptiest->park_one(services_.launcher, services_.foreground, snapshot_);
+    Task<> refill = emptiest->park_one(services_.launcher, services_.foreground, snapshot_, automatic_);
     spawn(services_.executor, finish_refill(shared_from_this(), std::move(emptiest), std::move(refill)));
   }
 }

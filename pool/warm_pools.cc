@@ -48,7 +48,14 @@ WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foregrou
 // A pool that nobody has used yet fills all the same, so that its first request is a claim. Unless it is plain who will
 // ask, its stock belongs to no group, and goes to the first that does.
 std::string WarmPools::first_group(const std::string& name, const snapshot::Snapshot& snapshot) const {
-  const std::string owner(snapshot::owner_of(name));
+  std::string owner(snapshot::owner_of(name));
+  if (snapshot::is_snapshot_id(name)) {
+    // A tenant's own snapshot must not run on another group's pages. Any public name sorts ahead of an owner.
+    std::set<std::string> owners;
+    const proto::Snapshot known = services_.store.inspect(name);
+    for (const std::string& each : known.names()) owners.emplace(snapshot::owner_of(each));
+    if (!owners.empty()) owner = *owners.begin();
+  }
   return owner.empty() ? services_.pages.only_group_on(snapshot) : settings_.group_of(owner);
 }
 

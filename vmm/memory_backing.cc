@@ -30,25 +30,18 @@ int register_range(int userfaultfd, std::span<std::byte> part, uint64_t mode) {
 // Far above the guest's memory, and like that aligned for huge pages.
 constexpr uint64_t root_view_address = guest_memory_host_address + 2 * max_memory_bytes;
 
-// The zygote has turned them off, so that a guest's first write to a zero page costs 4 KiB and not 2 MiB.
-class HugePagesAllowed {
- public:
-  HugePagesAllowed() { check(::prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0), "allow huge pages"); }
-  HugePagesAllowed(const HugePagesAllowed&) = delete;
-  HugePagesAllowed& operator=(const HugePagesAllowed&) = delete;
-  ~HugePagesAllowed() { ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); }
-};
-
-void touch(const std::byte& byte) {
-  [[maybe_unused]] const std::byte read = *static_cast<const volatile std::byte*>(&byte);
-}
-
 void make_private(std::span<std::byte> part) {
   check(retry_interrupted([&] { return ::madvise(part.data(), part.size(), MADV_POPULATE_WRITE); }),
         "map the working set");
 }
 
 }  // namespace
+
+void keep_own_memory_in_small_pages() {
+  // The call covers all that is mapped in the range, and then reports its gaps.
+  constexpr uint64_t user_space_bytes = (uint64_t{1} << 47) - page_bytes;
+  ::madvise(nullptr, user_space_bytes, MADV_NOHUGEPAGE);
+}
 
 Fd make_userfaultfd(int device) {
   constexpr int flags = O_CLOEXEC | O_NONBLOCK;
@@ -83,7 +76,11 @@ void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan&
   for (const auto& region : plan.regions()) {
     const auto part = pages(region.pages().first(), region.pages().count());
     map_range(part, region.has_file() ? files[region.file()].get() : -1);
-    if (!region.has_file()) continue;
+    if (!region.has_file()) {
+      // A guest's first write to a zero page should cost 4 KiB, not 2 MiB.
+      if (request.huge_pages()) check(::madvise(part.data(), part.size(), MADV_NOHUGEPAGE), "turn off huge pages");
+      continue;
+    }
     if (request.lazy()) {
       check(register_range(userfaultfd, part, serve_faults), "register guest memory with userfaultfd");
     } else if (request.trace()) {
@@ -91,6 +88,7 @@ void MemoryBacking::map(const proto::Restore& request, const proto::RestorePlan&
       register_range(userfaultfd, part, no_fault_around);
     }
   }
+  if (request.huge_pages()) check(::prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0), "allow huge pages");
 }
 
 void MemoryBacking::copy(const proto::PageRuns& runs) {
@@ -107,29 +105,23 @@ void MemoryBacking::copy_directly(const proto::PageRuns& runs, int root_file, in
   }
   check(register_range(userfaultfd, range_, UFFDIO_REGISTER_MODE_MISSING), "register guest memory with userfaultfd");
   std::vector<std::span<std::byte>> left_over;
-  {
-    const HugePagesAllowed allowed;
-    for (int index = 0; index < runs.first_size(); ++index) {
-      const auto part = pages(runs.first(index), runs.count(index));
-      const std::byte& source = root_view_.bytes()[part.data() - range_.data()];
-      touch(source);
-      uffdio_copy request{.dst = reinterpret_cast<uintptr_t>(part.data()),
-                          .src = reinterpret_cast<uintptr_t>(&source),
-                          .len = part.size(),
-                          .mode = UFFDIO_COPY_MODE_DONTWAKE};
-      // The kernel stops at a page that is mapped, so this never replaces one that the guest has changed.
-      if (::ioctl(userfaultfd, UFFDIO_COPY, &request) != 0) left_over.push_back(part);
-    }
+  for (int index = 0; index < runs.first_size(); ++index) {
+    const auto part = pages(runs.first(index), runs.count(index));
+    const std::byte* source = &root_view_.bytes()[part.data() - range_.data()];
+    // The kernel would otherwise start the copy, give it up and start again.
+    [[maybe_unused]] const std::byte mapped = *static_cast<const volatile std::byte*>(source);
+    uffdio_copy request{.dst = reinterpret_cast<uintptr_t>(part.data()),
+                        .src = reinterpret_cast<uintptr_t>(source),
+                        .len = part.size(),
+                        .mode = UFFDIO_COPY_MODE_DONTWAKE};
+    // The kernel stops at a page that is mapped, so this never replaces one that the guest has changed.
+    if (::ioctl(userfaultfd, UFFDIO_COPY, &request) != 0) left_over.push_back(part);
   }
   uffdio_range whole{reinterpret_cast<uintptr_t>(range_.data()), range_.size()};
   check(::ioctl(userfaultfd, UFFDIO_UNREGISTER, &whole), "unregister guest memory from userfaultfd");
+  // Some kernels miss a thread that faults during that call.
+  check(::ioctl(userfaultfd, UFFDIO_WAKE, &whole), "wake the threads that wait for guest memory");
   for (const auto part : left_over) make_private(part);
-}
-
-void MemoryBacking::map_huge_pages(const proto::PageRuns& runs) {
-  if (runs.first().empty()) return;
-  const HugePagesAllowed allowed;
-  for (const uint32_t first : runs.first()) touch(pages(first, 1).front());
 }
 
 MemoryHolder::MemoryHolder() {

@@ -9,6 +9,10 @@
 
 namespace forkd::vmm {
 
+// The zygote has turned huge pages off, but a restore may turn them on again for its cache's. This keeps the stacks and
+// the heap as they are.
+void keep_own_memory_in_small_pages();
+
 // A userfaultfd for missing and minor faults on shared memory, made through `device` (/dev/userfaultfd) if that is
 // open. Empty if the host does not allow one.
 Fd make_userfaultfd(int device);
@@ -28,8 +32,6 @@ class MemoryBacking {
   // The same in half the instructions, for pages that are not mapped yet and lie in huge pages of the root's cache.
   // Any thread that faults on a hole meanwhile waits for the end of this.
   void copy_directly(const proto::PageRuns& runs, int root_file, int userfaultfd);
-  // Maps the huge page of the cache in which each page lies. No other page is ever mapped as a huge one.
-  void map_huge_pages(const proto::PageRuns& runs);
 
  private:
   std::span<std::byte> pages(uint64_t first, uint64_t count) const;

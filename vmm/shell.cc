@@ -67,6 +67,7 @@ class Shell {
     kick_on_activity(agent_.get());
     map_own_program();
     rehearse_restore();
+    keep_own_memory_in_small_pages();
 
     const Fd pidfd = open_pidfd(::getpid());
     inheritance.kvm.close();
@@ -194,14 +195,12 @@ class Shell {
 
   void copy_ahead(const proto::MapAhead& pages) {
     machine_.backing().copy(pages.copies());
-    if (!restored_.huge_pages() || restored_.lazy() || !userfaultfd_)
-      return machine_.backing().copy(pages.direct_copies());
+    if (!restored_.huge_pages() || !userfaultfd_) return machine_.backing().copy(pages.direct_copies());
     machine_.backing().copy_directly(pages.direct_copies(), memory_files_.front().get(), userfaultfd_.get());
   }
 
   void map_ahead(const proto::MapAhead& pages) {
     if (!can_map_ahead()) return;
-    if (restored_.huge_pages()) machine_.backing().map_huge_pages(pages.huge_pages());
     machine_.map_ahead(restored_.huge_pages() ? pages.huge_pages() : pages.in_huge_pages());
     machine_.map_ahead(pages.small_pages());
   }

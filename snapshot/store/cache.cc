@@ -148,8 +148,10 @@ void Cache::make_huge_pages() {
   janitor_->post([wanted = std::weak_ptr(huge_pages_), file = writer_.get()] {
     const auto pages = wanted.lock();
     if (!pages) return;
-    pages->made = std::ranges::all_of(pages->blocks,
-                                      [&](uint32_t block) { return make_huge_page(file, block * huge_page_bytes); });
+    // A block that stays in small pages costs a clone only some faults.
+    const size_t made = std::ranges::count_if(
+        pages->blocks, [&](uint32_t block) { return make_huge_page(file, block * huge_page_bytes); });
+    pages->made = 2 * made > pages->blocks.size();
   });
 }
 

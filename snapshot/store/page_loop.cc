@@ -25,7 +25,7 @@ void listen_to(int epoll, int fd, uint64_t key) {
 
 void prepare_caches(const MemoryImage& image) {
   const Snapshot& snapshot = *image.snapshot();
-  image.caches().front()->prepare(snapshot.root() ? *snapshot.root() : snapshot);
+  image.caches().front()->prepare(snapshot.root_or_self());
   image.caches().back()->prepare(snapshot);
 }
 

@@ -17,8 +17,9 @@ constexpr uint64_t copy_cost = 16;
 constexpr uint64_t impossible_cost = std::numeric_limits<uint64_t>::max() / 4;
 // Even with regions to spare, one is not worth less than this.
 constexpr uint64_t lowest_region_price = 32;
-// A root copies nothing for it, so it keeps only gaps of 2 MiB or more.
-constexpr uint64_t lowest_root_region_price = 256;
+// A root copies nothing for it, so it keeps only gaps of some 2 MiB or more. This is one of the prices that the
+// lowest rises through, as region_plan_version needs.
+constexpr uint64_t lowest_root_region_price = 291;
 
 // A child may copy this much of its root, or this share of it, to stay within the usual number of regions.
 constexpr uint64_t tolerated_copy_pages = 4 * mib / page_bytes;

@@ -147,6 +147,16 @@ TEST_CASE("An automatic pool's cache is no reason to refuse a request, and goes 
   CHECK_THAT(rig.daemon.log(), !Catch::Contains("memory is short"));
 }
 
+TEST_CASE("An automatic pool stays when a request is refused that no memory could help") {
+  Rig rig(lasting_pools("limits.memory = '1G'"));
+  ask_twice(rig.admin());
+  EVENTUALLY(rig.admin().status().automatic_parked() > 0);
+  proto::CreateRequest too_many = create_request().create();
+  too_many.set_count(1000);
+  CHECK_THROWS_AS(rig.admin().create_many(too_many), Refusal);
+  CHECK(rig.admin().status().automatic_parked() > 0);
+}
+
 TEST_CASE("An automatic pool leaves its descriptors to sandboxes") {
   Setup setup = lasting_pools();
   setup.wrapper = {"prlimit", "--nofile=200:200"};

@@ -48,6 +48,7 @@ TEST_CASE("what a clone copies ahead from its cache's huge pages is right, and i
   // Eight huge pages' worth. Each fork writes to the first four, and its warm-up reads from all.
   constexpr uint64_t pages = 4096, written = 40, stride = 50;
   ProbeDaemon daemon;
+  const HostSetting enabled("/sys/kernel/mm/transparent_hugepage/enabled", "always");
   daemon.start();
   client::Client client = daemon.connect();
   proto::BootRequest boot = builder::boot_request({.memory_bytes = guest_bytes, .disk_bytes = mib}, {});
@@ -64,13 +65,15 @@ TEST_CASE("what a clone copies ahead from its cache's huge pages is right, and i
   daemon.ask(original, "write", 3, written, 2, stride);
   const std::string expected = daemon.ask(original, "checksum", 0, pages);
 
-  // The view from which the VMM copies is mapped in huge pages, once the cache has them.
+  // The cache gets its huge pages in the background.
   const auto huge_bytes = [](const proto::Sandbox& sandbox) {
     return proc_field(read_file(cat("/proc/", sandbox.vmm_pid(), "/smaps_rollup")), "ShmemPmdMapped") * kib;
   };
   proto::Sandbox clone;
   REQUIRE(eventually([&] { return huge_bytes(clone = client.create("golden")) >= 8 * mib; }));
   CHECK(daemon.ask(clone, "checksum", 0, pages) == expected);
+  // These pages are zero, and far from all others.
+  daemon.ask(clone, "write", 4 * pages, 3, 1, pages / 4);
   CHECK(client.inspect(clone.id()).private_memory_bytes() < 2 * mib);
 
   daemon.ask(clone, "write", 0, pages / stride, 3, stride);

@@ -20,6 +20,16 @@ std::string sha256_of(const std::string& path) {
   return host_output({"sha256sum", path}).substr(0, 64);
 }
 
+TEST_CASE("the changes of a job's first command are tracked from its start") {
+  proto::SandboxOptions options;
+  options.set_audit_changes(true);
+  std::string id;
+  const auto note_id = [&](const proto::Sandbox& sandbox) { id = sandbox.id(); };
+  REQUIRE(api().run_job(base_golden(), client::make_command({"mkdir", "/first"}), note_id, options).status == 0);
+  api().remove(id);
+  CHECK(records_of(id, "changes").at(0)["created"] == R"(["/first"])");
+}
+
 TEST_CASE("the audit log has the hashes of files, the end of detached commands, and the paths that changed") {
   proto::SandboxOptions options;
   options.set_audit_changes(true);

@@ -11,6 +11,23 @@ bool is_listed(const Guest& guest) {
   return std::ranges::any_of(api().list_sandboxes(), [&](const auto& sandbox) { return sandbox.id() == guest.id(); });
 }
 
+TEST_CASE("an automatic pool parks no VM that fills the disk") {
+  const Guest parent(base_golden());
+  parent.shell(
+      R"(cd /usr/local/bin; printf '#!/bin/sh\nyes | dd of=/filler bs=1M count=5 iflag=fullblock conv=fsync' >true
+                  chmod +x true)");
+  const Commit commit(parent);
+  // That had turned the automatic pool off.
+  api().remove_pool(commit.name());
+  for (int round = 0; round < 2; ++round) Guest{commit.name()};
+  const auto has_failed = [&](const proto::Pool& pool) {
+    return pool.snapshot_id() == commit.snapshot().id() &&
+           pool.last_error().find("before it could be parked") != std::string::npos;
+  };
+  REQUIRE(eventually([&] { return std::ranges::any_of(api().list_pools(), has_failed); }));
+  CHECK(commit.parked() == 0);
+}
+
 TEST_CASE("paused sandboxes, snapshots and pools outlive a restart of the daemon") {
   const std::string show_identity = "cat /proc/sys/kernel/random/boot_id /etc/machine-id /proc/sys/kernel/hostname";
   const Guest guest(one_vcpu_golden());

@@ -68,7 +68,7 @@ void Vsock::pump() {
   }
   forward_to_host();
   give_to_guest(*receive);
-  // Linux takes two descriptors for a packet, and must never wait for one.
+  // A driver must never wait for a descriptor. Linux takes two for a packet, and 19 of its 256 at the most.
   const uint32_t most_unannounced = std::min(max_unannounced_packets, transmit->size() / 8);
   if (!receive->has_news() && unannounced_packets_ <= most_unannounced) return;
   unannounced_packets_ = 0;

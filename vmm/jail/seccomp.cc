@@ -66,7 +66,7 @@ SeccompFilter::SeccompFilter() {
   // Guest memory and the heap. Nothing new becomes executable.
   rules.allow({SYS_brk, SYS_munmap, SYS_mremap});
   rules.allow_if(SYS_mmap, 2, 0, PROT_EXEC);
-  for (const uint32_t advice : {MADV_DONTNEED, MADV_POPULATE_WRITE}) {
+  for (const uint32_t advice : {MADV_DONTNEED, MADV_NOHUGEPAGE, MADV_POPULATE_WRITE}) {
     rules.allow_if(SYS_madvise, 2, advice);
   }
   rules.allow_if(SYS_prctl, 0, PR_SET_THP_DISABLE);
@@ -84,37 +84,18 @@ SeccompFilter::SeccompFilter() {
   rules.allow_if(SYS_prctl, 0, PR_SET_PDEATHSIG);
 
   // Running, saving and restoring. Nothing here creates a KVM object or changes the memory slots.
-  for (const uint32_t request : std::initializer_list<uint32_t>{KVM_RUN,
-                                                                KVM_IRQ_LINE,
-                                                                KVM_GET_REGS,
-                                                                KVM_SET_REGS,
-                                                                KVM_GET_SREGS,
-                                                                KVM_SET_SREGS,
-                                                                KVM_GET_XSAVE,
-                                                                KVM_GET_XSAVE2,
-                                                                KVM_SET_XSAVE,
-                                                                KVM_GET_XCRS,
-                                                                KVM_SET_XCRS,
-                                                                KVM_GET_DEBUGREGS,
-                                                                KVM_SET_DEBUGREGS,
-                                                                KVM_GET_LAPIC,
-                                                                KVM_SET_LAPIC,
-                                                                KVM_GET_MSRS,
-                                                                KVM_SET_MSRS,
-                                                                KVM_GET_MP_STATE,
-                                                                KVM_SET_MP_STATE,
-                                                                KVM_GET_VCPU_EVENTS,
-                                                                KVM_SET_VCPU_EVENTS,
-                                                                KVM_GET_IRQCHIP,
-                                                                KVM_SET_IRQCHIP,
-                                                                KVM_GET_CLOCK,
-                                                                KVM_SET_CLOCK,
-                                                                KVM_GET_DEVICE_ATTR,
-                                                                KVM_SET_DEVICE_ATTR,
-                                                                UFFDIO_REGISTER,
-                                                                UFFDIO_UNREGISTER,
-                                                                UFFDIO_COPY,
-                                                                kvm_pre_fault_memory}) {
+  for (const uint32_t request :
+       std::initializer_list<uint32_t>{KVM_RUN,           KVM_IRQ_LINE,        KVM_GET_REGS,
+                                       KVM_SET_REGS,      KVM_GET_SREGS,       KVM_SET_SREGS,
+                                       KVM_GET_XSAVE,     KVM_GET_XSAVE2,      KVM_SET_XSAVE,
+                                       KVM_GET_XCRS,      KVM_SET_XCRS,        KVM_GET_DEBUGREGS,
+                                       KVM_SET_DEBUGREGS, KVM_GET_LAPIC,       KVM_SET_LAPIC,
+                                       KVM_GET_MSRS,      KVM_SET_MSRS,        KVM_GET_MP_STATE,
+                                       KVM_SET_MP_STATE,  KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS,
+                                       KVM_GET_IRQCHIP,   KVM_SET_IRQCHIP,     KVM_GET_CLOCK,
+                                       KVM_SET_CLOCK,     KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR,
+                                       UFFDIO_REGISTER,   UFFDIO_UNREGISTER,   UFFDIO_COPY,
+                                       UFFDIO_WAKE,       kvm_pre_fault_memory}) {
     rules.allow_if(SYS_ioctl, 1, request);
   }
   program_ = rules.compile();
