@@ -56,7 +56,14 @@ std::string WarmPools::first_group(const std::string& name, const snapshot::Snap
     for (const std::string& each : known.names()) owners.emplace(snapshot::owner_of(each));
     if (!owners.empty()) owner = *owners.begin();
   }
-  return owner.empty() ? services_.pages.only_group_on(snapshot) : settings_.group_of(owner);
+  if (!owner.empty()) return settings_.group_of(owner);
+  // The pool of a tenant's own name uses the root's cache whether or not anyone asks, so that tells nothing.
+  const bool has_own_pool = std::ranges::any_of(pools_, [&](const auto& entry) {
+    const SnapshotPtr& other = entry.second->snapshot();
+    return !snapshot::owner_of(entry.first).empty() && other &&
+           other->root_or_self().id() == snapshot.root_or_self().id();
+  });
+  return has_own_pool ? std::string(snapshot::no_group) : services_.pages.only_group_on(snapshot);
 }
 
 void WarmPools::note_request(const std::string& name, const SnapshotPtr& snapshot, const std::string& group) {

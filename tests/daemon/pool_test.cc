@@ -38,8 +38,8 @@ TEST_CASE("A sandbox tells the steps of its start, for as long as it has that VM
   };
   const std::string forked = rig.create();
   CHECK(vmm_steps(forked) ==
-        "vmm_woken plan_read memory_mapped disk_attached vcpus_loaded clocks_started devices_loaded guest_entered "
-        "guest_answered ");
+        "vmm_woken plan_read memory_mapped disk_attached vcpus_loaded pages_mapped clocks_started devices_loaded "
+        "guest_entered guest_answered ");
   CHECK(rig.admin().inspect(forked).steps().empty());
 
   rig.admin().set_pool("probe", 1);
