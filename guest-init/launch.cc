@@ -124,10 +124,10 @@ std::vector<char*> pointers_to(const Strings& strings) {
   int cause = ENOENT;
   bool exists = false;
   const auto try_file = [&](const std::string& path) {
-    ::execve(path.c_str(), argv.data(), envp.data());
-    const int refusal = errno;
     struct stat status{};
     const bool is_file = ::stat(path.c_str(), &status) == 0 && !S_ISDIR(status.st_mode);
+    if (is_file || is_path) ::execve(path.c_str(), argv.data(), envp.data());
+    const int refusal = errno;
     // A search passes over folders that the user cannot enter, as a shell does.
     if (is_path || (is_file && !exists)) cause = refusal;
     exists = exists || is_file;

@@ -29,6 +29,8 @@ class Rules {
   Rules() : context_(::seccomp_init(SCMP_ACT_KILL_PROCESS), ::seccomp_release) {
     if (!context_) fail(ErrorCode::unsupported, "this kernel has no seccomp filters, which the jail needs");
     must(::seccomp_attr_set(context_.get(), SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS));
+    // A fork makes hundreds of these, so the filter looks for them first.
+    must(::seccomp_syscall_priority(context_.get(), SYS_ioctl, UINT8_MAX));
   }
 
   void allow(std::initializer_list<int> calls) {
