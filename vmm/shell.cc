@@ -152,16 +152,9 @@ class Shell {
   void rehearse_restore() {
     proto::RestorePlan plan;
     plan.set_machine_state(machine_.save_empty().SerializeAsString());
-    // A real plan should not make anything grow. Its state is a little longer, and Linux has about so many runs.
-    constexpr int usual_runs = 256;
+    // A real plan has a slightly longer state and its lists of pages, and must not make these grow.
+    plan_.bytes.resize(plan.ByteSizeLong() + 10 * kib);
     plan_.message.mutable_machine_state()->resize(plan.ByteSizeLong() + 2 * kib);
-    for (proto::MapAhead* stage : {plan.mutable_for_fork(), plan.mutable_for_command()}) {
-      for (auto* runs : {stage->mutable_copies(), stage->mutable_direct_copies(), stage->mutable_small_pages(),
-                         stage->mutable_in_huge_pages()}) {
-        runs->mutable_first()->Resize(usual_runs, 0);
-        runs->mutable_count()->Resize(usual_runs, 0);
-      }
-    }
     plan_.read(make_sealed_file("rehearsal", plan.SerializeAsString()).get());
     machine_.load(plan_.state, [] {});
   }
