@@ -32,7 +32,7 @@ void Report::add(const std::string& name, double value) {
 
 void Report::add(const std::string& name, const Samples& samples) {
   Row row{.name = name, .json = "{"};
-  for (const auto& [label, percent] : {std::pair{"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}}) {
+  for (const auto& [label, percent] : {std::pair{"min", 0}, {"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}}) {
     const std::string value = number_text(percentile(samples, percent));
     row.json += fmt::format("\"{}\":{},", label, value);
     row.text += fmt::format("{} {:<9}", label, value);
