@@ -17,6 +17,7 @@
 #include "base/file.h"
 #include "base/proc_fields.h"
 #include "forkd/disk_quota.h"
+#include "pool/host_memory.h"
 #include "snapshot/store/cache.h"
 
 namespace forkd::daemon {
@@ -29,16 +30,6 @@ constexpr auto measuring_pause_per_sandbox = 1ms;
 // A guest that takes less of a CPU than one part in this many does nothing but keep time.
 constexpr int idle_cpu_divisor = 20;
 constexpr auto idle_cpu_slack = 50ms;
-
-// Zero on a kernel without pressure stall information.
-double memory_pressure_percent() {
-  try {
-    const std::string text = read_file("/proc/pressure/memory");
-    return std::stod(text.substr(text.find('=') + 1));
-  } catch (const std::exception&) {
-    return 0;
-  }
-}
 
 // Without cgroups, each busy vCPU gets as much time as the thread that has to stop them from filling the host.
 // Only root, or a user with RLIMIT_NICE to spare, can have this.
@@ -101,7 +92,7 @@ Monitor::Monitor(Host& host, SandboxTable& table, Lifecycle& lifecycle)
 }
 
 void Monitor::read_host() {
-  const std::string meminfo = read_file("/proc/meminfo");
+  const pool::HostMemory memory = pool::read_host_memory(host_.cgroups);
   struct statvfs disk{};
   check(::statvfs(host_.settings.state_dir.c_str(), &disk), "examine ", host_.settings.state_dir);
   const snapshot::PageServerStatistics pages = host_.pages.statistics();
@@ -111,15 +102,15 @@ void Monitor::read_host() {
   uint64_t private_bytes = parked_bytes;
   for (const auto& [id, sandbox] : table_.living()) private_bytes += sandbox->description.private_memory_bytes();
   host_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
-                      .memory_bytes = proc_field(meminfo, "MemTotal") * kib,
-                      .available_memory_bytes = proc_field(meminfo, "MemAvailable") * kib,
+                      .memory_bytes = memory.total_bytes,
+                      .available_memory_bytes = memory.available_bytes,
                       .private_bytes = private_bytes,
                       .cache_bytes = pages.cache_bytes,
                       .reclaimable_bytes = parked_bytes + spare_cache_bytes,
                       .promised_bytes = loads_whole_caches ? pages.unfilled_cache_bytes : 0,
                       .disk_bytes = disk.f_blocks * disk.f_frsize,
                       .available_disk_bytes = disk.f_bavail * disk.f_frsize,
-                      .memory_pressure_percent = memory_pressure_percent()});
+                      .memory_pressure_percent = memory.pressure_percent});
 }
 
 Task<> Monitor::measure_sandboxes() {

@@ -12,6 +12,7 @@ add_library(forkd_pool STATIC
   cpu_compatibility.cc
   foreground.cc
   guest_command.cc
+  host_memory.cc
   launcher.cc
   packet_channel.cc
   parked_stock.cc
