@@ -17,6 +17,8 @@ add_executable(forkd
   boot_upload.cc
   creator.cc
   daemon.cc
+  disk_ledger.cc
+  disk_pressure.cc
   disk_quota.cc
   events.cc
   gate.cc
@@ -24,13 +26,16 @@ add_executable(forkd
   journal.cc
   lifecycle.cc
   main.cc
+  memory_relief.cc
   metrics.cc
   metrics_server.cc
   monitor.cc
+  pausing.cc
   recovery.cc
   sandbox.cc
   sandbox_defaults.cc
   sandbox_table.cc
+  shutdown.cc
   snapshot_service.cc
   systemd.cc
   tenants.cc
@@ -49,4 +54,4 @@ add_dependencies(forkd forkd-vmm)
 set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
 # GCC 12 takes the frames that Asio allocates for coroutines for a mismatch, depending on what it inlines.
-set_source_files_properties(api.cc lifecycle.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)
+set_source_files_properties(api.cc lifecycle.cc pausing.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)

@@ -5,6 +5,7 @@
 #include "forkd/fleet/reporter.h"
 #include "forkd/list_parts.h"
 #include "forkd/recovery.h"
+#include "forkd/shutdown.h"
 #include "forkd/volumes/calls.h"
 #include "pool/start_trace.h"
 
@@ -49,29 +50,15 @@ void Api::report_to(fleet::SharedBulletin bulletin) {
   spawn(host_.executor, fleet::write_reports(host_, table_, std::move(bulletin)));
 }
 
-Task<> Api::wind_down(OnStop on_stop) {
-  constexpr size_t at_once = 8;
+Task<bool> Api::wind_down(OnStop on_stop) {
   stopping_ = true;
   creator_.close();
   host_.pools.stop();
-  // A resume that is under way can add one.
-  for (int round = 0; round < 2; ++round) {
-    const std::vector<SandboxPtr> running = table_.running();
-    const std::function<Task<>(size_t)> step = [&](size_t index) { return wind_down(running[index], on_stop); };
-    co_await run_at_once(running.size(), at_once, step);
-  }
+  const size_t left_running = co_await put_sandboxes_away(table_, lifecycle_, on_stop);
   // Their records say how far they got.
   for (const CallPtr& call : std::set(open_calls_)) call->finish(Error(ErrorCode::unavailable, "the daemon stopped"));
   co_await audit_.close();
-}
-
-Task<> Api::wind_down(SandboxPtr sandbox, OnStop on_stop) {
-  const std::string reason = "the daemon stopped";
-  if (on_stop == OnStop::remove || sandbox->owner != 0) {
-    co_await lifecycle_.remove(sandbox, proto::Sandbox::DAEMON, reason);
-  } else if (on_stop == OnStop::pause) {
-    co_await lifecycle_.pause_or_remove(sandbox, proto::Sandbox::DAEMON, reason);
-  }
+  co_return left_running == 0;
 }
 
 Tenant& Api::identify(const Peer& peer, const proto::Request& request) {
@@ -199,9 +186,7 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       co_return reply;
     case proto::Request::kInspect:
       sandbox = table_.find(caller, request.inspect().id());
-      if (const auto& vm = sandbox->vm; vm && !vm->stop_reason()) {
-        sandbox->note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
-      }
+      sandbox->measure();
       reply = describe(sandbox);
       if (request.inspect().with_steps() && sandbox->requested) {
         co_await pool::describe_start(sandbox->vm, *sandbox->requested, *reply.mutable_sandbox());

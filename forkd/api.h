@@ -24,8 +24,8 @@ class Api final : public Service {
 
   void report_to(fleet::SharedBulletin bulletin);
 
-  // Refuses all further calls, and does with the sandboxes what `on_stop` says.
-  Task<> wind_down(OnStop on_stop);
+  // Refuses all further calls, and does with the sandboxes what `on_stop` says. Returns whether that worked for all.
+  Task<bool> wind_down(OnStop on_stop);
 
  private:
   // Throws if the peer is unknown, or may not make this request under its token.
@@ -35,7 +35,6 @@ class Api final : public Service {
   Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);
   proto::Status status_for(const Tenant& caller) const;
-  Task<> wind_down(SandboxPtr sandbox, OnStop on_stop);
 
   Host& host_;
   SandboxTable table_{host_.journal};

@@ -178,14 +178,15 @@ Task<SandboxPtr> Creator::boot(Call& call, Tenant& tenant, const proto::BootRequ
   pool::Launched launched = co_await host_.launcher.boot(std::move(files), stop_if_cancelled);
   if (has_workspace(order.options)) co_await prepare(order, 0, launched);
   order.launched.push_back(std::move(launched));
-  co_return enrol(order, disk).front();
+  const std::vector<SandboxPtr> made = co_await enrol(order, disk);
+  co_return made.front();
 }
 
 Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr snapshot) {
   const OnExit drop([this, &order] { drop_drafts(order); });
   const std::function<Task<>(size_t)> fork = [&](size_t index) { return fork_one(order, index, snapshot); };
   co_await run_at_once(order.count, launches_at_once(), fork);
-  co_return enrol(order, snapshot);
+  co_return co_await enrol(order, snapshot);
 }
 
 Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot) {
@@ -247,9 +248,12 @@ void Creator::draft(Order& order, const pool::Launched& launched, const pool::Sn
   table_.attach(sandbox, launched.vm, base);
 }
 
-std::vector<SandboxPtr> Creator::enrol(Order& order, const pool::SnapshotPtr& base) {
+Task<std::vector<SandboxPtr>> Creator::enrol(Order& order, pool::SnapshotPtr base) {
   check_still_wanted(order);
   for (const pool::Launched& launched : std::exchange(order.launched, {})) draft(order, launched, base);
+  // The VMM of a lone sandbox has answered this ahead of its guest.
+  for (const SandboxPtr& sandbox : order.drafts) co_await sandbox->vm->until_independent();
+  check_still_wanted(order);
   std::vector<SandboxPtr> sandboxes = std::exchange(order.drafts, {});
   for (const SandboxPtr& sandbox : sandboxes) {
     sandbox->existence = order.room.split(one_sandbox);
@@ -257,7 +261,7 @@ std::vector<SandboxPtr> Creator::enrol(Order& order, const pool::SnapshotPtr& ba
     sandbox->vm->start_times().mark(StartStep::enrolled);
   }
   table_.start_new(sandboxes, [&] { order.answer(sandboxes); });
-  return sandboxes;
+  co_return sandboxes;
 }
 
 void Creator::drop_drafts(Order& order) {

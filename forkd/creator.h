@@ -64,7 +64,7 @@ class Creator {
   Task<> fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot);
   void check_still_wanted(const Order& order) const;
   void draft(Order& order, const pool::Launched& launched, const pool::SnapshotPtr& base);
-  std::vector<SandboxPtr> enrol(Order& order, const pool::SnapshotPtr& base);
+  Task<std::vector<SandboxPtr>> enrol(Order& order, pool::SnapshotPtr base);
   void drop_drafts(Order& order);
 
   Host& host_;

@@ -33,9 +33,10 @@ void open_to_group(const std::string& socket_path, const std::string& name) {
   check(::chmod(socket_path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP), "open ", socket_path, " to group ", name);
 }
 
-Task<> wind_down(Api& api, asio::io_context& loop, OnStop on_stop) {
+Task<> wind_down(Api& api, asio::io_context& loop, OnStop on_stop, int& status) {
   const OnExit stop([&loop] { loop.stop(); });
-  co_await api.wind_down(on_stop);
+  const bool all_put_away = co_await api.wind_down(on_stop);
+  if (all_put_away) status = EXIT_SUCCESS;
 }
 
 }  // namespace
@@ -59,12 +60,16 @@ void serve_until_stopped(const Settings& settings) {
   Api api(host);
   if (!settings.fleet.listen.empty()) api.report_to(bulletin);
   spawn(host.executor, accept_connections(std::move(accepting), api));
+  int status = EXIT_FAILURE;
   stop_signals.async_wait([&](const boost::system::error_code&, int signal) {
     spdlog::info("stopping");
     listener.reset();
-    spawn(host.executor, wind_down(api, loop, signal == SIGUSR2 ? OnStop::keep : settings.on_stop));
+    spawn(host.executor, wind_down(api, loop, signal == SIGUSR2 ? OnStop::keep : settings.on_stop, status));
     // After a second signal, the next daemon adopts the sandboxes that are left.
-    stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
+    stop_signals.async_wait([&](const boost::system::error_code&, int) {
+      status = EXIT_SUCCESS;
+      loop.stop();
+    });
   });
 
   for (const auto& feature : host.features()) {
@@ -73,12 +78,10 @@ void serve_until_stopped(const Settings& settings) {
   spdlog::info("forkd {} is ready{}", FORKD_VERSION,
                settings.inside_emulated_host ? ", on the emulated host" : cat(" on ", settings.socket_path));
   tell_systemd_ready();
-  int status = EXIT_SUCCESS;
   try {
     loop.run();
   } catch (const std::exception& error) {
     spdlog::error("{}", error.what());
-    status = EXIT_FAILURE;
   }
 
   listener.reset();

@@ -19,21 +19,18 @@ Task<uint64_t> measure_disk_use(Host& host, const SandboxTable& table, const Ten
 }
 
 Task<uint64_t> require_disk_room(Host& host, const SandboxTable& table, const Tenant& tenant, pool::SnapshotPtr added) {
-  const pool::Capacity& capacity = host.gate.admission().capacity();
-  const uint64_t available = capacity.reading.available_disk_bytes, reserve = capacity.disk_reserve_bytes();
-  if (available <= reserve) host.gate.refuse(pool::host_disk_refusal(reserve));
-  if (!tenant.quota.disk_bytes) co_return available - reserve;
+  const uint64_t room = host.disk.room_bytes(Spender::tenant);
+  // What has been written already took its room then.
+  if (room == 0 && !added)
+    host.gate.refuse(pool::host_disk_refusal(host.gate.admission().capacity().disk_reserve_bytes()));
+  if (!tenant.quota.disk_bytes) co_return room;
   const uint64_t used = co_await measure_disk_use(host, table, tenant, std::move(added));
   if (used >= *tenant.quota.disk_bytes) host.gate.refuse(pool::tenant_disk_refusal(*tenant.quota.disk_bytes, used));
-  co_return std::min(available - reserve, *tenant.quota.disk_bytes - used);
+  co_return std::min(room, *tenant.quota.disk_bytes - used);
 }
 
 Task<> require_room_for_volumes(Host& host, const SandboxTable& table, const Tenant& tenant, uint64_t bytes) {
-  const uint64_t room = co_await require_disk_room(host, table, tenant);
-  const pool::Capacity& capacity = host.gate.admission().capacity();
-  const uint64_t available = capacity.reading.available_disk_bytes;
-  const uint64_t promised = capacity.disk_reserve_bytes() + host.volumes.unwritten_bytes();
-  const uint64_t left = std::min(room, available - std::min(available, promised));
+  const uint64_t left = co_await require_disk_room(host, table, tenant);
   if (bytes <= left) co_return;
   fail(ErrorCode::exhausted, "that takes ", format_size(bytes), " of disk, and ", format_size(left),
        " is left for you; each volume counts at its full size");

@@ -53,6 +53,7 @@ Host::Host(const Executor& event_loop, Settings daemon_settings)
       workers(worker_count()),
       tenants(settings, workers),
       gate(executor, within_descriptor_limit(settings.limits), metrics, pools),
+      disk(settings.state_dir, volumes, gate.admission().capacity(), worker_count()),
       cgroups(settings.cgroups, settings.state_dir),
       shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir),
       launcher(shells, foreground, pages, settings.fleet.listen.empty() ? "" : fleet::node_tag(settings.fleet.name)),
@@ -93,6 +94,9 @@ proto::Status Host::status() const {
   result.set_cache_bytes(pages.statistics().cache_bytes);
   result.set_headroom_bytes(std::max<int64_t>(capacity.headroom_bytes(admission.held().memory_bytes), 0));
   result.set_max_sandboxes(capacity.limits.sandboxes);
+  const uint64_t stop_bytes = capacity.reading.stop_bytes;
+  result.set_stop_needs_bytes(stop_bytes);
+  result.set_stop_lacks_bytes(stop_bytes - std::min(stop_bytes, disk.room_bytes(Spender::daemon)));
   result.set_queued(admission.queued());
   result.set_private_memory_bytes(capacity.reading.private_bytes);
   for (auto& found : features()) *result.add_features() = std::move(found);

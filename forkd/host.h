@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "forkd/disk_ledger.h"
 #include "forkd/drafts.h"
 #include "forkd/gate.h"
 #include "forkd/journal.h"
@@ -15,7 +16,7 @@ struct Host {
   Host(const Executor& event_loop, Settings daemon_settings);
 
   std::vector<proto::HostFeature> features() const;
-  // But for what depends on the caller.
+  // The caller fills in the fields that depend on its tenant.
   proto::Status status() const;
 
   const Executor executor;
@@ -28,6 +29,7 @@ struct Host {
   Tenants tenants;
   volumes::Catalog volumes{settings.state_dir, workers};
   Gate gate;
+  DiskLedger disk;
   pool::Cgroups cgroups;
   pool::Foreground foreground;
   pool::ShellStock shells;

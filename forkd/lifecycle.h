@@ -6,7 +6,12 @@
 
 namespace forkd::daemon {
 
-// What happens to a sandbox once it exists.
+// Whether the daemon paused a sandbox for its own sake. Its next use then resumes it.
+constexpr bool wakes_on_use(proto::Sandbox::Cause cause) {
+  return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DAEMON;
+}
+
+// What happens to a sandbox once it exists. pausing.cc has the way to the disk and back.
 class Lifecycle {
  public:
   Lifecycle(Host& host, SandboxTable& table, SnapshotService& snapshots)
@@ -28,16 +33,25 @@ class Lifecycle {
   Task<> update(SandboxPtr sandbox, const proto::UpdateRequest& request);
 
   // Each does nothing if the sandbox is in that state already.
-  Task<> pause(SandboxPtr sandbox, proto::Sandbox::Cause cause);
+  //
+  // A pause gives the guest a moment to get ready, unless it is `urgent`, and needs nothing from it. If a pause fails,
+  // the sandbox carries on, unless its time has run out: then it stays halted.
+  Task<> pause(SandboxPtr sandbox, proto::Sandbox::Cause cause, bool urgent = false);
   Task<> resume(Call& call, SandboxPtr sandbox);
 
   Task<> remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
-  // For the daemon's own ends, which have no client to tell of a failure: logs it, and removes the sandbox instead.
-  Task<> pause_or_remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
+
+  // No resume begins from now on.
+  void close() { closed_ = true; }
 
  private:
-  Task<pool::Captured> capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies);
-  Task<> put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause);
+  Task<pool::Captured> capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies,
+                                            pool::CaptureOptions options);
+  Task<> put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause, Spender spender, bool urgent);
+  Task<> store_halted(SandboxPtr sandbox, proto::Sandbox::Cause cause, Spender spender);
+  static void end_halt(Sandbox& sandbox);
+  // Gives a paused sandbox a VM again, in `room`.
+  Task<> wake(SandboxPtr sandbox, Ticket room);
   Task<> pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record);
   Task<pool::SnapshotPtr> open_paused(const Sandbox& sandbox);
 
@@ -45,6 +59,7 @@ class Lifecycle {
   SandboxTable& table_;
   SnapshotService& snapshots_;
   StopHook before_stop_;
+  bool closed_ = false;
 };
 
 }  // namespace forkd::daemon

@@ -95,6 +95,8 @@ std::string Metrics::render(const proto::Status& status, size_t running, const p
   out.single("shared_memory_bytes", "In the caches of snapshots.", pages.cache_bytes);
   out.single("headroom_bytes", "Memory for more sandboxes, after all reserves.", status.headroom_bytes());
   out.single("available_disk_bytes", "Where the state folder is.", status.available_disk_bytes());
+  out.single("stop_needs_bytes", "The most disk that pausing all sandboxes could take.", status.stop_needs_bytes());
+  out.single("stop_lacks_bytes", "How much of that is not free.", status.stop_lacks_bytes());
   out.single("page_faults_total", "Faults of guests that the page server served.", pages.faults);
   out.single("page_reads_total", "Reads that the page server started.", pages.reads);
   out.single("page_read_bytes_total", "Stored bytes that the page server read.", pages.bytes_read);

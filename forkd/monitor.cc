@@ -1,22 +1,18 @@
 #include "forkd/monitor.h"
 
 #include <malloc.h>
-#include <poll.h>
-#include <sched.h>
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
-#include <sys/statvfs.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <csignal>
+#include <filesystem>
 #include <set>
 #include <thread>
 
-#include "base/child.h"
+#include "base/descriptor_limit.h"
 #include "base/file.h"
 #include "base/proc_fields.h"
+#include "forkd/disk_pressure.h"
 #include "forkd/disk_quota.h"
+#include "forkd/shutdown.h"
 #include "pool/host_memory.h"
 #include "snapshot/store/cache.h"
 
@@ -31,29 +27,12 @@ constexpr auto measuring_pause_per_sandbox = 1ms;
 constexpr int idle_cpu_divisor = 20;
 constexpr auto idle_cpu_slack = 50ms;
 
-// Without cgroups, each busy vCPU gets as much time as the thread that has to stop them from filling the host.
-// Only root, or a user with RLIMIT_NICE to spare, can have this.
-void raise_thread_priority() {
-  constexpr int steps = 10;
-  const sched_param none{};
-  // A zygote that this thread starts is not to inherit it.
-  if (::sched_getscheduler(0) != SCHED_OTHER || ::sched_setscheduler(0, SCHED_OTHER | SCHED_RESET_ON_FORK, &none) != 0)
-    return;
-  ::setpriority(PRIO_PROCESS, ::gettid(), ::getpriority(PRIO_PROCESS, ::gettid()) - steps);
-}
-
-uint64_t memory_held(const SandboxPtr& sandbox) {
-  return sandbox->description.private_memory_bytes();
-}
-
-// What ending it would free.
-uint64_t disk_held(const SandboxPtr& sandbox) {
-  return sandbox->description.written_disk_bytes() + sandbox->volumes.copied_bytes();
-}
-
-SandboxPtr largest(const std::vector<SandboxPtr>& sandboxes, uint64_t (*size)(const SandboxPtr&)) {
-  const auto found = std::ranges::max_element(sandboxes, {}, size);
-  return found == sandboxes.end() ? nullptr : *found;
+// Whether more than seven eighths of the daemon's limit are in use. The rest is for clients, pauses and commits.
+bool is_near_descriptor_limit() {
+  const rlim_t most = descriptor_limit().rlim_cur / 8 * 7;
+  // Counting them takes long, and the size of their table bounds their number.
+  if (proc_field(read_file("/proc/self/status"), "FDSize") <= most) return false;
+  return std::cmp_greater(std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}), most);
 }
 
 // Of the caches that only parked VMs map, and which would so be unused without them.
@@ -85,16 +64,16 @@ void trim_heap(uint64_t& bytes_after_last_trim, uint64_t idle_seconds) {
 }  // namespace
 
 Monitor::Monitor(Host& host, SandboxTable& table, Lifecycle& lifecycle)
-    : host_(host), table_(table), lifecycle_(lifecycle) {
+    : host_(host), table_(table), memory_relief_(host, table, lifecycle, own_worker_) {
   read_host();
+  host.shells.set_memory_floor(host.gate.admission().capacity().memory_floor_bytes());
   spawn(host.executor, watch_host());
   spawn(host.executor, tidy_up());
 }
 
 void Monitor::read_host() {
   const pool::HostMemory memory = pool::read_host_memory(host_.cgroups);
-  struct statvfs disk{};
-  check(::statvfs(host_.settings.state_dir.c_str(), &disk), "examine ", host_.settings.state_dir);
+  const DiskSpace disk = host_.disk.space();
   const snapshot::PageServerStatistics pages = host_.pages.statistics();
   const uint64_t parked_bytes = host_.pools.totals().private_bytes;
   const uint64_t spare_cache_bytes = pages.unused_cache_bytes + parked_cache_bytes(host_.pools, table_);
@@ -108,8 +87,10 @@ void Monitor::read_host() {
                       .cache_bytes = pages.cache_bytes,
                       .reclaimable_bytes = parked_bytes + spare_cache_bytes,
                       .promised_bytes = loads_whole_caches ? pages.unfilled_cache_bytes : 0,
-                      .disk_bytes = disk.f_blocks * disk.f_frsize,
-                      .available_disk_bytes = disk.f_bavail * disk.f_frsize,
+                      .disk_bytes = disk.total_bytes,
+                      .available_disk_bytes = disk.available_bytes,
+                      .stop_bytes = bytes_to_pause_all(table_),
+                      .lacks_descriptors = lacks_descriptors_,
                       .memory_pressure_percent = memory.pressure_percent});
 }
 
@@ -125,11 +106,14 @@ Task<> Monitor::measure_sandboxes() {
     if (sandbox->vm && !sandbox->vm->stop_reason())
       subjects.push_back({sandbox, sandbox->vm->pid(), sandbox->vm->disk_writes()});
   }
-  if (subjects.empty()) co_return;
+  disk_free_when_measured_ = host_.gate.admission().capacity().reading.available_disk_bytes;
+  bool lacks_descriptors = false;
   co_await own_worker_.run([&] {
+    lacks_descriptors = is_near_descriptor_limit();
     for (Subject& each : subjects)
       each.usage = pool::measure_usage(each.pid, std::exchange(each.disk_writes, nullptr)->get());
   });
+  lacks_descriptors_ = lacks_descriptors;
   const auto now = Clock::now();
   for (const Subject& each : subjects) {
     Sandbox& sandbox = *each.sandbox;
@@ -146,105 +130,32 @@ Task<> Monitor::measure_sandboxes() {
   last_measured_ = now;
 }
 
-pool::Shortage Monitor::shortage() const {
+bool Monitor::measuring_is_due() const {
   const pool::Admission& admission = host_.gate.admission();
-  return admission.capacity().shortage(admission.held().memory_bytes);
+  const pool::Capacity& capacity = admission.capacity();
+  const bool disk_runs_out =
+      capacity.disk_is_short() && capacity.reading.available_disk_bytes + mib < disk_free_when_measured_;
+  return admission.shortage() >= pool::Shortage::pause_idle || disk_runs_out ||
+         Clock::now() - last_measured_ > admission.held().running * measuring_pause_per_sandbox;
 }
 
 Task<> Monitor::watch_host() {
-  const pool::Admission& admission = host_.gate.admission();
-  raise_thread_priority();
-  co_await own_worker_.run(raise_thread_priority);
+  const pool::Capacity& capacity = host_.gate.admission().capacity();
   for (;;) {
-    co_await sleep_for(admission.capacity().time_to_next_look());
+    co_await sleep_for(capacity.time_to_next_look());
     try {
+      if (lacks_descriptors_) co_await memory_relief_.drop_caches();
       read_host();
-      if (shortage() >= pool::Shortage::pause_idle || admission.capacity().disk_is_critical() ||
-          Clock::now() - last_measured_ > admission.held().running * measuring_pause_per_sandbox) {
+      if (measuring_is_due()) {
         co_await measure_sandboxes();
         read_host();
       }
-      // If automatic pools have given way, the next look shows whether that was enough.
-      const bool can_wait = host_.pools.fit_to_host() && shortage() != pool::Shortage::kill;
-      if (shortage() != pool::Shortage::none && !can_wait) co_await relieve_memory();
-      if (!admission.capacity().disk_is_critical()) continue;
-      // Ending a sandbox that has written little would not help, and the disk may be full of something else.
-      const SandboxPtr writer = largest(table_.running(), disk_held);
-      if (writer && disk_held(writer) > admission.capacity().disk_reserve_bytes() / 2) {
-        co_await kill(writer, proto::Sandbox::DISK, "the host ran out of disk, and this sandbox had written the most");
-      }
+      press_on_writers(host_.executor, table_, capacity);
+      co_await memory_relief_.act();
     } catch (const std::exception& error) {
       spdlog::warn("cannot watch over the host: {}", error.what());
     }
   }
-}
-
-Task<> Monitor::relieve_memory() {
-  const pool::Capacity& capacity = host_.gate.admission().capacity();
-  if (capacity.reading.reclaimable_bytes > 0) {
-    co_await drop_spares();
-    // Parked VMs take a moment to go, so what else is needed shows at the next look.
-    if (capacity.reading.reclaimable_bytes > 0 || shortage() != pool::Shortage::kill) co_return;
-  }
-  if (shortage() >= pool::Shortage::pause_idle && !pausing_) {
-    std::vector<SandboxPtr> idle = table_.running();
-    std::erase_if(idle,
-                  [&](const SandboxPtr& each) { return Clock::now() - each->last_active < host_.settings.idle_after; });
-    if (const SandboxPtr sleeper = largest(idle, memory_held)) {
-      pausing_ = true;
-      spawn(host_.executor, pause_idle(sleeper));
-    }
-  }
-  while (shortage() == pool::Shortage::kill) {
-    const SandboxPtr hog = largest(table_.running(), memory_held);
-    if (!hog) break;
-    co_await kill(hog, proto::Sandbox::MEMORY, "the host ran out of memory, and this sandbox held the most");
-    // Its cache may be unused now, and goes before another sandbox does.
-    if (capacity.reading.reclaimable_bytes > 0) break;
-  }
-}
-
-Task<> Monitor::drop_spares() {
-  const pool::Admission& admission = host_.gate.admission();
-  if (host_.pages.statistics().unused_cache_bytes > 0) {
-    co_await own_worker_.run([&] { host_.pages.drop_unused(); });
-    read_host();
-  }
-  const int64_t spare = admission.capacity().spare_bytes(admission.held().memory_bytes);
-  const uint64_t wanted = admission.capacity().under_pressure() ? UINT64_MAX : std::max<int64_t>(-spare, 0);
-  if (const uint64_t freed = host_.pools.shed(wanted); freed > 0) {
-    spdlog::warn("memory is short: dropped {} of parked VMs", format_size(freed));
-  }
-}
-
-Task<> Monitor::pause_idle(SandboxPtr sandbox) {
-  try {
-    co_await lifecycle_.pause(sandbox, proto::Sandbox::MEMORY);
-    spdlog::warn("memory is short: paused the idle sandbox {}", sandbox->id());
-  } catch (const std::exception& error) {
-    spdlog::warn("memory is short, and sandbox {} cannot be paused: {}", sandbox->id(), error.what());
-    // Another gets the next try.
-    sandbox->last_active = Clock::now();
-  }
-  pausing_ = false;
-}
-
-// Returns once what the sandbox held is free, so that one shortage does not cost two sandboxes.
-Task<> Monitor::kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
-  constexpr int patience_ms = 2000;
-  const Fd pidfd = duplicate(sandbox->vm->pidfd());
-  std::shared_ptr<const Fd> disk_writes = sandbox->vm->disk_writes();
-  // Not awaited, since a sandbox that is pausing has to wait for its worker.
-  spawn(host_.executor, lifecycle_.remove(sandbox, cause, std::move(reason)));
-  co_await own_worker_.run([&] {
-    // Left to itself, the VM would free its memory only as fast as its CPU cap and the other guests let it.
-    signal_process(pidfd.get(), SIGKILL);
-    ::syscall(SYS_process_mrelease, pidfd.get(), 0);
-    pollfd ended{.fd = pidfd.get(), .events = POLLIN};
-    ::poll(&ended, 1, patience_ms);
-    disk_writes.reset();
-  });
-  read_host();
 }
 
 Task<> Monitor::tidy_up() {

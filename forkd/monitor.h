@@ -1,10 +1,10 @@
 #pragma once
 
-#include "forkd/lifecycle.h"
+#include "forkd/memory_relief.h"
 
 namespace forkd::daemon {
 
-// Measures the host and its sandboxes for the gate, and sheds load when memory or disk runs short.
+// Measures the host and its sandboxes, for the gate and for what has to be done when memory or disk runs short.
 class Monitor {
  public:
   // The gate has its first reading when this returns.
@@ -14,19 +14,16 @@ class Monitor {
   Task<> watch_host();
   Task<> tidy_up();
   void read_host();
+  bool measuring_is_due() const;
   Task<> measure_sandboxes();
-  Task<> relieve_memory();
-  Task<> drop_spares();
-  Task<> pause_idle(SandboxPtr sandbox);
-  Task<> kill(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
-  pool::Shortage shortage() const;
 
   Host& host_;
   SandboxTable& table_;
-  Lifecycle& lifecycle_;
   Workers own_worker_{1};  // The others may all be writing snapshots.
+  MemoryRelief memory_relief_;
   Clock::time_point last_measured_;
-  bool pausing_ = false;
+  uint64_t disk_free_when_measured_ = UINT64_MAX;
+  bool lacks_descriptors_ = false;
 };
 
 }  // namespace forkd::daemon

@@ -17,6 +17,7 @@ SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
   sandbox->options = record.options();
   describe_options(sandbox->options, sandbox->description);
   sandbox->origin = record.origin();
+  sandbox->unready = record.unready();
   sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
   sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
   return sandbox;
@@ -59,12 +60,26 @@ CacheGroups groups_of_caches(Host& host) {
   return groups;
 }
 
+// The daemon's own lack of a right, of room or of knowledge is no reason to end a sandbox.
+void stop_if_daemons_fault(const proto::JournalEntry& entry, const std::exception& error) {
+  const ErrorCode code = from_proto(to_proto(error)).code();
+  if (code != ErrorCode::permission_denied && code != ErrorCode::exhausted && code != ErrorCode::unsupported) return;
+  spdlog::error(
+      "cannot adopt sandbox {}: {}. All sandboxes are left as they are. Mend that and start again, or give "
+      "this one up by killing process {}",
+      entry.id(), error.what(), entry.vm().pid());
+  // Unwinding would kill the VMs.
+  std::_Exit(EXIT_FAILURE);
+}
+
 void adopt(const proto::JournalEntry& entry, const std::string& group, Host& host, SandboxTable& table, Pins& pins) {
   if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
-  const Fd pidfd = pool::find_process(entry.vm());
-  if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
+  Fd pidfd;
+  SandboxPtr sandbox;
   try {
-    const SandboxPtr sandbox = sandbox_from(entry.record(), host);
+    pidfd = pool::find_process(entry.vm());
+    if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
+    sandbox = sandbox_from(entry.record(), host);
     sandbox->base = host.store.resolve(entry.base_snapshot_id());
     // Once the VM runs on, the pin's memory no longer matches the volumes.
     if (sandbox->volumes.has_writable() && pins.contains(entry.id())) {
@@ -79,6 +94,8 @@ void adopt(const proto::JournalEntry& entry, const std::string& group, Host& hos
     sandbox->residence = host.gate.take(sandbox->tenant, sandbox->residence_holding());
     table.start(sandbox, proto::Event::ADOPTED);
   } catch (const std::exception& error) {
+    stop_if_daemons_fault(entry, error);
+    if (!pidfd) throw;
     signal_process(pidfd.get(), SIGKILL);
     fail(ErrorCode::unavailable, "a new daemon could not adopt it: ", printable(error.what()));
   }

@@ -17,6 +17,10 @@ const std::shared_ptr<pool::Vm>& Sandbox::running_vm() const {
   return vm;
 }
 
+bool Sandbox::has_timed_out() const {
+  return description.expires_unix_ns() != 0 && description.expires_unix_ns() <= unix_time_ns();
+}
+
 pool::Holding Sandbox::residence_holding() const {
   return {.running = 1, .vcpus = description.vcpus(), .memory_bytes = description.memory_bytes()};
 }
@@ -27,11 +31,34 @@ void Sandbox::note_usage(const pool::Usage& usage) {
   description.set_cpu_ms(usage.cpu.count());
 }
 
+void Sandbox::measure() {
+  if (vm && !vm->stop_reason()) note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
+}
+
+uint64_t Sandbox::pause_bytes() const {
+  // The VMM's own memory is not stored, and stands in for the machine's state and for what the indices grow by.
+  uint64_t bytes = description.private_memory_bytes() + description.written_disk_bytes();
+  for (const snapshot::Space space : {snapshot::Space::memory, snapshot::Space::disk}) {
+    bytes += base->index(space).chunks.size_bytes() + base->index(space).extents.size_bytes();
+  }
+  return bytes;
+}
+
+void Sandbox::describe_wait() {
+  if (!pause_problem.empty()) {
+    description.set_waits_for("its time ran out, and it stands frozen until it can be paused: " + pause_problem);
+  } else {
+    description.set_waits_for(disk_held ? "its disk cannot grow until the host has more room" : "");
+  }
+}
+
 proto::SandboxRecord Sandbox::record() const {
   proto::SandboxRecord stored;
   stored.set_version(sandbox_record_version);
   *stored.mutable_sandbox() = description;
+  stored.mutable_sandbox()->clear_waits_for();
   *stored.mutable_options() = options;
+  stored.set_unready(unready);
   *stored.mutable_origin() = origin;
   return stored;
 }

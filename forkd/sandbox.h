@@ -16,11 +16,18 @@ struct Sandbox {
   proto::Sandbox::State state() const { return description.state(); }
   // Throws unless the sandbox is running.
   const std::shared_ptr<pool::Vm>& running_vm() const;
+  bool has_timed_out() const;
   // What it holds while it runs.
   pool::Holding residence_holding() const;
   // Puts the snapshot's defaults and the sandbox's variables under a client's command.
   proto::Command complete(const proto::Command& command) const;
   void note_usage(const pool::Usage& usage);
+  // Measures it now, if it has a VM.
+  void measure();
+  // The most that a pause would store, by the last measurement. It must be running.
+  uint64_t pause_bytes() const;
+  // Sets what its description says that it waits for.
+  void describe_wait();
   proto::SandboxRecord record() const;
 
   Tenant& tenant;
@@ -38,14 +45,21 @@ struct Sandbox {
   std::optional<Clock::time_point> requested;  // If this VM is the one that the request made.
   Clock::time_point last_active = Clock::now();
   std::chrono::milliseconds cpu_accounted{0};  // The part of its CPU time that `last_active` reflects.
+  bool halted = false;        // Its vCPUs stand still for a pause, which is under way or has to be tried again.
+  std::string pause_problem;  // Why it has to.
+  bool disk_held = false;     // Its VMM lets its disk grow no further.
 
+  bool unready = false;            // As in SandboxRecord, while it is halted or paused.
   std::string paused_snapshot_id;  // While a pin in the store keeps it.
   std::string last_console;        // Once its VM has gone.
   bool pausing = false;
   bool removed = false;
   // Held to capture, pause, resume or remove it.
   Turnstile turn{1};
+  // While a pause that cannot wait is in line for the turn, those ahead of it fail with this.
+  std::optional<Error> gives_way;
   Turnstile resumers{1};
+  Turnstile tracers{1};
 };
 
 using SandboxPtr = std::shared_ptr<Sandbox>;

@@ -118,6 +118,9 @@ void SandboxTable::detach(Sandbox& sandbox, const Error& reason) {
   sandbox.base.reset();
   sandbox.requested.reset();
   sandbox.description.clear_vmm_pid();
+  sandbox.halted = sandbox.disk_held = false;
+  sandbox.pause_problem.clear();
+  sandbox.describe_wait();
   std::exchange(sandbox.residence, {});
 }
 
@@ -156,6 +159,7 @@ void SandboxTable::mark_running(const SandboxPtr& sandbox) {
   sandbox->description.set_vmm_pid(sandbox->vm->pid());
   sandbox->paused_snapshot_id.clear();
   sandbox->last_console.clear();
+  sandbox->unready = false;
   sandbox->last_active = Clock::now();
   sandbox->cpu_accounted = {};
   add(sandbox);
@@ -172,7 +176,8 @@ void SandboxTable::watch(const SandboxPtr& sandbox) {
 }
 
 void SandboxTable::mark_paused(const SandboxPtr& sandbox, std::string snapshot_id, proto::Sandbox::Cause cause) {
-  detach(*sandbox, Error(ErrorCode::conflict, cat("sandbox ", sandbox->id(), " was paused")));
+  const char* why = cause == proto::Sandbox::MEMORY ? " because the host ran short of memory" : "";
+  detach(*sandbox, Error(ErrorCode::conflict, cat("sandbox ", sandbox->id(), " was paused", why)));
   sandbox->paused_snapshot_id = std::move(snapshot_id);
   sandbox->description.set_state(proto::Sandbox::PAUSED);
   sandbox->description.set_cause(cause);

@@ -34,8 +34,8 @@ class SandboxTable {
   std::vector<SandboxPtr> owned_by(uint64_t connection_number) const;
   std::vector<SandboxPtr> made_with_key(const Tenant& tenant, const std::string& idempotency_key) const;
 
-  // Gives the sandbox its VM, and makes sure that the next daemon would find it. If this throws, or start() does not
-  // follow, call detach().
+  // Gives the sandbox its VM, and makes sure that the next daemon would find it. Tell no client before
+  // Vm::until_independent() has returned. If this throws, or start() does not follow, call detach().
   void attach(Sandbox& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base);
   // Kills the sandbox's VM, if it has one, and ends its open calls with `reason`.
   void detach(Sandbox& sandbox, const Error& reason);

@@ -1,5 +1,7 @@
 #include "forkd/timeouts.h"
 
+#include <spdlog/spdlog.h>
+
 namespace forkd::daemon {
 
 Timeouts::Timeouts(const Executor& executor, SandboxTable& table, Lifecycle& lifecycle) : lifecycle_(lifecycle) {
@@ -7,12 +9,12 @@ Timeouts::Timeouts(const Executor& executor, SandboxTable& table, Lifecycle& lif
   spawn(executor, run());
 }
 
-void Timeouts::follow(const SandboxPtr& sandbox) {
+void Timeouts::follow(const SandboxPtr& sandbox, uint64_t not_before_unix_ns) {
   if (const auto known = times_.extract(sandbox->id())) by_time_.erase({known.mapped(), known.key()});
-  const uint64_t time = sandbox->description.expires_unix_ns();
   const bool is_there_already =
       sandbox->state() == proto::Sandbox::PAUSED && sandbox->options.on_timeout() == proto::ON_TIMEOUT_PAUSE;
-  if (time == 0 || is_there_already) return;
+  if (sandbox->description.expires_unix_ns() == 0 || is_there_already) return;
+  const uint64_t time = std::max(sandbox->description.expires_unix_ns(), not_before_unix_ns);
   times_[sandbox->id()] = time;
   const auto place = by_time_.emplace(std::pair(time, sandbox->id()), sandbox).first;
   if (place == by_time_.begin()) changed_.notify_all();
@@ -36,11 +38,19 @@ Task<> Timeouts::run() {
 }
 
 Task<> Timeouts::expire(SandboxPtr sandbox) {
-  const std::string reason = "its time ran out";
-  if (sandbox->options.on_timeout() == proto::ON_TIMEOUT_PAUSE) {
-    co_await lifecycle_.pause_or_remove(sandbox, proto::Sandbox::TIMEOUT, reason);
-  } else {
-    co_await lifecycle_.remove(sandbox, proto::Sandbox::TIMEOUT, reason);
+  if (sandbox->options.on_timeout() != proto::ON_TIMEOUT_PAUSE) {
+    co_return co_await lifecycle_.remove(sandbox, proto::Sandbox::TIMEOUT, "its time ran out");
+  }
+  const bool is_retry = sandbox->halted;
+  const auto start = Clock::now();
+  try {
+    co_await lifecycle_.pause(sandbox, proto::Sandbox::TIMEOUT);
+  } catch (const std::exception& error) {
+    if (sandbox->removed || !sandbox->vm) co_return;
+    if (!is_retry) spdlog::warn("sandbox {} has timed out, and stands frozen: {}", sandbox->id(), error.what());
+    // An attempt may write all of its memory before it fails, so attempts take at most a fifth of the time.
+    const std::chrono::nanoseconds rest = is_retry ? 4 * (Clock::now() - start) : Clock::duration();
+    follow(sandbox, unix_time_ns() + std::max<std::chrono::nanoseconds>(rest, std::chrono::seconds(1)).count());
   }
 }
 

@@ -4,13 +4,13 @@
 
 namespace forkd::daemon {
 
-// Removes or pauses each sandbox when its time is up.
+// Removes or pauses each sandbox when its time is up. A pause that fails is tried again.
 class Timeouts {
  public:
   Timeouts(const Executor& executor, SandboxTable& table, Lifecycle& lifecycle);
 
  private:
-  void follow(const SandboxPtr& sandbox);
+  void follow(const SandboxPtr& sandbox, uint64_t not_before_unix_ns = 0);
   Task<> run();
   Task<> expire(SandboxPtr sandbox);
 

@@ -72,16 +72,24 @@ Task<> prepare_workspace(pool::Vm& vm, const proto::SandboxOptions& options, con
   co_await prepared.get(pool::agent_answer_limit);
 }
 
-Task<std::string> flush_volumes(std::shared_ptr<pool::Vm> vm, Flush when) {
+pool::AgentLink::Answer flush_volumes(pool::Vm& vm, bool for_good) {
   proto::HostMessage request;
-  request.mutable_flush_volumes()->set_last(when == Flush::before_end);
+  request.mutable_flush_volumes()->set_last(for_good);
+  return vm.agent().ask(std::move(request));
+}
+
+Task<std::string> flush_volumes_for_good(std::shared_ptr<pool::Vm> vm) {
   try {
-    const auto flushed = vm->agent().ask(std::move(request));
+    const auto flushed = flush_volumes(*vm, true);
     co_await flushed.get(pool::agent_answer_limit);
   } catch (const Error& error) {
-    co_return cat("what it had not synced to its volumes may be lost: ", printable(error.what()));
+    co_return unflushed_because(error);
   }
   co_return "";
+}
+
+std::string unflushed_because(const Error& error) {
+  return cat("what it had not synced to its volumes may be lost: ", printable(error.what()));
 }
 
 }  // namespace forkd::daemon

@@ -11,9 +11,11 @@ void check_workspace(const proto::SandboxOptions& options);
 // Attaches and mounts the volumes, and sets the boundaries.
 Task<> prepare_workspace(pool::Vm& vm, const proto::SandboxOptions& options, const volumes::Attachment& volumes);
 
-enum class Flush : uint8_t { before_pause, before_end };
-// Freezes the guest's processes, and has it write out what they left in its caches. A guest cannot be made to, so this
-// returns what went wrong, or nothing.
-Task<std::string> flush_volumes(std::shared_ptr<pool::Vm> vm, Flush when);
+// Each freezes the guest's processes, and has it write out what they left in its caches.
+pool::AgentLink::Answer flush_volumes(pool::Vm& vm, bool for_good);
+// For a VM that is about to end. A guest cannot be made to comply, so this returns what went wrong, or nothing.
+Task<std::string> flush_volumes_for_good(std::shared_ptr<pool::Vm> vm);
+// In the words of such a result.
+std::string unflushed_because(const Error& error);
 
 }  // namespace forkd::daemon

@@ -39,6 +39,7 @@ enum class Admission::Resource : uint8_t {
   tenant_disk,
   tenant_rate,
   sandboxes,
+  descriptors,
   vcpus,
   memory_overcommit,
   memory,
@@ -139,7 +140,7 @@ std::optional<Admission::Resource> Admission::lack(const Account& account, const
                                                    TimePoint now) const {
   const Holding hosts = held_ + request.wanted;
   Holding tenants = account.held + request.wanted;
-  // A resume adds no sandbox, and may be the way to get under a quota.
+  // A resume adds no sandbox, and may be the way to get under a quota or to free some disk.
   const bool creates = request.wanted.sandboxes > 0;
   if (!creates) tenants.sandboxes = 0;
   if (const auto counted = lack_of_count(capacity_, account.quota, tenants, hosts)) return counted;
@@ -149,7 +150,8 @@ std::optional<Admission::Resource> Admission::lack(const Account& account, const
     return Resource::memory;
   }
   if (capacity_.under_pressure()) return Resource::memory_pressure;
-  if (capacity_.reading.available_disk_bytes < capacity_.disk_reserve_bytes()) return Resource::disk;
+  if (capacity_.reading.lacks_descriptors) return Resource::descriptors;
+  if (creates && capacity_.reading.available_disk_bytes < capacity_.disk_reserve_bytes()) return Resource::disk;
   return std::nullopt;
 }
 
@@ -227,6 +229,8 @@ Refusal Admission::refusal(Resource resource, const Account& account, bool for_g
                     std::chrono::ceil<std::chrono::milliseconds>(next_creation_at(quota, account.rate_paid_at) - now));
     case Resource::sandboxes:
       return refuse("sandboxes", cat("the host runs at most ", limits.sandboxes, " sandboxes"));
+    case Resource::descriptors:
+      return refuse("sandboxes", "the daemon is near its limit on open files");
     case Resource::vcpus:
       return refuse("vcpus", "the host's CPUs are as far overcommitted as it allows");
     case Resource::memory_overcommit:

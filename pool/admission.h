@@ -59,6 +59,7 @@ class Admission {
 
   const Capacity& capacity() const { return capacity_; }
   const Holding& held() const { return held_; }
+  Shortage shortage() const { return capacity_.shortage(held_.memory_bytes); }
   size_t queued() const { return queued_; }
 
   void observe(const HostReading& reading);

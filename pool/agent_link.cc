@@ -19,7 +19,20 @@ void defuse(proto::Error& error) {
   }
 }
 
+proto::GuestMessage last_message(const Error& reason) {
+  proto::GuestMessage message;
+  message.set_last(true);
+  *message.mutable_error() = to_proto(reason);
+  return message;
+}
+
 }  // namespace
+
+Task<bool> AgentLink::Answer::comes_by(Clock::time_point deadline) const {
+  const auto state = state_;
+  if (!state->message) co_await state->arrived.wait(deadline);
+  co_return state->message.has_value();
+}
 
 Task<proto::GuestMessage> AgentLink::Answer::get(Clock::duration limit) const {
   const auto state = state_;
@@ -61,24 +74,31 @@ uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
   return stream;
 }
 
-AgentLink::Handler AgentLink::answer_handler(const Answer& answer) {
-  return [state = answer.state_](proto::GuestMessage& message) {
-    state->message = std::move(message);
-    state->arrived.notify_all();
-  };
+void AgentLink::AnswerHandler::operator()(proto::GuestMessage& message) const {
+  state->message = std::move(message);
+  state->arrived.notify_all();
 }
 
 AgentLink::Answer AgentLink::ask(proto::HostMessage request) {
   Answer answer;
-  open(std::move(request), answer_handler(answer));
+  open(std::move(request), AnswerHandler{answer.state_});
   return answer;
 }
 
 AgentLink::Answer AgentLink::expect_hello() {
   if (closed_because_) throw Error(*closed_because_);
   Answer answer;
-  streams_.emplace(0, std::make_shared<Handler>(answer_handler(answer)));
+  streams_.emplace(0, std::make_shared<Handler>(AnswerHandler{answer.state_}));
   return answer;
+}
+
+void AgentLink::give_up_on_answers(const Error& reason) {
+  for (const auto& [stream, handler] : std::map(streams_)) {
+    if (handler->target<AnswerHandler>() == nullptr) continue;
+    streams_.erase(stream);
+    proto::GuestMessage message = last_message(reason);
+    (*handler)(message);
+  }
 }
 
 void AgentLink::on_dial(DialHandler handler) {
@@ -146,9 +166,7 @@ void AgentLink::close(const Error& reason) {
   closed_because_ = reason;
   channel_.close();
   for (const auto& [stream, handler] : std::exchange(streams_, {})) {
-    proto::GuestMessage message;
-    message.set_last(true);
-    *message.mutable_error() = to_proto(reason);
+    proto::GuestMessage message = last_message(reason);
     (*handler)(message);
   }
 }

@@ -24,6 +24,8 @@ class AgentLink {
    public:
     // Throws the agent's Error, or ErrorCode::timeout.
     Task<proto::GuestMessage> get(Clock::duration limit) const;
+    // Returns whether it has come by then. It may be an Error.
+    Task<bool> comes_by(Clock::time_point deadline) const;
 
    private:
     friend class AgentLink;
@@ -41,6 +43,8 @@ class AgentLink {
   uint64_t open(proto::HostMessage request, Handler handler);
   Answer ask(proto::HostMessage request);
   Answer expect_hello();
+  // All who wait for the answer to an ask() get this error instead.
+  void give_up_on_answers(const Error& reason);
 
   // Gets each Dial, on a stream that is open but has no handler: it is to call accept() or cancel(). A workload can
   // run before its sandbox exists, so the first Dials wait for this.
@@ -67,7 +71,12 @@ class AgentLink {
   void close(const Error& reason);
 
  private:
-  static Handler answer_handler(const Answer& answer);
+  // A type of its own, by which such streams are told from the others.
+  struct AnswerHandler {
+    void operator()(proto::GuestMessage& message) const;
+    std::shared_ptr<Answer::State> state;
+  };
+
   void receive(std::string_view bytes);
   void receive_dial(uint64_t stream, const proto::Dial& dial);
   void transmit(uint64_t stream, proto::HostMessage& message);

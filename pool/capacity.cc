@@ -45,14 +45,22 @@ int64_t Capacity::headroom_bytes(uint64_t guest_bytes) const {
 }
 
 Shortage Capacity::shortage(uint64_t guest_bytes) const {
-  if (free_bytes() < -static_cast<int64_t>(host_reserve_bytes() / 2)) return Shortage::kill;
+  if (free_bytes() < difference(memory_floor_bytes(), host_reserve_bytes())) return Shortage::pause_busy;
   if (free_bytes() < 0) return Shortage::pause_idle;
   return spare_bytes(guest_bytes) < 0 || under_pressure() ? Shortage::drop_spares : Shortage::none;
 }
 
+bool Capacity::holds_disks(uint64_t written_bytes, uint64_t mean_written_bytes) const {
+  // A tenant that has taken less than is left did not cause the shortage, which may be another program's doing.
+  if (written_bytes <= reading.available_disk_bytes) return false;
+  // Those over their share stop short of the reserve, so that the others can still create and commit.
+  return written_bytes >= mean_written_bytes ? disk_is_short()
+                                             : reading.available_disk_bytes < disk_reserve_bytes() / 2;
+}
+
 std::chrono::milliseconds Capacity::time_to_next_look() const {
   constexpr int64_t bytes_per_cpu_ms = 2 * mib, shortest_ms = 20, longest_ms = 1000;
-  const int64_t room = std::min(free_bytes(), difference(reading.available_disk_bytes, disk_reserve_bytes() / 2));
+  const int64_t room = std::min(free_bytes(), difference(reading.available_disk_bytes, disk_reserve_bytes()));
   return std::chrono::milliseconds(std::clamp(room / (bytes_per_cpu_ms * reading.cpus), shortest_ms, longest_ms));
 }
 

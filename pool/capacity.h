@@ -28,15 +28,19 @@ struct HostReading {
   uint64_t reclaimable_bytes = 0;  // The part of both that is in parked VMs, and in caches that no sandbox uses.
   uint64_t promised_bytes = 0;     // What caches that are being loaded have yet to take.
   uint64_t disk_bytes = 0;
-  uint64_t available_disk_bytes = 0;
+  uint64_t available_disk_bytes = 0;  // Without the room that volumes have been promised.
+  uint64_t stop_bytes = 0;            // The most disk that pausing all sandboxes could take.
+  bool lacks_descriptors = false;
   double memory_pressure_percent = 0;  // The share of time in which some task waited for memory.
 };
 
 // What the host must give up. Each step includes those before it.
-enum class Shortage : uint8_t { none, drop_spares, pause_idle, kill };
+enum class Shortage : uint8_t { none, drop_spares, pause_idle, pause_busy };
 
 struct Capacity {
   uint64_t host_reserve_bytes() const;
+  // With less than this available, growing guests stand still, and busy ones are paused.
+  uint64_t memory_floor_bytes() const { return host_reserve_bytes() / 2; }
   uint64_t disk_reserve_bytes() const;
   // All that forkd could have on a host that ran nothing else.
   uint64_t usable_bytes() const;
@@ -49,7 +53,11 @@ struct Capacity {
   bool under_pressure() const { return reading.memory_pressure_percent > limits.memory_pressure_percent; }
 
   Shortage shortage(uint64_t guest_bytes) const;
-  bool disk_is_critical() const { return reading.available_disk_bytes < disk_reserve_bytes() / 2; }
+  // Whether any tenant's disks may have to be held.
+  bool disk_is_short() const { return reading.available_disk_bytes < 2 * disk_reserve_bytes(); }
+  // Whether the disks of a tenant's guests may grow no further. It takes what they have written, and the mean of that
+  // over all tenants that run any.
+  bool holds_disks(uint64_t written_bytes, uint64_t mean_written_bytes) const;
   // Before guests that all write at full speed could use up what is free.
   std::chrono::milliseconds time_to_next_look() const;
 

@@ -2,10 +2,13 @@
 
 #include <cstring>
 
+#include "base/disk_space.h"
 #include "base/file.h"
+#include "pool/admission.h"
 #include "pool/process_memory.h"
 #include "pool/secret_scan.h"
 #include "snapshot/format/description.h"
+#include "snapshot/store/data_folder.h"
 #include "snapshot/store/snapshot_writer.h"
 
 namespace forkd::pool {
@@ -37,13 +40,34 @@ proto::SavedVm read_saved_vm(int file, const proto::SnapshotDescription& base) {
   return saved;
 }
 
-// Calls copy(done, buffer) for pieces that add up to `count` pages.
-template <typename Copy>
-void in_pieces(std::span<std::byte> buffer, uint64_t count, Copy copy) {
-  for (uint64_t done = 0; done < count; done += pages_per_copy) {
-    copy(done, buffer.first(std::min(pages_per_copy, count - done) * page_bytes));
+// Copies runs of pages in pieces, and looks at the disk's room as it goes.
+class PieceCopier {
+ public:
+  PieceCopier(std::string folder, uint64_t keep_free_bytes)
+      : folder_(std::move(folder)), keep_free_bytes_(keep_free_bytes) {}
+
+  // Calls copy(done, buffer) for pieces that add up to `count` pages.
+  template <typename Copy>
+  void in_pieces(uint64_t count, Copy copy) {
+    for (uint64_t done = 0; done < count; done += pages_per_copy) {
+      const uint64_t pages = std::min(pages_per_copy, count - done);
+      if (pages > pages_before_look_) require_room();
+      pages_before_look_ -= pages;
+      copy(done, std::span(buffer_).first(pages * page_bytes));
+    }
   }
-}
+
+ private:
+  void require_room() {
+    if (disk_space(folder_).available_bytes < keep_free_bytes_) throw host_disk_refusal(keep_free_bytes_);
+    pages_before_look_ = pages_per_copy;
+  }
+
+  std::string folder_;
+  uint64_t keep_free_bytes_;
+  uint64_t pages_before_look_ = 0;
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(pages_per_copy * page_bytes);
+};
 
 // Moves the uses of the working set's pages to the result, and leaves them untouched in `uses`.
 std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::WorkingSet& set) {
@@ -60,8 +84,7 @@ std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::W
 }
 
 void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
-                  const proto::SnapshotDescription& description) {
-  std::vector<std::byte> buffer(pages_per_copy * page_bytes);
+                  const proto::SnapshotDescription& description, PieceCopier& copier) {
   // Any other page is still the base's, and reading it could fault it in.
   const auto is_anonymous = [](PageUse use) { return use == PageUse::written || use == PageUse::shared; };
   std::vector<PageUse> others = memory.page_uses(description.shape().memory_bytes());
@@ -69,7 +92,7 @@ void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
   // Together and first, so that a cold start of the child reads them from few chunks.
   for (const auto* uses : {&working_set, &others}) {
     for_each_run(*uses, is_anonymous, [&](uint64_t first, uint64_t count) {
-      in_pieces(buffer, count, [&](uint64_t done, std::span<std::byte> pages) {
+      copier.in_pieces(count, [&](uint64_t done, std::span<std::byte> pages) {
         memory.read(first + done, pages);
         writer.add_memory(first + done, pages);
       });
@@ -81,6 +104,7 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
                           const proto::SavedVm& saved, const CaptureOptions& options) {
   using Inherit = snapshot::SnapshotWriter::Inherit;
   snapshot::SnapshotWriter writer(store, base, options.disk_only ? Inherit::disk : Inherit::all);
+  PieceCopier copier(store.folder().path(), options.keep_free_bytes);
   proto::SnapshotDescription description = base->description();
   description.set_created_unix_ns(unix_time_ns());
   description.set_sandbox_id(std::string(options.sandbox_id));
@@ -89,16 +113,15 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
     description.clear_working_set();
   } else {
     description.set_machine_state(saved.machine_state());
-    write_memory(writer, memory, description);
+    write_memory(writer, memory, description, copier);
     // The child's kernel will give its next command other pages.
     description.mutable_working_set()->clear_command_reads();
     description.mutable_working_set()->clear_command_writes();
   }
 
-  std::vector<std::byte> buffer(pages_per_copy * page_bytes);
   SecretScan scan(options.secrets);
   for (const auto& run : saved.disk()) {
-    in_pieces(buffer, run.blocks().count(), [&](uint64_t done, std::span<std::byte> blocks) {
+    copier.in_pieces(run.blocks().count(), [&](uint64_t done, std::span<std::byte> blocks) {
       read_at(disk_writes, blocks, (run.first_slot() + done) * page_bytes, "the sandbox's disk");
       scan.add(text_of(blocks));
       writer.add_disk(run.blocks().first() + done, blocks);
@@ -107,13 +130,11 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
   return writer.finish(description);
 }
 
-}  // namespace
-
-Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
-                       Workers& workers, CaptureOptions options) {
+Task<Captured> save_and_write(Vm& vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store, Workers& workers,
+                              const CaptureOptions& options) {
   const bool carry_on = after == AfterCapture::carry_on;
   const Fd state_file = make_memory_file("saved-vm");
-  const auto disk_writes = vm->disk_writes();
+  const auto disk_writes = vm.disk_writes();
   proto::VmmRequest save;
   save.mutable_save()->set_carry_on(carry_on);
   proto::VmmRequest release;
@@ -121,28 +142,46 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
 
   Captured captured;
   try {
-    // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
-    const auto frozen = freeze(*vm, options.sync);
-    co_await frozen.get(agent_answer_limit);
-    if (options.settle) co_await sleep_for(settling_time);
-    const proto::VmmEvent answer = co_await vm->ask(save, state_file.get());
+    const proto::VmmEvent answer = co_await vm.ask(save, state_file.get());
     captured.stall_us = answer.saved().stall_us();
-    if (carry_on) thaw(*vm);
+    if (carry_on) thaw(vm);
 
-    const pid_t source = carry_on ? static_cast<pid_t>(answer.saved().holder_pid()) : vm->pid();
+    const pid_t source = carry_on ? static_cast<pid_t>(answer.saved().holder_pid()) : vm.pid();
     co_await workers.run([&] {
-      const ProcessMemory memory(source, vm->pid(), vm->pidfd());
+      const ProcessMemory memory(source, vm.pid(), vm.pidfd());
       const proto::SavedVm saved = read_saved_vm(state_file.get(), base->description());
       captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, options);
     });
   } catch (const std::exception&) {
-    vm->tell(release);
+    vm.tell(release);
+    vm.throw_if_stopped();
+    throw;
+  }
+  vm.tell(release);
+  co_return captured;
+}
+
+}  // namespace
+
+Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
+                       Workers& workers, CaptureOptions options) {
+  try {
+    // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
+    const auto frozen = freeze(*vm, options.sync);
+    co_await frozen.get(agent_answer_limit);
+    if (options.settle) co_await sleep_for(settling_time);
+    co_return co_await save_and_write(*vm, std::move(base), after, store, workers, options);
+  } catch (const std::exception&) {
     abandon_capture(*vm);
     vm->throw_if_stopped();
     throw;
   }
-  vm->tell(release);
-  co_return captured;
+}
+
+Task<Captured> capture_as_it_is(std::shared_ptr<Vm> vm, SnapshotPtr base, snapshot::Store& store, Workers& workers,
+                                uint64_t keep_free_bytes) {
+  const CaptureOptions options{.keep_free_bytes = keep_free_bytes};
+  co_return co_await save_and_write(*vm, std::move(base), AfterCapture::stay_paused, store, workers, options);
 }
 
 void abandon_capture(Vm& vm) {

@@ -7,7 +7,7 @@ namespace forkd::pool {
 
 enum class AfterCapture : uint8_t {
   carry_on,     // The guest stands still only while its state is saved and its memory forked.
-  stay_paused,  // For a VM that is to be destroyed. If the capture fails, it carries on.
+  stay_paused,  // Until abandon_capture(). If the capture fails, it carries on.
 };
 
 struct Captured {
@@ -23,11 +23,17 @@ struct CaptureOptions {
   std::vector<std::string> secrets;
   // For the snapshot's description. A view, since GCC 12 mishandles aggregates in a co_await expression.
   std::string_view sandbox_id;
+  // The capture fails with ErrorCode::exhausted, rather than leave less than this free where the store is.
+  uint64_t keep_free_bytes = 0;
 };
 
 // Saves a running VM as a child of `base`, the snapshot that it started from. One capture a VM at a time.
 Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture after, snapshot::Store& store,
-                       Workers& workers, CaptureOptions options = {});
+                       Workers& workers, CaptureOptions options);
+
+// The same, with no help from the guest. The VM stays paused, also if this fails.
+Task<Captured> capture_as_it_is(std::shared_ptr<Vm> vm, SnapshotPtr base, snapshot::Store& store, Workers& workers,
+                                uint64_t keep_free_bytes);
 
 // Lets a VM carry on that was to stay paused.
 void abandon_capture(Vm& vm);

@@ -25,6 +25,10 @@ Fd make_plan(const snapshot::MemoryImage& image) {
   return make_sealed_file("restore-plan", plan.SerializeAsString());
 }
 
+bool keeps_identity(Purpose purpose) {
+  return purpose == Purpose::resume || purpose == Purpose::revive;
+}
+
 Task<> until_complete(const snapshot::MemoryImage& image) {
   const Executor executor = co_await asio::this_coro::executor;
   Notifier loaded;
@@ -112,12 +116,16 @@ Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string group, std::stri
   const auto renewed = renew(vm, launched.id, purpose);
   vm.start_times().mark(StartStep::agent_told);
   if (meanwhile) meanwhile(launched);
+  if (purpose == Purpose::revive) {
+    const bool answered = co_await renewed.comes_by(Clock::now() + agent_patience);
+    if (!answered) co_return launched;
+  }
   co_await renewed.get(agent_answer_limit);
   vm.start_times().mark(StartStep::answer_read);
   if (purpose == Purpose::trace) co_return launched;
 
   if (!snapshot->description().working_set().command_writes().empty()) vm.map_ahead_of_next_command();
-  if (snapshot->description().has_after_fork() && purpose != Purpose::resume) {
+  if (snapshot->description().has_after_fork() && !keeps_identity(purpose)) {
     co_await run_after_fork(vm, snapshot->description());
   }
   if (purpose != Purpose::park) vm.favour_next_command(foreground_);
@@ -168,7 +176,7 @@ AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
   renewal.set_entropy(random_bytes(min_renew_entropy_bytes));
   renewal.set_unix_time_ns(unix_time_ns());
   renewal.set_hostname(id);
-  renewal.set_keep_identity(purpose == Purpose::resume);
+  renewal.set_keep_identity(keeps_identity(purpose));
   renewal.set_keep_boundaries(purpose == Purpose::branch);
   return vm.agent().ask(std::move(request));
 }

@@ -11,6 +11,8 @@ using SnapshotPtr = std::shared_ptr<const snapshot::Snapshot>;
 
 // How long an agent may take over a request of the daemon's own. An emulated host under load needs many seconds.
 constexpr auto agent_answer_limit = std::chrono::seconds(60);
+// How long the daemon waits for an answer that it can do without.
+constexpr auto agent_patience = std::chrono::seconds(3);
 
 // A VM whose guest has been renewed and has answered.
 struct Launched {
@@ -23,6 +25,7 @@ enum class Purpose : uint8_t {
   serve,   // A client is waiting for it.
   branch,  // The same, and the guest keeps its boundaries.
   resume,  // The same, and the guest keeps its identity too.
+  revive,  // The same, for a guest that may be hung: the VM is handed over whether or not it answers.
   trace,   // To see which pages it touches. It does not run the after-fork command.
   park,    // For the warm pool: it leaves the shells in stock to clients.
 };

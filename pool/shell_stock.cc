@@ -56,7 +56,10 @@ Task<std::shared_ptr<Vm>> ShellStock::build(const proto::Shape& shape) {
   const auto pass = co_await builders_.enter();
   std::unique_ptr<VmCgroup> cgroup;
   if (cgroups_.problem().empty()) co_await workers_.run([&] { cgroup = cgroups_.create(shape); });
-  co_return co_await Vm::make_shell(zygote_, workers_, shape, disk_folder_, std::move(cgroup));
+  proto::SpawnShell request;
+  *request.mutable_shape() = shape;
+  request.set_memory_floor_bytes(memory_floor_bytes_);
+  co_return co_await Vm::make_shell(zygote_, workers_, request, disk_folder_, std::move(cgroup));
 }
 
 void ShellStock::stop() {

@@ -26,6 +26,8 @@ class ShellStock {
 
   const proto::ZygoteReady& host() const { return zygote_.host(); }
   size_t ready_count() const;
+  // For the shells that are built from now on: SpawnShell's `memory_floor_bytes`.
+  void set_memory_floor(uint64_t bytes) { memory_floor_bytes_ = bytes; }
 
   // Keeps shells of this shape from now on.
   void expect(const KeyedShape& shape);
@@ -54,6 +56,7 @@ class ShellStock {
   Cgroups& cgroups_;
   size_t shells_per_shape_;
   std::string disk_folder_;
+  uint64_t memory_floor_bytes_ = 0;
   Zygote zygote_;
   Turnstile builders_;
   std::list<std::shared_ptr<Shelf>> shelves_;  // Most recently used first.

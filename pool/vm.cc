@@ -37,7 +37,7 @@ Error vmm_error(const proto::Error& error) {
 
 }  // namespace
 
-Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
+Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const proto::SpawnShell& request,
                                          const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup) {
   const Executor executor = co_await asio::this_coro::executor;
   std::shared_ptr<Vm> vm;
@@ -56,7 +56,7 @@ Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const
     *vm->record_.mutable_control() = identity_of(descriptors[3]);
     *vm->record_.mutable_agent() = identity_of(descriptors[4]);
     if (vm->cgroup_) vm->record_.set_cgroup(vm->cgroup_->name());
-    zygote.spawn_shell(shape, descriptors);
+    zygote.spawn_shell(request, descriptors);
   }
   co_await vm->wait_for(vm->pending_.emplace_back(std::make_shared<Pending>()));
   co_return vm;
@@ -70,13 +70,15 @@ std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const 
     fail(ErrorCode::unsupported, "it belongs to a version of forkd that this one cannot take over from");
   }
   VmDescriptors found = fetch_descriptors(record, pidfd.get());
+  // Before there is a Vm, whose destructor would kill the process if the daemon lacked room for this.
+  const auto image = base->has_memory() ? pages.acquire(base, group, std::move(found.memory_files)) : nullptr;
   auto vm = std::make_shared<Vm>(executor, workers, std::move(found.control), std::move(found.agent),
                                  std::move(found.disk_writes), std::move(cgroup));
   vm->record_ = record;
   vm->pidfd_ = std::move(pidfd);
   vm->userfaultfd_ = std::move(found.userfaultfd);
-  if (base->has_memory()) {
-    vm->use_memory(pages.acquire(base, group, std::move(found.memory_files)), vm->userfaultfd_ ? &pages : nullptr);
+  if (image) {
+    vm->use_memory(image, vm->userfaultfd_ ? &pages : nullptr);
     if (!std::ranges::equal(vm->record_.memory_files(), record.memory_files(), same_file)) {
       fail(ErrorCode::damaged, "its memory is not that of snapshot ", base->id(), " as it is now");
     }
@@ -112,7 +114,17 @@ Vm::~Vm() {
 void Vm::outlive_daemon() {
   proto::VmmRequest request;
   request.mutable_keep();
+  kept_ = pending_.emplace_back(std::make_shared<Pending>());
   tell(request);
+}
+
+Task<> Vm::until_independent() {
+  const auto self = shared_from_this();
+  try {
+    co_await wait_for(std::exchange(kept_, nullptr));
+  } catch (const Error&) {
+    if (!stop_reason_) throw;
+  }
 }
 
 Foreground::Hold Vm::prepare_for_command() {
@@ -141,9 +153,10 @@ Task<proto::VmmEvent> Vm::ask(proto::VmmRequest request, int descriptor) {
 
 Task<proto::VmmEvent> Vm::wait_for(std::shared_ptr<Pending> pending) {
   throw_if_stopped();
-  co_await pending->arrived.wait(Clock::now() + vmm_answer_limit);
-  if (!pending->event) stop(Error(ErrorCode::timeout, "the VMM stopped answering"));
+  if (!pending->event) co_await pending->arrived.wait(Clock::now() + vmm_answer_limit);
   throw_if_stopped();
+  // It may only be waiting for the host's disk, so it is not ended for that.
+  if (!pending->event) fail(ErrorCode::timeout, "the VMM did not answer within ", vmm_answer_limit.count(), " s");
   if (pending->event->has_error()) throw vmm_error(pending->event->error());
   co_return std::move(*pending->event);
 }

@@ -23,7 +23,7 @@ class Zygote;
 class Vm : public std::enable_shared_from_this<Vm> {
  public:
   // Returns a shell that is ready. Its disk writes go to an unnamed file in `disk_folder`.
-  static Task<std::shared_ptr<Vm>> make_shell(Zygote& zygote, Workers& workers, const proto::Shape& shape,
+  static Task<std::shared_ptr<Vm>> make_shell(Zygote& zygote, Workers& workers, const proto::SpawnShell& request,
                                               const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup);
   // Takes over the VM of an earlier daemon, which started from `base`. Throws if it cannot be served.
   static std::shared_ptr<Vm> adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
@@ -50,10 +50,12 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // What the next daemon needs to adopt the VM. Store it before calling outlive_daemon().
   const proto::VmRecord& record() const { return record_; }
   void outlive_daemon();
+  // Returns once that has taken effect, or the VM has stopped.
+  Task<> until_independent();
 
   // For a request without an answer. If the VMM is gone, the VM has stopped by the time this returns.
   void tell(const proto::VmmRequest& request, std::span<const int> descriptors = {});
-  // Throws the VMM's Error, or why the VM stopped. A VMM that does not answer in time is stopped.
+  // Throws the VMM's Error, why the VM stopped, or that no answer came in time. The VMM may still act on it then.
   Task<proto::VmmEvent> ask(proto::VmmRequest request, int descriptor = -1);
 
   // Has the VMM map the pages that a first command touches, when the next command is sent.
@@ -100,6 +102,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
   std::shared_ptr<const snapshot::MemoryImage> image_;
   snapshot::Watch watch_;
   std::list<std::shared_ptr<Pending>> pending_;
+  std::shared_ptr<Pending> kept_;
   std::optional<Error> stop_reason_;
   std::function<void()> on_stop_;
   std::string last_console_;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <functional>
 #include <sstream>
 
 #include "base/child.h"
@@ -84,16 +85,25 @@ Fd find_process(const proto::VmRecord& record) {
 }
 
 VmDescriptors fetch_descriptors(const proto::VmRecord& record, int pidfd) {
+  std::vector wanted{record.control(), record.agent(), record.disk_writes(), record.userfaultfd()};
+  std::ranges::copy(record.memory_files(), std::back_inserter(wanted));
   std::vector<Fd> copies;
-  for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", record.pid(), "/fd"))) {
+  std::error_code problem;
+  for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", record.pid(), "/fd"), problem)) {
     Fd copy(static_cast<int>(::syscall(SYS_pidfd_getfd, pidfd, std::stoi(entry.path().filename()), 0)));
     if (!copy && errno == EBADF) continue;
-    check(copy.get(), "fetch its VMM's descriptors, which takes the right to trace it");
-    copies.push_back(std::move(copy));
+    if (!copy && errno == EPERM) {
+      fail(ErrorCode::permission_denied, "the daemon lacks the right to trace it: as root that takes CAP_SYS_PTRACE, ",
+           "and otherwise kernel.yama.ptrace_scope of 0");
+    }
+    // The others are closed at once, since a VMM can have any number.
+    const auto is_it = std::bind_front(same_file, identity_of(check(copy.get(), "fetch its VMM's descriptors")));
+    if (std::erase_if(wanted, is_it) > 0) copies.push_back(std::move(copy));
   }
-  const auto take = [&](const proto::FileIdentity& wanted) {
+  if (problem) fail_errno(problem.value(), "list its VMM's descriptors");
+  const auto take = [&](const proto::FileIdentity& file) {
     for (Fd& copy : copies) {
-      if (copy && same_file(identity_of(copy.get()), wanted)) return std::move(copy);
+      if (copy && same_file(identity_of(copy.get()), file)) return std::move(copy);
     }
     fail(ErrorCode::guest_failed, "its VMM has closed a descriptor that it was to keep");
   };

@@ -35,10 +35,8 @@ void Zygote::stop() {
   process_.reset();
 }
 
-void Zygote::spawn_shell(const proto::Shape& shape, std::span<const int> descriptors) {
+void Zygote::spawn_shell(const proto::SpawnShell& request, std::span<const int> descriptors) {
   if (!socket_) fail(ErrorCode::unavailable, "the daemon is stopping");
-  proto::SpawnShell request;
-  *request.mutable_shape() = shape;
   const auto send = [&] { return send_packet(socket_.get(), request.SerializeAsString(), Wait::no, descriptors); };
   Transfer outcome = send();
   if (outcome == Transfer::closed) {

@@ -19,7 +19,7 @@ class Zygote {
   const proto::ZygoteReady& host() const { return host_; }
 
   // The descriptors are those of proto::SpawnShell.
-  void spawn_shell(const proto::Shape& shape, std::span<const int> descriptors);
+  void spawn_shell(const proto::SpawnShell& request, std::span<const int> descriptors);
 
   // Returns once it has ended, and with it every VM that was not told to Keep. It is not started again.
   void stop();

@@ -11,6 +11,7 @@ add_library(forkd_vmm STATIC
   devices/virtio_mmio.cc
   devices/virtqueue.cc
   devices/vsock.cc
+  growth_brake.cc
   guest_memory.cc
   jail/isolation.cc
   jail/seccomp.cc

@@ -114,9 +114,15 @@ void Machine::start() {
 
 void Machine::run() {
   throw_reported_failure();
+  if (std::exchange(standing_still_, false)) other_vcpus_.resume();
   board_.pump_agent_socket();
   if (!times_.has(StartStep::guest_entered)) mark(StartStep::guest_entered);
   vcpus_.front().run(board_);
+}
+
+void Machine::stand_still() {
+  other_vcpus_.pause();
+  standing_still_ = true;
 }
 
 void Machine::pause() {

@@ -46,6 +46,8 @@ class Machine {
 
   // Runs the guest until this thread is kicked. Throws why the guest stopped, on whichever thread that was.
   void run();
+  // Stops the other vCPUs too until the next run(). The guest's clocks and devices carry on.
+  void stand_still();
 
   // Stops the vCPUs, the devices and the guest's time.
   void pause();
@@ -70,6 +72,7 @@ class Machine {
   std::vector<Vcpu> vcpus_;
   Board board_;
   Phase phase_ = Phase::empty;
+  bool standing_still_ = false;
   proto::ClockState paused_clock_;
   bool can_map_ahead_;
   StartTimes times_;

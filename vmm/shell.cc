@@ -15,6 +15,7 @@
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 #include "snapshot/format/disk_reader.h"
+#include "vmm/growth_brake.h"
 #include "vmm/kick.h"
 #include "vmm/machine.h"
 
@@ -57,12 +58,13 @@ struct Plan {
 
 class Shell {
  public:
-  Shell(Inheritance& inheritance, const proto::Shape& shape, int control, Fd agent, Fd disk_writes)
+  Shell(Inheritance& inheritance, const proto::SpawnShell& request, int control, Fd agent, Fd disk_writes)
       : control_(control),
         agent_(std::move(agent)),
         disk_writes_(std::move(disk_writes)),
         userfaultfd_(make_userfaultfd(inheritance.userfaultfd_device.get())),
-        machine_(inheritance.kvm, shape, agent_.get()) {
+        machine_(inheritance.kvm, request.shape(), agent_.get()),
+        brake_(inheritance.meminfo.get(), request.memory_floor_bytes()) {
     kick_on_activity(control_);
     kick_on_activity(agent_.get());
     map_own_program();
@@ -83,7 +85,7 @@ class Shell {
   // Returns when the control socket closes.
   void serve() {
     for (;;) {
-      consume_kick();
+      take_kick();
       Packet packet;
       do {
         packet = receive_packet(control_, request_buffer_, machine_.running() ? Wait::no : Wait::yes,
@@ -91,15 +93,30 @@ class Shell {
         if (packet.outcome == Transfer::closed) return;
         if (packet.outcome == Transfer::done) handle(packet);
         // A kick that came while the thread slept would otherwise end the next run at once.
-        if (packet.outcome == Transfer::done) consume_kick();
+        if (packet.outcome == Transfer::done) take_kick();
       } while (packet.outcome == Transfer::done);
-      machine_.run();
+      if (brake_.engaged()) {
+        wait_for_memory();
+      } else {
+        machine_.run();
+      }
     }
   }
 
   std::string console() { return machine_.board().console(); }
 
  private:
+  void take_kick() {
+    if (consume_kick() == Kick::cpu_tick) brake_.look();
+  }
+
+  // Returns after a moment, or for a request.
+  void wait_for_memory() {
+    machine_.stand_still();
+    consume_kick(std::chrono::milliseconds(50));
+    brake_.look();
+  }
+
   void handle(Packet& packet) {
     proto::VmmRequest request;
     if (!request.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()))) {
@@ -123,7 +140,8 @@ class Shell {
         return release_saved();
       case proto::VmmRequest::kKeep:
         check(::prctl(PR_SET_PDEATHSIG, 0), "outlive the zygote");
-        return;
+        reply.mutable_done();
+        break;
       case proto::VmmRequest::kAdopt:
         release_saved();
         if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
@@ -256,6 +274,7 @@ class Shell {
   // For the next daemon, which goes on filling them.
   std::vector<Fd> memory_files_;
   Machine machine_;
+  GrowthBrake brake_;
   Plan plan_;
   proto::Restore restored_;
   std::optional<MemoryHolder> holder_;
@@ -271,11 +290,11 @@ void send_stopped(int control, const std::exception& reason, std::string console
   send_event(control, event);
 }
 
-void run_shell(Inheritance& inheritance, const proto::Shape& shape, ShellDescriptors descriptors) {
+void run_shell(Inheritance& inheritance, const proto::SpawnShell& request, ShellDescriptors descriptors) {
   const int control = descriptors.control.get();
   std::optional<Shell> shell;
   try {
-    shell.emplace(inheritance, shape, control, std::move(descriptors.agent), std::move(descriptors.disk_writes));
+    shell.emplace(inheritance, request, control, std::move(descriptors.agent), std::move(descriptors.disk_writes));
     shell->serve();
   } catch (const std::exception& error) {
     send_stopped(control, error, shell ? shell->console() : "");

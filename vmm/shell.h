@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/fd.h"
+#include "proto/vmm.pb.h"
 #include "vmm/jail/seccomp.h"
 #include "vmm/kvm/kvm.h"
 
@@ -10,6 +11,7 @@ namespace forkd::vmm {
 struct Inheritance {
   Kvm kvm;
   Fd userfaultfd_device;
+  Fd meminfo;
   SeccompFilter filter;
 };
 
@@ -23,7 +25,7 @@ struct ShellDescriptors {
 };
 
 // The life of a newly forked process: builds an empty VM, closes the jail, and serves the control socket.
-[[noreturn]] void run_shell(Inheritance& inheritance, const proto::Shape& shape, ShellDescriptors descriptors);
+[[noreturn]] void run_shell(Inheritance& inheritance, const proto::SpawnShell& request, ShellDescriptors descriptors);
 
 // Tells the daemon why a shell has ended, or could not begin.
 void send_stopped(int control, const std::exception& reason, std::string console = {});

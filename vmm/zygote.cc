@@ -14,6 +14,7 @@
 #include <chrono>
 #include <optional>
 
+#include "base/file.h"
 #include "base/mapping.h"
 #include "base/packet_socket.h"
 #include "proto/errors.h"
@@ -74,7 +75,7 @@ class Zygote {
     }
   }
 
-  // Gives each VM time to read a Keep that the daemon sent in its last moment.
+  // Gives each VM time to read a Keep that the daemon sent in its last moment, so that all of one request stay.
   void linger() {
     using namespace std::chrono;
     const auto deadline = steady_clock::now() + milliseconds(500);
@@ -110,7 +111,7 @@ class Zygote {
     ::close_range(STDIN_FILENO, STDERR_FILENO, 0);
     // Its memory holders need no reaping.
     static_cast<void>(std::signal(SIGCHLD, SIG_IGN));
-    run_shell(inheritance_, request.shape(), std::move(descriptors));
+    run_shell(inheritance_, request, std::move(descriptors));
   }
 
   void reap() {
@@ -127,7 +128,8 @@ class Zygote {
 
   Fd& socket_;
   Fd children_;
-  Inheritance inheritance_{.userfaultfd_device = Fd(::open("/dev/userfaultfd", O_RDWR | O_CLOEXEC))};
+  Inheritance inheritance_{.userfaultfd_device = Fd(::open("/dev/userfaultfd", O_RDWR | O_CLOEXEC)),
+                           .meminfo = open_file("/proc/meminfo", O_RDONLY)};
 };
 
 }  // namespace

@@ -165,6 +165,9 @@ Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
   const TrailPtr trail = trail_of(*sandbox);
   if (!trail) co_return;
   if (!urgent && sandbox->options.audit_changes()) co_await collect_changes(trail);
+  if (urgent && !sandbox->removed && trail->tracking) {
+    trail->write("changes", {{"incomplete", "the sandbox was paused in a hurry; they follow after its resume"}});
+  }
   if (const auto& vm = sandbox->vm; vm && !vm->stop_reason() && !urgent) {
     trail->final_usage = pool::measure_usage(vm->pid(), vm->disk_writes()->get());
   }

@@ -40,13 +40,6 @@ proto::Request kernel_part(uint64_t call) {
   return part;
 }
 
-// Returns once the guest has begun to spin.
-uint64_t hang(Rig& rig, const std::string& id) {
-  const uint64_t call = rig.admin().connection().start(exec_request(id, {"spin"}));
-  REQUIRE(rig.admin().connection().receive(call).has_started());
-  return call;
-}
-
 }  // namespace
 
 TEST_CASE("A command's timeout holds although its guest hangs") {
@@ -117,14 +110,14 @@ TEST_CASE("A guest that crashes or hangs, or whose VMM is killed, ends alone") {
   EVENTUALLY(rig.state(killed.id()) == Sandbox::ENDED);
   CHECK_THAT(rig.admin().inspect(killed.id()).end_reason(), Catch::Contains("killed"));
 
-  const uint64_t spin = hang(rig, hung);
+  const uint64_t spin = rig.hang(hung);
   proto::Request request;
   request.mutable_pause()->set_id(hung);
   const uint64_t pause = rig.admin().connection().start(request);
   CHECK(rig.answers(neighbour));
   rig.admin().remove(hung);
   CHECK_FAILS(outcome(rig.admin(), spin), cancelled, "it was removed");
-  CHECK_FAILS(outcome(rig.admin(), pause), cancelled, "it was removed");
+  CHECK_FAILS(outcome(rig.admin(), pause), not_found, "removed");
   rig.admin().remove(neighbour);
   rig.require_back_at(before);
 }
@@ -133,7 +126,7 @@ TEST_CASE("A commit gives up on a hung guest", "[.long]") {
   Rig rig;
   const Footprint before = rig.baseline();
   const std::string id = rig.create();
-  hang(rig, id);
+  rig.hang(id);
   CHECK_FAILS(rig.admin().commit(id, "never"), timeout, "did not answer");
   rig.admin().remove(id);
   rig.require_back_at(before);

@@ -3,23 +3,6 @@
 #include "tests/daemon/rig.h"
 
 namespace forkd::test {
-namespace {
-
-proto::SandboxOptions expiring(std::chrono::milliseconds ttl, proto::OnTimeout action = proto::ON_TIMEOUT_REMOVE) {
-  proto::SandboxOptions options;
-  options.set_ttl_ms(ttl.count());
-  options.set_on_timeout(action);
-  return options;
-}
-
-proto::UpdateRequest new_ttl(const std::string& id, std::chrono::milliseconds ttl) {
-  proto::UpdateRequest update;
-  update.set_sandbox(id);
-  update.set_ttl_ms(ttl.count());
-  return update;
-}
-
-}  // namespace
 
 TEST_CASE("Each tier gives a guest that answers under an identity of its own") {
   Rig rig;
@@ -240,7 +223,6 @@ TEST_CASE("A sandbox shows its allowlist from its first reply on, and after an u
   update.set_sandbox(made.id());
   update.mutable_allow()->add_rules("b.test");
   CHECK(rules_of(rig.admin().update(update)) == std::vector<std::string>{"b.test"});
-  rig.admin().logs(made.id());
   rig.start();
   CHECK(rules_of(rig.admin().inspect(made.id())) == std::vector<std::string>{"b.test"});
 }

@@ -163,7 +163,6 @@ TEST_CASE("An idempotency key makes each kind of retry safe") {
   rig.start();
   CHECK(create(request) == id);
   CHECK(rig.answers(second));
-  rig.admin().logs(second);
   rig.daemon.stop(SIGKILL);
   rig.start();
   CHECK(create(create_request({}, "second")) == second);

@@ -43,8 +43,6 @@ void kill_at_random_moments(uint32_t rounds) {
     rig.write(id, 0, pages, seed + 2);
     if (steps[step].has_resume()) rig.admin().pause(id);
     const size_t acknowledged = rig.admin().list_sandboxes().size();
-    // A VMM that answers has also read the request to outlive its daemon.
-    for (const Sandbox& sandbox : rig.admin().list_sandboxes()) rig.admin().logs(sandbox.id());
     rig.admin().connection().start(steps[step]);
     std::this_thread::sleep_for(took * (random() % 120) / 100);
     rig.daemon.stop(SIGKILL);
@@ -76,6 +74,25 @@ TEST_CASE("After each of 300 kills, each VM is adopted or removed", "[.long]") {
   kill_at_random_moments(300);
 }
 
+TEST_CASE("A sandbox outlives a kill of the daemon and the zygote straight after its reply") {
+  Rig rig({.flags = {"--shells", "1"}});
+  proto::CreateRequest request = create_request().create();
+  request.set_count(GENERATE(1, 4));
+  for (int round = 0; round < 5; ++round) {
+    // The zygote is the first in line of descent.
+    const pid_t zygote = rig.processes().front();
+    const std::vector<Sandbox> made = rig.admin().create_many(request);
+    send_signal(zygote, SIGKILL);
+    rig.daemon.stop(SIGKILL);
+    rig.start();
+    for (const Sandbox& sandbox : made) {
+      CHECK(rig.answers(sandbox.id()));
+      rig.admin().remove(sandbox.id());
+    }
+    EVENTUALLY(rig.processes().size() == 1);
+  }
+}
+
 TEST_CASE("An adopted VM has its faults served, from a cache that new clones share") {
   constexpr uint32_t pages = 16 * pages_per_mib;
   const Setup setup{.flags = {"--prefetch", "on-demand"}};
@@ -83,7 +100,6 @@ TEST_CASE("An adopted VM has its faults served, from a cache that new clones sha
   const std::string sum = rig.publish("data", pages, 1);
   rig.start(setup);
   const Sandbox before = rig.admin().create("data");
-  rig.admin().logs(before.id());
   rig.daemon.stop(SIGKILL);
   rig.start(setup);
   CHECK(rig.admin().inspect(before.id()).vmm_pid() == before.vmm_pid());
@@ -102,7 +118,6 @@ TEST_CASE("A new daemon drops VMs that died or were tied to a client, and counts
   options.set_remove_on_disconnect(true);
   const Sandbox tied = rig.admin().create("probe", options), dead = rig.admin().create("probe");
   const std::string kept = rig.create();
-  for (const std::string& id : {tied.id(), dead.id(), kept}) rig.admin().logs(id);
   rig.daemon.stop(SIGKILL);
   send_signal(static_cast<pid_t>(dead.vmm_pid()), SIGKILL);
   EVENTUALLY(rig.processes().size() == 2);
@@ -204,7 +219,6 @@ TEST_CASE("Sandboxes outlive the zygote, and new ones still start") {
   EVENTUALLY(rig.processes().size() == 1);
   const pid_t zygote = rig.processes().front();
   const std::string id = rig.create();
-  rig.admin().logs(id);
   send_signal(zygote, SIGKILL);
   EVENTUALLY(rig.processes().size() == 1);
   CHECK(rig.answers(id));

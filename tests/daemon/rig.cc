@@ -99,6 +99,12 @@ std::string Rig::checksum(const std::string& id, uint32_t first_page, uint32_t p
   return bench::run_or_throw(admin(), id, bench::probe_command("checksum", first_page, pages));
 }
 
+uint64_t Rig::hang(const std::string& id) {
+  const uint64_t call = admin().connection().start(exec_request(id, {"spin"}));
+  REQUIRE(admin().connection().receive(call).has_started());
+  return call;
+}
+
 std::string Rig::publish(const std::string& name, uint32_t pages, uint32_t seed) {
   const std::string id = create();
   write(id, 0, pages, seed);
@@ -174,6 +180,20 @@ proto::SandboxOptions patient() {
   proto::SandboxOptions options;
   options.set_wait_ms(std::chrono::milliseconds(2min).count());
   return options;
+}
+
+proto::SandboxOptions expiring(std::chrono::milliseconds ttl, proto::OnTimeout action) {
+  proto::SandboxOptions options;
+  options.set_ttl_ms(ttl.count());
+  options.set_on_timeout(action);
+  return options;
+}
+
+proto::UpdateRequest new_ttl(const std::string& id, std::chrono::milliseconds ttl) {
+  proto::UpdateRequest update;
+  update.set_sandbox(id);
+  update.set_ttl_ms(ttl.count());
+  return update;
 }
 
 proto::Request create_request(const proto::SandboxOptions& options, const std::string& key) {

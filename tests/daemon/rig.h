@@ -72,6 +72,8 @@ class Rig {
   bool answers(const std::string& id) { return admin().run(id, {"ping"}).out == "pong\n"; }
   void write(const std::string& id, uint32_t first_page, uint32_t pages, uint32_t seed);
   std::string checksum(const std::string& id, uint32_t first_page, uint32_t pages);
+  // Returns the call once the guest has begun to spin.
+  uint64_t hang(const std::string& id);
   Sandbox::State state(const std::string& id) { return admin().inspect(id).state(); }
   // Commits a fork of `probe` that has written so many pages, and returns their checksum.
   std::string publish(const std::string& name, uint32_t pages, uint32_t seed);
@@ -95,6 +97,8 @@ class Rig {
 };
 
 proto::SandboxOptions patient();
+proto::SandboxOptions expiring(std::chrono::milliseconds ttl, proto::OnTimeout action = proto::ON_TIMEOUT_REMOVE);
+proto::UpdateRequest new_ttl(const std::string& id, std::chrono::milliseconds ttl);
 proto::Request create_request(const proto::SandboxOptions& options = {}, const std::string& key = "");
 proto::Request exec_request(const std::string& id, const std::vector<std::string>& argv);
 proto::Request commit_request(const std::string& id, const std::string& name);

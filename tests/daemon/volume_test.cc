@@ -45,7 +45,7 @@ struct VolumeRig : Rig {
   }
 };
 
-// Makes it look as if a daemon had died while it resumed its only sandbox, whose VMM is too new to be adopted.
+// Makes it look as if a daemon had died while it resumed its only sandbox, whose VMM has closed its socket.
 void leave_pin_and_unadoptable_vm(const std::string& state_dir) {
   constexpr snapshot::FileType entry_type{"FORKDRUN", 1};
   const std::string path = state_dir + "/running", frames = read_file(path);
@@ -53,7 +53,7 @@ void leave_pin_and_unadoptable_vm(const std::string& state_dir) {
   proto::JournalEntry entry;
   REQUIRE(entry.ParseFromString(snapshot::unwrap_checked(last, entry_type, path).payload));
   REQUIRE(entry.has_vm());
-  entry.mutable_vm()->set_vmm_protocol_version(UINT32_MAX);
+  entry.mutable_vm()->mutable_control()->set_inode(1);
   std::string changed;
   append_frame(changed, snapshot::wrap_checked(entry_type, entry.SerializeAsString()));
   replace_file(path, changed);
@@ -139,7 +139,7 @@ TEST_CASE_METHOD(VolumeRig, "A lease lasts through pauses and restarts, and ends
   CHECK(answers(hold("work")));
 }
 
-TEST_CASE_METHOD(VolumeRig, "A removal that cuts a pause short still has the guest flush its volumes") {
+TEST_CASE_METHOD(VolumeRig, "A removal waits for a pause in which the guest flushes its volumes") {
   const Sandbox sandbox = admin().create("probe", mounting({"work"}));
   const auto vmm = static_cast<pid_t>(sandbox.vmm_pid());
   proto::Request pause, removal;
@@ -152,7 +152,7 @@ TEST_CASE_METHOD(VolumeRig, "A removal that cuts a pause short still has the gue
   const uint64_t removing = admin().connection().start(removal);
   admin().status();
   send_signal(vmm, SIGCONT);
-  CHECK_FAILS(outcome(admin(), pausing), not_found, "is being removed");
+  CHECK(outcome(admin(), pausing).sandbox().state() == Sandbox::PAUSED);
   outcome(admin(), removing);
   CHECK(admin().inspect(sandbox.id()).end_reason() == "it was removed");
   CHECK(first().writer().empty());
@@ -161,12 +161,11 @@ TEST_CASE_METHOD(VolumeRig, "A removal that cuts a pause short still has the gue
 TEST_CASE_METHOD(VolumeRig, "A VM that cannot be adopted falls back on its pin, unless it could write to a volume") {
   const bool writes = GENERATE(true, false);
   const std::string id = hold(writes ? "work" : "work:ro");
-  admin().logs(id);
   daemon.stop(SIGKILL);
   leave_pin_and_unadoptable_vm(daemon.state_dir());
   start();
   CHECK(state(id) == (writes ? Sandbox::ENDED : Sandbox::PAUSED));
-  if (writes) CHECK_THAT(admin().inspect(id).end_reason(), Catch::Contains("cannot take over"));
+  if (writes) CHECK_THAT(admin().inspect(id).end_reason(), Catch::Contains("has closed a descriptor"));
 }
 
 TEST_CASE_METHOD(VolumeRig, "A branch's copies of volumes last exactly as long as the branch") {

@@ -5,7 +5,7 @@ add_executable(jail_test
   huge_page_test.cc
   isolation_test.cc
   shortage_test.cc)
-target_link_libraries(jail_test PRIVATE forkd_test_support forkd_own_daemon)
+target_link_libraries(jail_test PRIVATE forkd_test_support forkd_own_daemon forkd_pool)
 add_dependencies(jail_test forkd-emulated-host)
 
 add_test(NAME jail_test COMMAND forkd-emulated-host $<TARGET_FILE:jail_test> --warn NoAssertions --durations yes)

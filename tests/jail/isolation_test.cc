@@ -173,11 +173,10 @@ TEST_CASE("without user namespaces, VMs run under seccomp alone, and status says
 
   // Only owning the VMs' namespace lets a new daemon past Yama.
   daemon.stop(SIGKILL);
+  CHECK_THROWS_WITH(daemon.start({}, as_ordinary_user(daemon)), Catch::Contains("the right to trace it"));
+  const HostSetting tracing("/proc/sys/kernel/yama/ptrace_scope", "0");
   daemon.start({}, as_ordinary_user(daemon));
-  const proto::Sandbox lost = daemon.connect().inspect(sandbox.id());
-  CHECK(lost.state() == proto::Sandbox::ENDED);
-  CHECK_THAT(lost.end_reason(), Catch::Contains("the right to trace it"));
-  CHECK(eventually([&] { return !fs::exists(process_folder(sandbox)); }));
+  check_adopted(daemon, sandbox);
 }
 
 }  // namespace

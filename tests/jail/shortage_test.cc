@@ -1,95 +1,90 @@
-#include <fcntl.h>
-
 #include <catch2/catch.hpp>
+#include <csignal>
 
 #include "base/file.h"
+#include "base/proc_fields.h"
+#include "pool/vm_process.h"
 #include "tests/jail/state_disk.h"
 
 namespace forkd::test {
 namespace {
 
-namespace fs = std::filesystem;
-
 // The host's memory pressure outlasts the case that caused it, and would have the next one's requests refused.
 constexpr std::string_view despite_pressure = "[limits]\nmemory_pressure = 100\n";
 
-// Whether the command ran to its end.
-bool finishes(client::Client& client, uint64_t call) {
-  for (;;) {
-    const proto::Reply reply = client.connection().receive(call);
-    if (reply.last()) return reply.has_exit() && reply.exit().status() == 0;
-  }
+uint64_t page_faults_of_all(const std::vector<proto::Sandbox>& sandboxes) {
+  uint64_t faults = 0;
+  for (const proto::Sandbox& sandbox : sandboxes) faults += pool::page_faults_of(static_cast<pid_t>(sandbox.vmm_pid()));
+  return faults;
 }
 
-// The unnamed file that takes the guest's writes to its disk.
-Fd open_disk_writes(const ProbeDaemon& daemon, const proto::Sandbox& sandbox) {
-  for (const auto& descriptor : fs::directory_iterator(cat("/proc/", sandbox.vmm_pid(), "/fd"))) {
-    if (fs::read_symlink(descriptor).native().starts_with(daemon.state_dir() + "/#")) {
-      return open_file(descriptor.path(), O_WRONLY | O_APPEND);
-    }
-  }
-  fail(ErrorCode::not_found, "the VMM has no file for its disk");
-}
-
-TEST_CASE("idle VMs that all grow beyond the host's memory are ended by the daemon, not by the OOM killer") {
+TEST_CASE("guests that all grow beyond the host's memory are held and paused, however late the daemon is") {
   const std::string cgroups = GENERATE("auto", "none");
   CAPTURE(cgroups);
-  constexpr uint64_t count = 24, growth_bytes = 24 * mib;
+  constexpr uint64_t count = 24, growth_pages = 24 * mib / page_bytes, own_pages = 16;
   ProbeDaemon daemon;
+  const StateDisk disk(daemon);
   // On a slow run the bystander would count as idle, be paused, and find no room to resume.
   const std::string config = cat(despite_pressure, "idle_after = '1h'\n[jail]\ncgroup = '", cgroups, "'");
   daemon.start_with_probe(daemon.configured(config));
   client::Client client = daemon.connect();
-  REQUIRE(count * growth_bytes > client.status().host_memory_bytes());
+  const uint64_t host_bytes = client.status().host_memory_bytes();
+  REQUIRE(count * growth_pages * page_bytes > host_bytes);
   const uint64_t oom_kills = counter_in("/proc/vmstat", "oom_kill");
 
   const proto::Sandbox bystander = client.create("probe");
   std::vector<proto::Sandbox> growers(count);
-  for (proto::Sandbox& grower : growers) grower = client.create("probe");
+  for (proto::Sandbox& grower : growers) {
+    grower = client.create("probe");
+    daemon.ask(grower, "write", 0, own_pages, 1);
+  }
+  const std::string sum = daemon.ask(growers.front(), "checksum", 0, own_pages);
+
+  // The VMMs find their commands only once the daemon is stopped. They write zeros, since the disk is in memory too.
+  for (const proto::Sandbox& grower : growers) ::kill(static_cast<pid_t>(grower.vmm_pid()), SIGSTOP);
   std::vector<uint64_t> calls;
   for (const proto::Sandbox& grower : growers) {
-    calls.push_back(start_command(client, grower, bench::probe_command("write", 0, growth_bytes / page_bytes, 1)));
+    calls.push_back(start_command(client, grower, bench::probe_command("write", own_pages, growth_pages, 0)));
   }
-  const auto finished = std::ranges::count_if(calls, [&](uint64_t call) { return finishes(client, call); });
+  client.status();
+  ::kill(daemon.pid(), SIGSTOP);
+  for (const proto::Sandbox& grower : growers) ::kill(static_cast<pid_t>(grower.vmm_pid()), SIGCONT);
+  const bool held = eventually([&] {
+    const uint64_t faults = page_faults_of_all(growers);
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    return page_faults_of_all(growers) == faults;
+  });
+  const uint64_t available = proc_field(read_file("/proc/meminfo"), "MemAvailable") * kib;
+  ::kill(daemon.pid(), SIGCONT);
+  CHECK(held);
+  CHECK(available < host_bytes / 8);
 
-  CHECK(counter_in("/proc/vmstat", "oom_kill") == oom_kills);
+  uint64_t finished = 0;
+  for (const uint64_t call : calls) {
+    proto::Reply reply;
+    while (!reply.last()) reply = client.connection().receive(call);
+    finished += reply.has_exit() ? 1 : 0;
+    if (!reply.has_exit()) CHECK_THAT(reply.error().message(), Catch::Contains("the host ran short of memory"));
+  }
+  WARN(format_size(available) << " was left while they were held; " << finished << " of " << count << " finished");
   CHECK(daemon.ask(bystander, "ping") == "pong\n");
-  uint64_t ended = 0;
+  // The daemon pauses no more than it has to.
+  CHECK(finished * growth_pages * page_bytes > host_bytes / 3);
+
+  // Those that run make room for the others.
+  std::erase_if(growers, [&](const proto::Sandbox& grower) {
+    const proto::Sandbox::State state = client.inspect(grower.id()).state();
+    REQUIRE(state != proto::Sandbox::ENDED);
+    if (state == proto::Sandbox::RUNNING) client.remove(grower.id());
+    return state == proto::Sandbox::RUNNING;
+  });
+  CHECK_FALSE(growers.empty());
   for (const proto::Sandbox& grower : growers) {
-    const proto::Sandbox now = client.inspect(grower.id());
-    if (now.state() != proto::Sandbox::ENDED) continue;
-    ++ended;
-    CHECK(now.cause() == proto::Sandbox::MEMORY);
-    CHECK_THAT(now.end_reason(), Catch::Contains("the host ran out of memory"));
+    REQUIRE(eventually([&] { return client.status().headroom_bytes() > 64 * mib; }));
+    CHECK(daemon.ask(grower, "checksum", 0, own_pages) == sum);
+    client.remove(grower.id());
   }
-  WARN(finished << " of " << count << " guests finished, and " << ended << " were ended");
-  CHECK(ended > 0);
-  // The daemon ends no more than it has to.
-  CHECK((count - ended) * growth_bytes > client.status().host_memory_bytes() / 3);
-}
-
-TEST_CASE("a sandbox that fills the state disk is ended before its neighbours find it full") {
-  ProbeDaemon daemon;
-  const StateDisk disk(daemon);
-  daemon.start_with_probe(daemon.configured(cat(despite_pressure, "disk_reserve = '48M'")));
-  client::Client client = daemon.connect();
-  const proto::Sandbox filler = client.create("probe"), neighbour = client.create("probe");
-  daemon.ask(neighbour, "write", 0, 256, 1);
-
-  // The probe has no disk driver, so the test writes in its place. It stops where a guest would: with the VM.
-  Fd file = open_disk_writes(daemon, filler);
-  const std::string piece(mib, 'x');
-  while (client.inspect(filler.id()).state() == proto::Sandbox::RUNNING) {
-    REQUIRE_NOTHROW(write_all(file.get(), bytes_of(piece), "the filler's disk"));
-  }
-  file.reset();
-  const proto::Sandbox ended = client.inspect(filler.id());
-  CHECK(ended.cause() == proto::Sandbox::DISK);
-  CHECK_THAT(ended.end_reason(), Catch::Contains("the host ran out of disk"));
-
-  REQUIRE(eventually([&] { return client.status().available_disk_bytes() > StateDisk::bytes * 2 / 3; }));
-  client.commit(neighbour.id(), "saved");
-  CHECK(daemon.ask(client.create("saved"), "checksum", 0, 256) == daemon.ask(neighbour, "checksum", 0, 256));
+  CHECK(counter_in("/proc/vmstat", "oom_kill") == oom_kills);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "base/units.h"
 #include "pool/capacity.h"
 #include "pool/pool_sizer.h"
+#include "pool/victims.h"
 
 namespace forkd::pool {
 
@@ -41,6 +42,29 @@ TEST_CASE("More use never gives more room, a milder shortage or a later look") {
     REQUIRE(after.time_to_next_look() <= before.time_to_next_look());
     REQUIRE(after.time_to_next_look() > 0ms);
   }
+}
+
+TEST_CASE("Disks are held from the tenants that have written the most, and last from all that matter") {
+  Capacity capacity{.limits = {.disk_reserve_bytes = gib}};
+  const auto holds = [&](uint64_t available, uint64_t written) {
+    capacity.reading.available_disk_bytes = available;
+    return capacity.holds_disks(written, 50 * gib);
+  };
+  CHECK_FALSE(holds(2 * gib, 90 * gib));
+  CHECK(holds(2 * gib - 1, 90 * gib));
+  CHECK_FALSE(holds(gib / 2, 10 * gib));
+  CHECK(holds(gib / 2 - 1, 10 * gib));
+  CHECK_FALSE(holds(gib / 4, mib));
+}
+
+TEST_CASE("The victim of a shortage belongs to the tenant that holds the most, and is paused if any of those can be") {
+  std::vector<Resident> residents{{"modest", 30}, {"greedy", 15}, {"greedy", 25}};
+  CHECK(choose_victim(residents) == 2);
+  residents[2].can_be_paused = false;
+  CHECK(choose_victim(residents) == 1);
+  residents[1].can_be_paused = false;
+  CHECK(choose_victim(residents) == 2);
+  CHECK_FALSE(choose_victim({}));
 }
 
 TEST_CASE("A pool's target covers a tenfold step within seconds, and then falls to the minimum") {

@@ -1,6 +1,8 @@
 // What a client does, and what it expects while nothing fails.
 #include "tests/soak/actor.h"
 
+#include <thread>
+
 #include "base/units.h"
 #include "client/volumes.h"
 
@@ -53,8 +55,18 @@ void Actor::attempt(const std::function<void()>& action) {
 }
 
 void Actor::step() {
-  enum Choice : uint8_t { to_create, to_branch, to_write, to_verify, to_pause, to_commit, to_retag, to_untag };
-  std::discrete_distribution<int> choose{static_cast<double>(world_.plan.creation_weight), 8, 30, 6, 7, 5, 2, 0.5};
+  enum Choice : uint8_t {
+    to_create,
+    to_branch,
+    to_write,
+    to_verify,
+    to_pause,
+    to_expire,
+    to_commit,
+    to_retag,
+    to_untag
+  };
+  std::discrete_distribution<int> choose{static_cast<double>(world_.plan.creation_weight), 8, 30, 6, 6, 1, 5, 2, 0.5};
   const Choice choice = boxes_.empty() ? to_create : static_cast<Choice>(choose(random_));
   Box* box = boxes_.empty() ? nullptr : &*std::next(boxes_.begin(), below(boxes_.size()));
 
@@ -78,6 +90,7 @@ void Actor::step() {
   if (choice == to_branch) return branch(*box);
   if (choice == to_verify) return verify(*box);
   if (choice == to_pause) return pause(*box);
+  if (choice == to_expire) return time_out(*box);
   if (choice == to_commit && box->mount == Mount::none) return commit(*box);
   write(*box);
 }
@@ -90,12 +103,11 @@ void Actor::create(NameModel& name, Mount mount) {
     options.mutable_volumes(0)->set_path(Guests::volume_path);
   }
   const size_t mark = name.mark();
-  const auto contents = [this, &name, mark, mount, asked = now()] {
+  const auto contents = [this, &name, mark, mount] {
     const uint32_t own_cells = world_.guests.layout().own_cells;
     std::vector<Contents> legal;
-    for (NameModel::Version& version : name.since(mark)) {
+    for (const NameModel::Version& version : name.since(mark)) {
       if (!version.exists) continue;
-      version.contents.left_golden = std::min(version.contents.left_golden, asked);
       if (mount == Mount::none) {
         legal.push_back(version.contents);
         continue;
@@ -144,11 +156,6 @@ void Actor::give_birth(Births births, const std::function<std::vector<Sandbox>()
   births_.reset();
   world_.count(operation_);
   for (Box* box : born) {
-    subject_ = box;
-    operation_ = "logs";
-    // Any answer of its VMM will do, but this call also succeeds for a sandbox that has ended.
-    client_->logs(box->id);
-    box->outlives_daemon = true;
     // The others keep pages that they have never touched, for their branches and snapshots to inherit.
     if (box->contents.size() > 1 || below(2) == 0) verify(*box);
   }
@@ -194,9 +201,7 @@ void Actor::verify(Box& box) {
     const std::string digest = world_.guests.digest(contents);
     expected += cat(" [", digest, "]");
     if (digest != seen) continue;
-    // Of several that look alike, it may be the oldest.
-    const Moment left_golden = std::ranges::min(box.contents, {}, &Contents::left_golden).left_golden;
-    box.contents = {{contents.seeds, left_golden}};
+    box.contents = {contents};
     return world_.count(operation_);
   }
   violation(name_, ": sandbox ", box.id, " holds [", seen, "], and the model allows", expected);
@@ -224,18 +229,35 @@ void Actor::pause(Box& box) {
   });
 }
 
+// What has come of it is found out as after a failure.
+void Actor::time_out(Box& box) {
+  operation_ = "time out";
+  subject_ = &box;
+  box.next_state = Sandbox::PAUSED;
+  box.expiring = true;
+  settled_ = false;
+  proto::UpdateRequest update;
+  update.set_sandbox(box.id);
+  update.set_ttl_ms(1);
+  update.set_on_timeout(proto::ON_TIMEOUT_PAUSE);
+  Sandbox seen = client_->update(update);
+  for (; seen.state() == Sandbox::RUNNING && seen.waits_for().empty(); seen = client_->inspect(box.id)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  world_.count(seen.waits_for().empty() ? operation_ : "time out, and stand frozen");
+}
+
 void Actor::resume(Box& box) {
   operation_ = "resume";
   box.vmm = 0;
   box.vmm_since = now();
-  box.outlives_daemon = true;
   change_state(box, Sandbox::RUNNING, [&] { box.vmm = static_cast<pid_t>(client_->resume(box.id).vmm_pid()); });
   if (below(2) == 0) verify(box);
 }
 
 void Actor::remove(Box& box) {
   // Or else a removal could hide a loss.
-  if (box.state == Sandbox::RUNNING && !box.disk_failed) verify(box);
+  if (box.state == Sandbox::RUNNING) verify(box);
   operation_ = box.state == Sandbox::PAUSED ? "remove while paused" : "remove";
   if (box.state == Sandbox::PAUSED && client_->inspect(box.id).state() != Sandbox::PAUSED) {
     violation("the paused sandbox ", box.id, " has ended or runs");

@@ -33,9 +33,8 @@ class Actor {
     std::optional<State> next_state;  // Where a call in doubt may have taken it.
     pid_t vmm = 0;                    // Zero while that is unknown.
     Moment vmm_since;
-    bool outlives_daemon = false;  // Its VMM has shown that it has read the request to.
     bool writing = false;
-    bool disk_failed = false;
+    bool expiring = false;  // It may have been given a TTL, at whose end it is paused.
   };
   // A create or branch whose outcome is open.
   struct Births {
@@ -63,6 +62,7 @@ class Actor {
   void verify(Box& box);
   void change_state(Box& box, State next, const std::function<void()>& call);
   void pause(Box& box);
+  void time_out(Box& box);
   void resume(Box& box);
   void remove(Box& box);
   void forget(Box& box);
@@ -78,6 +78,7 @@ class Actor {
   std::string excuse_for_loss(const Box& box);
   void settle();
   void settle_name();
+  void settle_timeouts();
   void settle_states();
 
   World& world_;

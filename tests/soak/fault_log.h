@@ -11,7 +11,13 @@
 
 namespace forkd::test {
 
-enum class Fault : uint8_t { daemon_kill, vmm_kill, full_disk };
+enum class Fault : uint8_t {
+  daemon_down,
+  daemon_stop,  // With `daemon_down`, when that is by SIGTERM.
+  vmm_kill,
+  full_disk,
+  low_memory,
+};
 
 // When each fault was in effect. A client may see a failure only if an entry here explains it.
 class FaultLog {

@@ -17,7 +17,6 @@ inline Moment now() {
 
 struct Contents {
   std::vector<uint32_t> seeds;  // Zero is a blank cell.
-  Moment left_golden;           // Since then, it or an ancestor may have met a full disk.
 };
 
 struct CellWrite {

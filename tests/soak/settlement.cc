@@ -6,9 +6,10 @@
 namespace forkd::test {
 namespace {
 
-bool tells_of_failed_disk(std::string_view message) {
-  return message.find("Input/output error") != std::string_view::npos ||
-         message.find("Read-only file system") != std::string_view::npos;
+// Its next use resumes it, so to a client it runs.
+bool paused_by_daemon(const proto::Sandbox& sandbox) {
+  return sandbox.state() == proto::Sandbox::PAUSED &&
+         (sandbox.cause() == proto::Sandbox::DAEMON || sandbox.cause() == proto::Sandbox::MEMORY);
 }
 
 }  // namespace
@@ -17,15 +18,11 @@ bool tells_of_failed_disk(std::string_view message) {
 std::string Actor::excuse_for(const Error& error) {
   FaultLog& faults = world_.faults;
   const ErrorCode code = error.code();
-  if (code == ErrorCode::unavailable) return faults.since(Fault::daemon_kill, connected_) ? "daemon killed" : "";
-  if (code == ErrorCode::exhausted) return faults.since(Fault::full_disk, step_began_) ? "disk full" : "";
-
-  if (tells_of_failed_disk(error.what())) {
-    // A guest's file system stays read-only once the host has refused it a write, and so do those of its clones.
-    const Moment since = subject_ != nullptr ? subject_->contents.at(0).left_golden : Moment();
-    if (!faults.since(Fault::full_disk, since)) return "";
-    if (subject_ != nullptr && subject_->state == proto::Sandbox::RUNNING) subject_->disk_failed = true;
-    return "guest's disk refused";
+  if (code == ErrorCode::unavailable) return faults.since(Fault::daemon_down, connected_) ? "daemon down" : "";
+  if (code == ErrorCode::exhausted && faults.since(Fault::full_disk, step_began_)) return "disk full";
+  if (code == ErrorCode::conflict && faults.since(Fault::daemon_stop, step_began_)) return "paused by a stop";
+  if (code == ErrorCode::exhausted || code == ErrorCode::conflict) {
+    return faults.since(Fault::low_memory, step_began_) ? "memory short" : "";
   }
   if (code != ErrorCode::guest_failed && code != ErrorCode::not_found) return "";
   if (subject_ != nullptr && subject_->state == proto::Sandbox::RUNNING && !excuse_for_loss(*subject_).empty()) {
@@ -39,9 +36,7 @@ std::string Actor::excuse_for(const Error& error) {
 
 // For a sandbox that ran, or may have. Empty if there is none.
 std::string Actor::excuse_for_loss(const Box& box) {
-  if (world_.faults.since(Fault::vmm_kill, box.vmm_since, box.vmm)) return "its VMM killed";
-  const bool too_young = !box.outlives_daemon && world_.faults.since(Fault::daemon_kill, box.vmm_since);
-  return too_young ? "the daemon killed before its VMM had answered" : "";
+  return world_.faults.since(Fault::vmm_kill, box.vmm_since, box.vmm) ? "its VMM killed" : "";
 }
 
 // A fault can cut this short too, and then it starts again.
@@ -49,28 +44,24 @@ void Actor::settle() {
   operation_ = "settle";
   const bool reconnects = !client_;
   if (reconnects) {
-    while (world_.faults.since(Fault::daemon_kill, now()) && !world_.failed) {
+    while (world_.faults.since(Fault::daemon_down, now()) && !world_.failed) {
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
     connected_ = now();
     client_.emplace(world_.socket_path);
   }
   if (move_) settle_name();
+  settle_timeouts();
   settle_states();
 
   for (auto next = boxes_.begin(); next != boxes_.end();) {
     Box& box = *next++;
     if (box.state != proto::Sandbox::RUNNING) continue;
     subject_ = &box;
-    if (box.disk_failed) {
-      // What it reads need not be what its volume keeps. The next to mount that settles it.
-      remove(box);
-      continue;
-    }
     if (box.writing) world_.guests.finish_writing(*client_, box.id);
     const std::vector<uint32_t> before = box.contents.front().seeds;
-    if (reconnects || box.contents.size() > 1) verify(box);
-    if (reconnects) box.outlives_daemon = true;
+    if (reconnects || box.vmm == 0 || box.contents.size() > 1) verify(box);
+    if (box.vmm == 0) box.vmm = static_cast<pid_t>(client_->inspect(box.id).vmm_pid());
     if (std::exchange(box.writing, false)) {
       world_.count(box.contents.front().seeds == before ? "settled: write undone" : "settled: write done");
     }
@@ -93,6 +84,23 @@ void Actor::settle_name() {
   move_.reset();
 }
 
+// Without their TTLs, they stay as they are.
+void Actor::settle_timeouts() {
+  for (Box& box : boxes_) {
+    if (!box.expiring) continue;
+    proto::UpdateRequest update;
+    update.set_sandbox(box.id);
+    update.set_ttl_ms(0);
+    try {
+      client_->update(update);
+    } catch (const Error& error) {
+      // If it has ended, settle_states() asks for the reason.
+      if (error.code() != ErrorCode::guest_failed && error.code() != ErrorCode::not_found) throw;
+    }
+    box.expiring = false;
+  }
+}
+
 void Actor::settle_states() {
   using proto::Sandbox;
   const auto text_of_state = [](State state) { return lower_case(Sandbox::State_Name(state)); };
@@ -102,7 +110,12 @@ void Actor::settle_states() {
   for (auto next = boxes_.begin(); next != boxes_.end();) {
     Box& box = *next++;
     const auto found = listed.extract(box.id);
-    const State state = found ? found.mapped().state() : Sandbox::ENDED;
+    State state = found ? found.mapped().state() : Sandbox::ENDED;
+    if (found && paused_by_daemon(found.mapped())) {
+      world_.count(cat("settled: paused for ", lower_case(Sandbox::Cause_Name(found.mapped().cause()))));
+      state = Sandbox::RUNNING;
+      box.vmm_since = now();
+    }
     if (state == box.state || state == box.next_state) {
       if (box.next_state) {
         world_.count(cat("settled: ", text_of_state(box.state), " to ", text_of_state(*box.next_state),

@@ -15,6 +15,8 @@ Plan overridden(Plan plan) {
   for (const auto& [name, value] : {std::pair("SANDBOXES", &plan.sandboxes),
                                     {"CLIENTS", &plan.clients},
                                     {"KILLS", &plan.kills},
+                                    {"STOPS", &plan.stops},
+                                    {"SHORTAGES", &plan.shortages},
                                     {"FILLS", &plan.fills},
                                     {"STALLS", &plan.stalls},
                                     {"SEED", &plan.seed}}) {
@@ -25,14 +27,25 @@ Plan overridden(Plan plan) {
 }
 
 TEST_CASE("A short soak loses nothing and leaves nothing") {
-  soak(probe_guests(),
-       overridden({.sandboxes = 400, .clients = 8, .kills = 8, .fills = 3, .stalls = 3, .disk_bytes = 256 * mib}));
+  soak(probe_guests(), overridden({.sandboxes = 400,
+                                   .clients = 8,
+                                   .kills = 8,
+                                   .stops = 2,
+                                   .shortages = 1,
+                                   .fills = 3,
+                                   .stalls = 3,
+                                   .disk_bytes = 256 * mib}));
 }
 
 TEST_CASE("A soak of 100,000 probe sandboxes loses nothing and leaves nothing", "[.long][probe]") {
-  soak(probe_guests(),
-       overridden(
-           {.sandboxes = 100'000, .clients = 32, .kills = 100, .fills = 30, .stalls = 30, .disk_bytes = 512 * mib}));
+  soak(probe_guests(), overridden({.sandboxes = 100'000,
+                                   .clients = 32,
+                                   .kills = 100,
+                                   .stops = 20,
+                                   .shortages = 10,
+                                   .fills = 30,
+                                   .stalls = 30,
+                                   .disk_bytes = 512 * mib}));
 }
 
 TEST_CASE("A soak of 300 Linux sandboxes loses nothing and leaves nothing", "[.long][linux]") {
@@ -44,6 +57,8 @@ TEST_CASE("A soak of 300 Linux sandboxes loses nothing and leaves nothing", "[.l
   soak(linux_guests(), overridden({.sandboxes = 300,
                                    .clients = 4,
                                    .kills = 40,
+                                   .stops = 4,
+                                   .shortages = 2,
                                    .fills = 6,
                                    .stalls = 6,
                                    .sandboxes_per_client = 2,

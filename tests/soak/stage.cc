@@ -9,8 +9,8 @@
 #include "base/proc_fields.h"
 #include "client/volumes.h"
 #include "tests/daemon/rig.h"
+#include "tests/daemon/small_disk.h"
 #include "tests/soak/actor.h"
-#include "tests/soak/small_disk.h"
 #include "tests/soak/stalled_client.h"
 #include "tests/support/sanitizers.h"
 
@@ -72,11 +72,11 @@ class Stage {
   }
 
  private:
-  void start_daemon() {
+  void start_daemon(std::string_view limits = "") {
     // Without a reserve the daemon refuses nothing ahead, so its writes meet the end of the disk.
     const char* reserve = random_() % 2 == 0 ? "limits.disk_reserve = '0'\n" : "";
-    rig_.start({.config = cat(reserve, "audit.keep = '16M'\n"),
-                .flags = {"--shells", cat(shells)},
+    rig_.start({.config = cat(reserve, limits, "audit.keep = '16M'\n"),
+                .flags = {"--shells", cat(shells), "--on-stop", "pause"},
                 .automatic_pool_idle = "2s"});
   }
 
@@ -85,7 +85,7 @@ class Stage {
     const Guests::Layout layout = guests.layout();
     fs::create_directory(rig_.scratch / "image");
     const std::string id = guests.boot(rig_.admin(), rig_.scratch / "image").id();
-    Contents contents{std::vector<uint32_t>(layout.own_cells + layout.volume_cells), Moment::max()};
+    Contents contents{std::vector<uint32_t>(layout.own_cells + layout.volume_cells)};
     for (uint32_t cell = 0; cell < layout.own_cells * 3 / 4; ++cell) {
       contents.seeds[cell] = ++world_.last_seed;
       guests.write(rig_.admin(), id, {cell, 1, contents.seeds[cell]});
@@ -163,21 +163,53 @@ class Stage {
     add(plan.kills / 2 - kills_when_full, 7, &Stage::kill_daemon);
     add(plan.kills - plan.kills / 2, 9, &Stage::kill_vmm);
     add(kills_when_full, 7, &Stage::kill_daemon_on_full_disk);
-    add(fills - kills_when_full, 9, &Stage::fill_disk);
+    const uint64_t stops_when_full = std::min(fills - kills_when_full, plan.stops / 2);
+    add(stops_when_full, 7, &Stage::stop_daemon_on_full_disk);
+    add(plan.stops - stops_when_full, 7, &Stage::stop_daemon);
+    add(fills - kills_when_full - stops_when_full, 9, &Stage::fill_disk);
+    add(plan.shortages, 7, &Stage::take_memory_away);
     add(plan.stalls, 9, &Stage::stall_client);
     return faults;
   }
 
-  void kill_daemon() {
-    world_.faults.during(Fault::daemon_kill, 0, [&] {
+  void restart_after_kill(std::string_view limits) {
+    world_.faults.during(Fault::daemon_down, 0, [&] {
       daemon_runs_ = false;
       if (const int status = rig_.daemon.stop(SIGKILL); status != 128 + SIGKILL) {
         violation("the daemon had ended by itself, with status ", status);
       }
-      start_daemon();
+      start_daemon(limits);
       daemon_runs_ = true;
     });
+  }
+
+  void kill_daemon() {
+    restart_after_kill("");
     world_.count("fault: daemon killed");
+  }
+
+  void stop_daemon() {
+    const auto stop_and_start = [&] {
+      daemon_runs_ = false;
+      const int status = rig_.daemon.stop(SIGTERM);
+      if (status != 0 && !(status == EXIT_FAILURE && world_.faults.since(Fault::full_disk, now()))) {
+        violation("the daemon stopped with status ", status);
+      }
+      world_.count(status == 0 ? "fault: daemon stopped" : "fault: daemon stopped, and left sandboxes running");
+      start_daemon();
+      daemon_runs_ = true;
+    };
+    world_.faults.during(Fault::daemon_down, 0, [&] { world_.faults.during(Fault::daemon_stop, 0, stop_and_start); });
+  }
+
+  // For a while, the daemon has a limit that is far below what its sandboxes hold.
+  void take_memory_away() {
+    world_.faults.during(Fault::low_memory, 0, [&] {
+      restart_after_kill("limits.memory = '4K'\nlimits.host_reserve = '4K'\n");
+      await([&] { return rig_.metric("sandboxes{state=\"running\"}") == 0; });
+      restart_after_kill("");
+    });
+    world_.count("fault: memory taken away");
   }
 
   // Any but the zygote: a sandbox's, a parked one, a shell, or the copy that holds a capture's memory.
@@ -204,13 +236,15 @@ class Stage {
     world_.count("fault: VMM killed");
   }
 
-  // Takes again whatever the daemon frees, until each client has had about ten steps.
+  // Takes again whatever the daemon frees, until each client has had about ten steps. A client whose guest waits
+  // for the disk has none.
   void keep_disk_full() {
     const uint64_t until = world_.steps + 10 * world_.plan.clients;
+    const Moment latest = now() + 15s;
     await([&] {
       disk_->fill(random_() % 2 == 0 ? 0 : random_() % 64 * page_bytes);
       std::this_thread::sleep_for(10ms);
-      return world_.steps >= until;
+      return world_.steps >= until || now() > latest;
     });
   }
 
@@ -234,6 +268,13 @@ class Stage {
       disk_->fill(0);
       kill_daemon();
       keep_disk_full();
+    });
+  }
+
+  void stop_daemon_on_full_disk() {
+    with_full_disk([&] {
+      disk_->fill(random_() % 2 == 0 ? 0 : 3 * mib);
+      stop_daemon();
     });
   }
 

@@ -36,7 +36,7 @@ StalledClient::StalledClient(World& world, uint64_t number) : world_(world), cli
 }
 
 void StalledClient::wake() {
-  if (world_.faults.since(Fault::daemon_kill, connected_)) return;
+  if (world_.faults.since(Fault::daemon_down, connected_)) return;
   write_all(client_.connection().fd(), bytes_of(unsent_), "the rest of a frame");
   while (replies_due_ > 0) {
     const proto::Reply reply = client_.connection().receive();

@@ -15,6 +15,8 @@ struct Plan {
   uint64_t sandboxes = 0;
   uint64_t clients = 0;
   uint64_t kills = 0;
+  uint64_t stops = 0;
+  uint64_t shortages = 0;
   uint64_t fills = 0;
   uint64_t stalls = 0;
   uint64_t seed = 0;

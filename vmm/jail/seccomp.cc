@@ -78,6 +78,8 @@ SeccompFilter::SeccompFilter() {
   rules.allow_if(SYS_tgkill, 0, own_pid_placeholder);
   // The entropy device, and timing where the vDSO cannot do it.
   rules.allow({SYS_getrandom, SYS_clock_gettime});
+  // The brake on a guest's growth.
+  rules.allow({SYS_getrusage});
   // The memory holder: a plain fork, which inherits this filter and waits on a pipe.
   rules.allow_if(SYS_clone, 0, SIGCHLD);
   rules.allow({SYS_pipe2, SYS_close_range, SYS_read});

@@ -1,4 +1,4 @@
-#include "tests/soak/small_disk.h"
+#include "tests/daemon/small_disk.h"
 
 #include <fcntl.h>
 #include <sched.h>

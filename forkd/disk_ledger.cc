@@ -1,0 +1,47 @@
+#include "forkd/disk_ledger.h"
+
+namespace forkd::daemon {
+namespace {
+
+// For the journal, the audit log, and the last pieces of a snapshot.
+constexpr uint64_t daemons_floor_bytes = 2 * mib;
+
+uint64_t less(uint64_t bytes, uint64_t taken) {
+  return bytes - std::min(bytes, taken);
+}
+
+}  // namespace
+
+DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Turnstile::Pass pass)
+    : ledger_(ledger), bytes_(bytes), pass_(std::move(pass)) {
+  ledger_.reserved_bytes_ += bytes_;
+}
+
+DiskLedger::Reservation::~Reservation() {
+  ledger_.reserved_bytes_ -= bytes_;
+  ledger_.released_.notify_all();
+}
+
+DiskSpace DiskLedger::space() const {
+  DiskSpace space = disk_space(folder_);
+  space.available_bytes = less(space.available_bytes, volumes_.unwritten_bytes());
+  return space;
+}
+
+uint64_t DiskLedger::floor_bytes(Spender spender) const {
+  const uint64_t reserve = capacity_.disk_reserve_bytes();
+  return volumes_.unwritten_bytes() + (spender == Spender::tenant ? reserve : std::min(reserve, daemons_floor_bytes));
+}
+
+uint64_t DiskLedger::room_bytes(Spender spender) const {
+  return less(disk_space(folder_).available_bytes, floor_bytes(spender));
+}
+
+Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t bytes, Spender spender) {
+  const auto first = co_await line_.enter();
+  auto pass = co_await writers_.enter();
+  while (reserved_bytes_ > 0 && reserved_bytes_ + bytes > room_bytes(spender)) co_await released_.wait();
+  co_return std::make_unique<Reservation>(*this, bytes, std::move(pass));
+}
+
+}  // namespace forkd::daemon
