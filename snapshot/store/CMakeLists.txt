@@ -3,6 +3,7 @@ add_library(forkd_snapshot_store STATIC
   cache_table.cc
   catalog.cc
   data_folder.cc
+  eviction.cc
   filler.cc
   huge_blocks.cc
   janitor.cc

@@ -1,8 +1,12 @@
 #include "snapshot/store/catalog.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 
 #include "base/file.h"
 #include "snapshot/store/snapshot_name.h"
@@ -36,11 +40,25 @@ std::vector<std::string> names_under(const std::set<std::pair<Key, std::string>>
 
 }  // namespace
 
+void Catalog::State::count_layers(const Reference& reference, int change) {
+  for (const auto& record : reference.records) {
+    for (const Space space : both_spaces) {
+      for (const proto::Layer& layer : record->layers(space)) {
+        const auto entry = named_layers.try_emplace(layer_name(layer.id(), space)).first;
+        entry->second.listing += change;
+        if (layer.own()) entry->second.owning += change;
+        if (entry->second.listing == 0) named_layers.erase(entry);
+      }
+    }
+  }
+}
+
 Reference Catalog::State::set(Kind kind, const std::string& key, Reference reference) {
   Reference old = take(kind, key);
   if (kind == Kind::name) {
     for (const auto& record : reference.records) names_by_record.emplace(record.get(), key);
     names_by_owner.emplace(owner_of(key), key);
+    count_layers(reference, +1);
   }
   of(kind)[key] = std::move(reference);
   return old;
@@ -52,6 +70,7 @@ Reference Catalog::State::take(Kind kind, const std::string& key) {
   if (kind == Kind::name) {
     for (const auto& record : node.mapped().records) names_by_record.erase({record.get(), key});
     names_by_owner.erase({std::string(owner_of(key)), key});
+    count_layers(node.mapped(), -1);
   }
   return std::move(node.mapped());
 }
@@ -168,6 +187,26 @@ std::optional<Reference> Catalog::get(Kind kind, const std::string& key) const {
   const auto found = state->of(kind).find(key);
   if (found == state->of(kind).end()) return std::nullopt;
   return found->second;
+}
+
+Store::LayerNames Catalog::names_keeping(const std::string& layer) const {
+  const auto state = state_.lock();
+  const auto found = state->named_layers.find(layer);
+  return found == state->named_layers.end() ? Store::LayerNames() : found->second;
+}
+
+void Catalog::touch(const std::string& name) {
+  // The kernel's own idea of now is too coarse to order two uses.
+  std::array<timespec, 2> times{timespec{.tv_nsec = UTIME_OMIT}};
+  check(::clock_gettime(CLOCK_REALTIME, &times[1]), "read the clock");
+  const std::string path = path_of(Kind::name, name);
+  if (::utimensat(AT_FDCWD, path.c_str(), times.data(), 0) != 0 && errno != ENOENT) check(-1, "touch ", path);
+}
+
+uint64_t Catalog::last_use(const std::string& name) const {
+  struct stat status{};
+  if (::stat(path_of(Kind::name, name).c_str(), &status) != 0) return 0;
+  return (std::chrono::seconds(status.st_mtim.tv_sec) + std::chrono::nanoseconds(status.st_mtim.tv_nsec)).count();
 }
 
 void Catalog::require_room_for(const std::string& name, const Record& record) const {

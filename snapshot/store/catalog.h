@@ -14,6 +14,7 @@
 #include "base/locked.h"
 #include "snapshot/store/record.h"
 #include "snapshot/store/snapshot.h"
+#include "snapshot/store/store.h"
 
 namespace forkd::snapshot {
 
@@ -52,6 +53,11 @@ class Catalog {
   References names_leading_to(const Record& record) const;
   References names_of(std::string_view owner) const;
   std::optional<Reference> get(Kind kind, const std::string& key) const;
+  Store::LayerNames names_keeping(const std::string& layer) const;
+
+  // A name's last use is the time of its file. Both take one that has gone meanwhile.
+  void touch(const std::string& name);
+  uint64_t last_use(const std::string& name) const;
 
   // The snapshot is durable already, and `name` canonical.
   void tag(const std::string& name, const std::shared_ptr<const Snapshot>& snapshot, std::string_view note);
@@ -70,11 +76,13 @@ class Catalog {
     size_t prune_at = 0;
     std::set<std::pair<const Record*, std::string>> names_by_record;
     std::set<std::pair<std::string, std::string>> names_by_owner;
+    std::map<std::string, Store::LayerNames> named_layers;  // By the name of the file.
 
     References& of(Kind kind) { return kind == Kind::name ? names : pins; }
     // Only these change a reference's records. They return what the key held, to be dropped outside the lock.
     Reference set(Kind kind, const std::string& key, Reference reference);
     Reference take(Kind kind, const std::string& key);
+    void count_layers(const Reference& reference, int change);
   };
 
   std::string path_of(Kind kind, const std::string& key) const;

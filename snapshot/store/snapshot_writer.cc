@@ -69,7 +69,7 @@ void SnapshotWriter::add_disk_chunk(const proto::DiskChunk& chunk) {
   });
 }
 
-std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDescription& description) {
+std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDescription& description, Purpose purpose) {
   auto snapshot = abandon_on_failure([&] {
     const bool has_memory = !description.machine_state().empty();
     const uint32_t stated_pages = whole_pages(description.shape().memory_bytes(), max_memory_bytes, Space::memory);
@@ -90,6 +90,13 @@ std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDesc
       if (!root && !replaces_base_ && base_->record()->manifest.root_id().empty()) root = base_;
     }
 
+    const auto stays = [&](const StoredFile& layer) {
+      const Store::LayerNames names = store_.names_keeping(layer.name());
+      return (root && root->record()->files.contains(layer.name())) ||
+             (purpose == Purpose::commit ? names.owning : names.listing) != 0;
+    };
+    for (const Space space : both_spaces) writer(space).compact(stays, purpose != Purpose::pause);
+
     for (auto& layer : writer(Space::memory).finish(memory_pages, root.get())) {
       *manifest.add_memory_layers() = std::move(layer);
     }
@@ -109,7 +116,7 @@ std::shared_ptr<const Snapshot> SnapshotWriter::repack(Store& store, const std::
   twin.replaces_base_ = true;
   for (const Space space : both_spaces) twin.writer(space).take_over_layers();
   twin.writer(Space::memory).repack(description.working_set());
-  return twin.finish(description);
+  return twin.finish(description, Purpose::branch);
 }
 
 }  // namespace forkd::snapshot

@@ -21,6 +21,12 @@ class SpaceWriter;
 class SnapshotWriter {
  public:
   enum class Inherit : uint8_t { all, disk };
+  // Decides how much is copied out of the inherited layers that are mostly overwritten.
+  enum class Purpose : uint8_t {
+    pause,   // All of those that only the parent keeps on disk.
+    branch,  // The same, but no more than the snapshot writes anyway, since the parent stays in use.
+    commit,  // As a branch, and also those that names have only inherited, since this snapshot may outlive them.
+  };
 
   // `parent` may be null, or have only a disk. `store` outlives the writer.
   SnapshotWriter(Store& store, std::shared_ptr<const Snapshot> parent, Inherit inherit = Inherit::all);
@@ -37,7 +43,8 @@ class SnapshotWriter {
 
   // The snapshot has no name yet. Without a machine state it has only a disk. A page outside the sizes in
   // `description`, or one given twice, is ErrorCode::invalid_argument.
-  std::shared_ptr<const Snapshot> finish(const proto::SnapshotDescription& description);
+  std::shared_ptr<const Snapshot> finish(const proto::SnapshotDescription& description,
+                                         Purpose purpose = Purpose::pause);
 
   // A snapshot with the contents and the parent of `fresh`, in which those pages of description.working_set that
   // `fresh` added lie together. It shares no memory layer that `fresh` added, so that goes when `fresh` does.

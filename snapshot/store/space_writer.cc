@@ -182,6 +182,40 @@ std::vector<uint64_t> SpaceWriter::live_pages_by_layer() const {
   return pages;
 }
 
+// Each page counts with an equal share of its chunk.
+std::vector<uint64_t> SpaceWriter::live_bytes_by_layer() const {
+  std::vector<uint64_t> bytes(layers_.size() + 1);
+  for (const Extent& extent : extents_) {
+    const ChunkEntry& chunk = chunks_[extent.chunk];
+    bytes[chunk.layer] += ((uint64_t{chunk.size} * extent.count) + chunk.pages - 1) / chunk.pages;
+  }
+  return bytes;
+}
+
+void SpaceWriter::compact(const std::function<bool(const StoredFile&)>& stays, bool quick) {
+  constexpr uint64_t negligible_bytes = 16 * kib, least_quick_bytes = 1 * mib;
+  apply_changes();
+  const std::vector<uint64_t> live = live_bytes_by_layer();
+  std::vector<uint16_t> wasteful;
+  for (uint16_t layer = 0; layer < new_layer(); ++layer) {
+    const bool mostly_dead = live[layer] != 0 && layers_[layer].bytes() > (2 * live[layer]) + negligible_bytes;
+    if (mostly_dead && !stays(*base_->layers(space_)[layer]->file)) wasteful.push_back(layer);
+  }
+  std::ranges::sort(wasteful, {}, [&](uint16_t layer) { return live[layer]; });
+  uint64_t allowed = quick ? std::max(live.back(), least_quick_bytes) : UINT64_MAX;
+  for (const uint16_t layer : wasteful) {
+    if (live[layer] > allowed) return;
+    allowed -= live[layer];
+    try {
+      copy_forward(layer);
+    } catch (const Error& error) {
+      // The guest may never need the damaged chunk, so its layer stays and the snapshot is still made.
+      if (error.code() != ErrorCode::damaged) throw;
+      apply_changes();
+    }
+  }
+}
+
 void SpaceWriter::bound_layers(const Snapshot* root) {
   // A page that left the root's layer would no longer be shared with the root's clones.
   const auto is_roots = [&](uint16_t layer) {

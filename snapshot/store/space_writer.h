@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -30,6 +31,10 @@ class SpaceWriter {
   // Moves the pages of those layers to the new one, those of `first` first.
   void repack(const proto::WorkingSet& first);
 
+  // Copies what is still needed out of each inherited layer that is mostly overwritten, unless it `stays` on disk
+  // anyway. If this is to be `quick`, it copies no more than has been added, or 1 MiB.
+  void compact(const std::function<bool(const StoredFile&)>& stays, bool quick);
+
   // Returns the layers in index order. The files stay until the writer goes, by when someone else claims them.
   std::vector<proto::Layer> finish(uint32_t pages, const Snapshot* root);
 
@@ -55,6 +60,7 @@ class SpaceWriter {
   std::span<const std::byte> base_pages(const Extent& extent);
   void copy_forward(uint16_t layer);
   std::vector<uint64_t> live_pages_by_layer() const;
+  std::vector<uint64_t> live_bytes_by_layer() const;
   void bound_layers(const Snapshot* root);
 
   DataFolder& folder_;

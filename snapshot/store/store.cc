@@ -8,6 +8,7 @@
 #include "proto/api.pb.h"
 #include "snapshot/format/description.h"
 #include "snapshot/store/catalog.h"
+#include "snapshot/store/eviction.h"
 
 namespace forkd::snapshot {
 namespace {
@@ -231,6 +232,24 @@ uint64_t Store::private_bytes(std::string_view owner, const std::vector<std::str
   return bytes;
 }
 
+uint64_t Store::unshared_bytes(std::string_view id) const {
+  const auto record = catalog_->find_id(id);
+  if (!record) return 0;
+  uint64_t bytes = 0;
+  for (const Space space : both_spaces) {
+    for (const proto::Layer& layer : record->layers(space)) {
+      const std::string file = layer_name(layer.id(), space);
+      const bool is_roots = record->root && record->root->files.contains(file);
+      if (!is_roots && names_keeping(file).listing == 0) bytes += layer.bytes();
+    }
+  }
+  return bytes;
+}
+
+Store::LayerNames Store::names_keeping(const std::string& layer) const {
+  return catalog_->names_keeping(layer);
+}
+
 std::vector<std::shared_ptr<const Record>> Store::records_known_to(std::string_view owner) const {
   std::vector<std::shared_ptr<const Record>> known;
   std::set<const Record*> seen;
@@ -238,9 +257,7 @@ std::vector<std::shared_ptr<const Record>> Store::records_known_to(std::string_v
     if (reference.unreadable) continue;
     const bool own = owner_of(name) == owner;
     for (const auto& record : std::span(reference.records).first(own ? reference.records.size() : 1)) {
-      for (const auto& each : {record->root, record}) {
-        if (each && !each->unreadable && seen.insert(each.get()).second) known.push_back(each);
-      }
+      if (!record->unreadable && seen.insert(record.get()).second) known.push_back(record);
     }
   }
   return known;
@@ -274,6 +291,42 @@ void Store::remove(std::string_view name_or_id) {
   } else {
     catalog_->remove_name(canonical_name(name_or_id));
   }
+}
+
+void Store::touch(std::string_view name) {
+  catalog_->touch(canonical_name(name));
+}
+
+size_t Store::evict(std::string_view prefix, uint64_t budget_bytes) {
+  std::vector<Evictable> entries;
+  std::map<std::string, size_t> listings;
+  LayerSizes sizes;
+  for (const auto& [name, reference] : catalog_->names_of(owner_of(prefix))) {
+    if (!name.starts_with(prefix) || reference.unreadable) continue;
+    Evictable& entry = entries.emplace_back(Evictable{.name = name, .used_unix_ns = catalog_->last_use(name)});
+    // The current snapshot comes last, and with it the newest layer.
+    for (const auto& record : std::vector(reference.records.rbegin(), reference.records.rend())) {
+      for (const Space space : both_spaces) {
+        for (const proto::Layer& layer : record->layers(space)) {
+          const std::string& file = entry.layers.emplace_back(layer_name(layer.id(), space));
+          sizes[file] = layer.bytes();
+          ++listings[file];
+        }
+      }
+    }
+  }
+  std::erase_if(sizes, [&](const auto& each) { return names_keeping(each.first).listing > listings[each.first]; });
+
+  size_t removed = 0;
+  for (const std::string& name : choose_evictions(std::move(entries), sizes, budget_bytes)) {
+    try {
+      catalog_->remove_name(name);
+      ++removed;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found) throw;
+    }
+  }
+  return removed;
 }
 
 void Store::pin(std::string_view key, const std::shared_ptr<const Snapshot>& snapshot, std::string_view record) {

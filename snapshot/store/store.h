@@ -33,6 +33,11 @@ class Store {
     std::string record;
     std::string problem;  // If the pin itself is damaged. Then only `key` is set.
   };
+  // How many places in names and their histories have a snapshot that lists a layer, and one that added it.
+  struct LayerNames {
+    size_t listing = 0;
+    size_t owning = 0;
+  };
   struct Collected {
     uint32_t files = 0;
     uint64_t bytes = 0;
@@ -64,7 +69,12 @@ class Store {
   // Of the layers and indices that the owner's names and these snapshots need, and no public name does.
   uint64_t private_bytes(std::string_view owner, const std::vector<std::string>& snapshot_ids) const;
 
-  // What the owner's names and their histories lead to, and the public names: snapshots and their roots.
+  // Of the layers that the snapshot needs, and neither its root nor any name does. Does not wait.
+  uint64_t unshared_bytes(std::string_view id) const;
+  // Takes the name of a layer's file. Does not wait.
+  LayerNames names_keeping(const std::string& layer) const;
+
+  // What the owner's names and their histories lead to, and the public names.
   std::vector<std::shared_ptr<const Record>> records_known_to(std::string_view owner) const;
 
   // For those who write snapshots. add() takes one whose indices and layers are written and claimed. It has no name.
@@ -78,6 +88,12 @@ class Store {
   std::shared_ptr<const Snapshot> rollback(std::string_view name);
   // Removes a name with its history. Given an ID, removes all of its names and takes it out of every history.
   void remove(std::string_view name_or_id);
+
+  // Notes that the name is in use now. That lasts through a restart.
+  void touch(std::string_view name);
+  // Removes names that start with `prefix`, least recently used first, until the layers that no other name needs fit
+  // in the budget. The latest stays in any case. Returns how many have gone.
+  size_t evict(std::string_view prefix, uint64_t budget_bytes);
 
   // Like a name, but not listed, without history, and with a record of the caller's. A key is spelled like a tag.
   void pin(std::string_view key, const std::shared_ptr<const Snapshot>& snapshot, std::string_view record);
