@@ -70,6 +70,10 @@ Task<> TransferService::send(Call& call, const Tenant& caller, const proto::Expo
   const pool::SnapshotPtr stored = co_await snapshots_.resolve(caller, request.snapshot());
   proto::Reply reply;
   *reply.mutable_snapshot() = snapshots_.inspect(caller, stored->id());
+  // A tenant can give any snapshot that it sees a name of its own, so that alone does not make it the owner.
+  const auto is_public = [](const std::string& name) { return snapshot::owner_of(name).empty(); };
+  if (std::ranges::any_of(reply.snapshot().names(), is_public))
+    caller.require_admin("export or push a public snapshot");
   call.send(reply);
   std::optional<transfer::OutgoingSnapshot> outgoing;
   co_await run_long(call, [&] { outgoing.emplace(stored); });
@@ -120,20 +124,17 @@ Task<> TransferService::receive(Call& call, const Tenant& caller, const proto::I
   proto::TransferPart part = co_await next_transfer_part(call, proto::TransferPart::kBundle);
   proto::Bundle bundle;
   co_await host_.workers.run([&] { bundle = transfer::parse_bundle(part.bundle()); });
-  if (request.disk_only()) transfer::drop_memory(bundle);
   check_as_if_booted(bundle.snapshot().description());
-  if (bundle.has_root()) check_as_if_booted(bundle.root().description());
-  require_runnable(bundle.snapshot().description(), request.name());
+  if (!request.disk_only()) require_runnable(bundle.snapshot().description(), request.name());
 
+  using Take = transfer::IncomingSnapshot::Take;
+  const Take take = request.disk_only() ? Take::disk : Take::all;
   std::optional<transfer::IncomingSnapshot> incoming;
-  co_await run_long(call, [&] { incoming.emplace(host_.store, std::move(bundle), snapshot::owner_of(name)); });
+  co_await run_long(call, [&] { incoming.emplace(host_.store, bundle, snapshot::owner_of(name), take); });
   proto::Reply reply;
   proto::MissingBlobs& missing = *reply.mutable_transfer_part()->mutable_missing();
-  uint64_t bytes = 0;
-  for (const transfer::ListedBlob& blob : incoming->missing()) {
-    missing.add_digests(blob.digest);
-    bytes += blob.bytes;
-  }
+  for (const transfer::ListedBlob& blob : incoming->missing()) missing.add_digests(blob.digest);
+  const uint64_t bytes = incoming->new_bytes();
   uint64_t& incoming_bytes = under_way_[&caller].incoming_bytes;
   incoming_bytes += bytes;
   const OnExit count_out([&] { incoming_bytes -= bytes; });

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "base/error.h"
@@ -36,13 +37,9 @@ ChunkEntry LayerWriter::append(const EncodedChunk& chunk) {
                          .size = static_cast<uint32_t>(chunk.bytes.size()),
                          .pages = static_cast<uint8_t>(chunk.pages),
                          .encoding = chunk.encoding};
-  append_bytes(text_of(chunk.bytes));
-  return entry;
-}
-
-void LayerWriter::append_bytes(std::string_view bytes) {
-  buffer_ += bytes;
+  buffer_ += text_of(chunk.bytes);
   if (buffer_.size() >= layer_transfer_bytes) flush();
+  return entry;
 }
 
 LayerDigest LayerWriter::finish() {
@@ -72,20 +69,24 @@ void check_layer_size(uint64_t actual, uint64_t expected, std::string_view what)
   }
 }
 
-void verify_layer(int file, const LayerDigest& expected, std::string_view what) {
-  check_layer_size(file_size(file), expected.bytes, what);
+LayerDigest digest_layer(int file, std::string_view what) {
+  const uint64_t bytes = file_size(file);
   std::vector<std::byte> buffer(layer_transfer_bytes);
-  const auto header = std::span(buffer).first(layer_header_bytes);
-  read_at(file, header, 0, what);
-  check_layer_header(text_of(header), what);
-
   const auto hash = start_hash();
-  for (uint64_t offset = 0; offset < expected.bytes; offset += buffer.size()) {
-    const auto part = std::span(buffer).first(std::min<uint64_t>(buffer.size(), expected.bytes - offset));
+  for (uint64_t offset = 0; offset < bytes; offset += buffer.size()) {
+    const auto part = std::span(buffer).first(std::min<uint64_t>(buffer.size(), bytes - offset));
     read_at(file, part, offset, what);
     XXH3_64bits_update(hash.get(), part.data(), part.size());
   }
-  if (XXH3_64bits_digest(hash.get()) != expected.hash) fail(ErrorCode::damaged, what, " fails its checksum");
+  return {bytes, XXH3_64bits_digest(hash.get())};
+}
+
+void verify_layer(int file, const LayerDigest& expected, std::string_view what) {
+  check_layer_size(file_size(file), expected.bytes, what);
+  std::array<std::byte, layer_header_bytes> header{};
+  read_at(file, header, 0, what);
+  check_layer_header(text_of(header), what);
+  if (digest_layer(file, what).hash != expected.hash) fail(ErrorCode::damaged, what, " fails its checksum");
 }
 
 }  // namespace forkd::snapshot

@@ -28,8 +28,6 @@ class LayerWriter {
 
   // The caller fills in the entry's layer number.
   ChunkEntry append(const EncodedChunk& chunk);
-  // Part of the chunks of a layer that was written elsewhere.
-  void append_bytes(std::string_view bytes);
   // Writes what is still buffered. Does not sync.
   LayerDigest finish();
 
@@ -47,6 +45,7 @@ std::string layer_header(std::string_view id);
 // Throws unless `bytes` is the header of a layer that this build can read.
 void check_layer_header(std::string_view bytes, std::string_view what);
 void check_layer_size(uint64_t actual, uint64_t expected, std::string_view what);
+LayerDigest digest_layer(int file, std::string_view what);
 // Reads every byte, those of chunks that no index lists any more included.
 void verify_layer(int file, const LayerDigest& expected, std::string_view what);
 

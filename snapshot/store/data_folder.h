@@ -42,9 +42,6 @@ class StoredFile : public std::enable_shared_from_this<StoredFile> {
   std::shared_ptr<const OpenLayer> open_shared();
   void sync();
 
-  // Of a layer as it travels, once someone has worked it out.
-  Locked<std::string> blob_digest;
-
  private:
   enum class Durability : uint8_t { unknown, synced, lost };
 

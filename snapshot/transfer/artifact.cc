@@ -21,8 +21,8 @@ constexpr std::string_view config_type = "application/vnd.forkd.snapshot.config.
 constexpr std::string_view bundle_type = "application/vnd.forkd.snapshot.bundle.v1+protobuf";
 
 Descriptor describe_listed(const ListedBlob& blob) {
-  const std::string_view kind = blob.kind == ListedBlob::Kind::index ? "index" : "layer";
-  return {cat(type_prefix, name_of(blob.space), "-", kind, ".v1"), blob.digest, blob.bytes};
+  const std::string_view kind = blob.kind == ListedBlob::Kind::index ? "index.v1" : "layer.v2";
+  return {cat(type_prefix, name_of(blob.space), "-", kind), blob.digest, blob.bytes};
 }
 
 Descriptor describe_contents(std::string_view type, std::string_view contents) {

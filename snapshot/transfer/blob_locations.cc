@@ -9,7 +9,7 @@
 namespace forkd::transfer {
 namespace {
 
-constexpr size_t max_noted_locations = 2000;
+constexpr size_t max_noted_locations = 10000;
 
 constexpr std::string_view locations_file = "/blob-locations.v1";
 

@@ -76,6 +76,35 @@ void check_blob(const proto::Blob& blob, uint64_t least, uint64_t most, BlobSize
                     cat(blob.digest(), " has two sizes"));
 }
 
+void make_one_piece(proto::BundledLayer& layer) {
+  layer.clear_pieces();
+  layer.set_bytes(layer.blob().bytes());
+  proto::LayerPiece& piece = *layer.add_pieces();
+  piece.add_ranges()->set_bytes(layer.bytes());
+  *piece.mutable_blob() = layer.blob();
+}
+
+void check_layer(const proto::BundledLayer& layer, uint64_t pages, BlobSizes& sizes) {
+  require_of_bundle(layer.bytes() >= snapshot::layer_header_bytes &&
+                        layer.bytes() <= snapshot::layer_header_bytes + (pages * snapshot::max_stored_chunk_bytes),
+                    "a layer has an impossible size");
+  uint64_t reached = 0;
+  for (const proto::LayerPiece& piece : layer.pieces()) {
+    uint64_t bytes = 0;
+    for (const proto::ByteRange& range : piece.ranges()) {
+      require_of_bundle(range.offset() >= reached && range.offset() < layer.bytes() && range.bytes() != 0 &&
+                            range.bytes() <= layer.bytes() - range.offset(),
+                        "the pieces of a layer overlap or lie beyond it");
+      require_of_bundle(reached != 0 || (range.offset() == 0 && range.bytes() >= snapshot::layer_header_bytes),
+                        "a layer lacks its header");
+      reached = range.offset() + range.bytes();
+      bytes += range.bytes();
+    }
+    check_blob(piece.blob(), std::max<uint64_t>(bytes, 1), bytes, sizes);
+  }
+  require_of_bundle(reached != 0, "a layer lacks its header");
+}
+
 void check_bundled(const proto::BundledSnapshot& bundled, BlobSizes& sizes) {
   check_description(bundled.description());
   for (const Space space : {Space::memory, Space::disk}) {
@@ -90,10 +119,7 @@ void check_bundled(const proto::BundledSnapshot& bundled, BlobSizes& sizes) {
         empty_index_bytes + (pages * (sizeof(snapshot::ChunkEntry) + sizeof(snapshot::Extent)));
     check_blob(part.index(), empty_index_bytes, std::min(fullest_index, max_index_bytes), sizes);
     require_of_bundle(static_cast<size_t>(part.layers_size()) <= snapshot::max_layers, "it has too many layers");
-    for (const proto::BundledLayer& layer : part.layers()) {
-      check_blob(layer.blob(), snapshot::layer_header_bytes,
-                 snapshot::layer_header_bytes + (pages * snapshot::max_stored_chunk_bytes), sizes);
-    }
+    for (const proto::BundledLayer& layer : part.layers()) check_layer(layer, pages, sizes);
   }
 }
 
@@ -130,20 +156,17 @@ proto::Bundle parse_bundle(std::string_view bytes) {
          ", and this forkd reads up to version ", bundle_version, ": upgrade forkd");
   }
   BlobSizes sizes;
-  check_bundled(bundle.snapshot(), sizes);
-  if (bundle.has_root()) {
-    check_bundled(bundle.root(), sizes);
-    const uint32_t pages = pages_of(bundle.snapshot().description(), Space::memory);
-    require_of_bundle(pages != 0 && pages == pages_of(bundle.root().description(), Space::memory),
-                      "its memory is not as large as its root's");
-  }
+  const auto take = [&](proto::BundledSnapshot& bundled) {
+    if (bundle.format_version() == 1) {
+      for (proto::BundledSpace* part : {bundled.mutable_memory(), bundled.mutable_disk()}) {
+        for (proto::BundledLayer& layer : *part->mutable_layers()) make_one_piece(layer);
+      }
+    }
+    check_bundled(bundled, sizes);
+  };
+  take(*bundle.mutable_snapshot());
+  if (bundle.has_root()) take(*bundle.mutable_root());
   return bundle;
-}
-
-void drop_memory(proto::Bundle& bundle) {
-  bundle.clear_root();
-  bundle.mutable_snapshot()->clear_memory();
-  bundle.mutable_snapshot()->mutable_description()->clear_machine_state();
 }
 
 const proto::BundledSpace& space_of(const proto::BundledSnapshot& bundled, Space space) {
@@ -160,7 +183,9 @@ std::vector<ListedBlob> list_blobs(const proto::Bundle& bundle) {
     for (const proto::BundledSnapshot* bundled : {&bundle.root(), &bundle.snapshot()}) {
       const proto::BundledSpace& part = space_of(*bundled, space);
       if (part.has_index()) add(part.index(), space, ListedBlob::Kind::index);
-      for (const proto::BundledLayer& layer : part.layers()) add(layer.blob(), space, ListedBlob::Kind::layer);
+      for (const proto::BundledLayer& layer : part.layers()) {
+        for (const proto::LayerPiece& piece : layer.pieces()) add(piece.blob(), space, ListedBlob::Kind::layer);
+      }
     }
   }
   return blobs;

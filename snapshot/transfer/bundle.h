@@ -9,11 +9,11 @@
 #include "proto/bundle.pb.h"
 #include "snapshot/format/description.h"
 
-// A bundle describes a snapshot between machines. Its indices and layers are blobs: the store's files with this
-// blank in place of their ID, so that equal contents have equal digests everywhere.
+// A bundle describes a snapshot between machines. Its indices and the pieces of its layers are blobs: the store's
+// files with this blank in place of their ID, so that equal contents have equal digests everywhere.
 namespace forkd::transfer {
 
-constexpr uint32_t bundle_version = 1;
+constexpr uint32_t bundle_version = 2;
 constexpr std::string_view blank_id = "0000000000000000";
 // It crosses the daemon's socket in one frame.
 constexpr size_t max_bundle_bytes = 3 * mib;
@@ -27,11 +27,8 @@ void require_unchanged(std::string_view what, std::string_view found_digest, std
 // Equal messages give equal bytes.
 std::string serialize_stably(const google::protobuf::MessageLite& message);
 
-// Checks all that can be checked without the blobs.
+// Checks all that can be checked without the blobs. A layer of version 1 becomes one piece.
 proto::Bundle parse_bundle(std::string_view bytes);
-
-// Leaves what it takes to boot the disk.
-void drop_memory(proto::Bundle& bundle);
 
 const proto::BundledSpace& space_of(const proto::BundledSnapshot& bundled, snapshot::Space space);
 

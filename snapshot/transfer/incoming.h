@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,11 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "snapshot/format/layer.h"
 #include "snapshot/image/digest.h"
-#include "snapshot/store/record.h"
-#include "snapshot/store/store.h"
 #include "snapshot/transfer/bundle.h"
+#include "snapshot/transfer/known_snapshots.h"
 
 namespace forkd::transfer {
 
@@ -20,58 +19,58 @@ namespace forkd::transfer {
 // fresh ID. One thread at a time may use it, and none after a failure. If it is dropped, it leaves nothing behind.
 class IncomingSnapshot {
  public:
-  // Finds what is here already among the snapshots known to `owner`, who is empty for a public name. Nothing else
-  // is looked at, since a digest alone must not fetch another's data. `bundle` has passed parse_bundle().
-  IncomingSnapshot(snapshot::Store& store, proto::Bundle bundle, std::string_view owner);
+  enum class Take : uint8_t { all, disk };
 
+  // Finds what is here already among the snapshots known to `owner`, who is empty for a public name. `bundle` has
+  // passed parse_bundle().
+  IncomingSnapshot(snapshot::Store& store, const proto::Bundle& bundle, std::string_view owner, Take take = Take::all);
+
+  // In the order in which they travel.
   const std::vector<ListedBlob>& missing() const { return missing_; }
+  // Of the files that it will write.
+  uint64_t new_bytes() const { return new_bytes_; }
   // The missing blobs, in order, cut anywhere.
   void receive(std::string_view bytes);
   // The snapshot has no name yet, unless it was here already.
   std::shared_ptr<const snapshot::Snapshot> finish();
 
  private:
-  using SnapshotPtr = std::shared_ptr<const snapshot::Snapshot>;
-  using LayerKey = std::pair<std::string, snapshot::Space>;
-
+  // A layer that is here already, or one that is put together from pieces.
   struct LocalLayer {
+    const proto::BundledLayer* bundled = nullptr;
+    std::optional<KnownSnapshots::Match> match;
     proto::Layer layer;
-    std::shared_ptr<snapshot::StoredFile> file;  // Null until it is found or begun.
-    bool is_new = false;
+    std::shared_ptr<snapshot::StoredFile> file;
+    Fd writable;  // After the claim, so that it closes first.
+
+    bool is_new() const { return !match || match->missing_bytes != 0; }
   };
-  // The blob that is arriving. The same bytes may be needed as a layer of both spaces.
-  struct Arrival {
-    image::Hasher hasher;
-    uint64_t bytes = 0;
-    std::string header;
-    std::vector<std::pair<LocalLayer*, snapshot::LayerWriter>> writers;
+  // Where a blob goes. The same bytes may be needed in several places.
+  struct Destination {
+    LocalLayer* layer;
+    const proto::LayerPiece* piece;
   };
 
-  bool is_intact(const snapshot::Record& record, snapshot::Space space, const proto::Layer& layer);
-  SnapshotPtr open_if_equal(const snapshot::Record& record, const proto::BundledSnapshot& bundled);
-  void find_equal_snapshots();
-  void plan(const proto::BundledSnapshot& bundled);
-  LocalLayer find_layer(const proto::Blob& blob, snapshot::Space space);
-
-  void begin_blob(const ListedBlob& blob);
-  void add_to_blob(const ListedBlob& blob, std::string_view bytes);
-  void end_blob(const ListedBlob& blob);
-
-  std::string make_index(const std::string& id, const proto::BundledSnapshot& bundled, snapshot::Space space) const;
-  SnapshotPtr store_one(const proto::BundledSnapshot& bundled, const SnapshotPtr& root);
+  void plan(snapshot::Space space);
+  void write_piece(const Destination& destination, uint64_t offset, std::string_view bytes);
+  void complete(LocalLayer& local);
+  std::string make_index(const std::string& id, snapshot::Space space) const;
 
   snapshot::Store& store_;
-  proto::Bundle bundle_;
-  std::vector<std::shared_ptr<const snapshot::Record>> known_;
-  std::map<std::string, bool> intact_;  // By file name.
-  SnapshotPtr root_;                    // These two, if they are here already.
-  SnapshotPtr whole_;
+  proto::BundledSnapshot bundled_;
+  KnownSnapshots known_;
+  std::shared_ptr<const snapshot::Snapshot> whole_;  // If it is here already.
 
-  std::map<LayerKey, LocalLayer> layers_;
-  std::map<std::string, std::string> indices_;  // By digest.
+  std::list<LocalLayer> layers_;
+  std::map<snapshot::Space, std::vector<LocalLayer*>> listed_;  // As the index numbers them.
+  std::multimap<std::string, Destination> destinations_;        // These two are by digest.
+  std::map<std::string, std::string> indices_;
   std::vector<ListedBlob> missing_;
+  uint64_t new_bytes_ = 0;
+
   size_t arrived_ = 0;
-  std::optional<Arrival> arrival_;  // After the claims, so that its files close first.
+  std::optional<image::Hasher> hasher_;  // These two are of the blob that is arriving.
+  uint64_t offset_ = 0;
 };
 
 }  // namespace forkd::transfer

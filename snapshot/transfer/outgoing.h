@@ -7,20 +7,15 @@
 
 #include "snapshot/store/snapshot.h"
 #include "snapshot/transfer/bundle.h"
-
-namespace forkd::snapshot {
-class StoredFile;
-}
+#include "snapshot/transfer/layer_ranges.h"
 
 namespace forkd::transfer {
 
-// The digest of a layer's blob. The first call for a file reads all of it, and throws if it is damaged.
-std::string blob_digest_of(snapshot::StoredFile& file, const proto::Layer& layer);
-proto::BundledSnapshot bundle_one(const snapshot::Snapshot& stored);
-
-// A stored snapshot and its root, as a bundle and blobs. Every call but bundle() may wait for the disk.
+// A stored snapshot as a bundle and blobs, which hold no page that it cannot read. Every call but bundle() may wait
+// for the disk, and one thread at a time may make them.
 class OutgoingSnapshot {
  public:
+  // Reads all of the snapshot's layers, and throws if one is damaged.
   explicit OutgoingSnapshot(std::shared_ptr<const snapshot::Snapshot> stored);
 
   const std::string& bundle() const { return bundle_; }
@@ -29,12 +24,13 @@ class OutgoingSnapshot {
 
  private:
   struct Source {
-    std::string start;  // All of an index, or the header of a layer.
-    int file = -1;      // Holds the rest, at the same offsets.
-    uint64_t bytes = 0;
+    LayerReader file;
+    proto::LayerPiece piece;
   };
 
-  void add_sources(const snapshot::Snapshot& stored, const proto::BundledSnapshot& bundled);
+  proto::BundledSpace bundle_space(snapshot::Space space);
+  proto::BundledLayer bundle_layer(const LayerReader& file, uint64_t bytes, const Ranges& ranges, bool own);
+  proto::Blob bundle_index(const snapshot::Index& index);
 
   std::shared_ptr<const snapshot::Snapshot> stored_;  // Keeps the files open.
   std::string bundle_;

@@ -168,9 +168,22 @@ BundleFiles make_bundle(const Script& script) {
   };
   Patcher patcher(script);
   proto::Bundle bundle;
-  bundle.set_format_version(transfer::bundle_version);
+  const auto snapshots = make_snapshots(script, true, patcher);
+  // Only the first version has a root.
+  bundle.set_format_version(snapshots.size() > 1 ? 1 : transfer::bundle_version);
+  const auto add_layer = [&](proto::BundledLayer& listed, const std::string& layer) {
+    if (bundle.format_version() == 1) return add_blob(*listed.mutable_blob(), layer);
+    constexpr size_t stride = 100;
+    listed.set_bytes(layer.size());
+    for (size_t offset = 0; offset < layer.size(); offset += stride + offset) {
+      proto::LayerPiece& piece = *listed.add_pieces();
+      add_blob(*piece.mutable_blob(), layer.substr(offset, stride + offset));
+      piece.add_ranges()->set_offset(offset);
+      piece.mutable_ranges(0)->set_bytes(piece.blob().bytes());
+    }
+  };
   std::string more;
-  for (const MadeSnapshot& made : make_snapshots(script, true, patcher)) {
+  for (const MadeSnapshot& made : snapshots) {
     if (bundle.has_snapshot()) bundle.mutable_root()->Swap(bundle.mutable_snapshot());
     proto::BundledSnapshot& bundled = *bundle.mutable_snapshot();
     *bundled.mutable_description() = made.described;
@@ -178,7 +191,7 @@ BundleFiles make_bundle(const Script& script) {
       if (snapshot::pages_of(made.described, space) == 0) continue;
       proto::BundledSpace& part = space == Space::memory ? *bundled.mutable_memory() : *bundled.mutable_disk();
       add_blob(*part.mutable_index(), made.indices.at(space));
-      for (const std::string& layer : layers) add_blob(*part.add_layers()->mutable_blob(), layer);
+      for (const std::string& layer : layers) add_layer(*part.add_layers(), layer);
       part.mutable_layers()->rbegin()->set_own(true);
     }
     more += made.more;

@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 
 #include "base/file.h"
+#include "snapshot/format/layer.h"
 #include "snapshot/transfer/archive.h"
 #include "snapshot/transfer/incoming.h"
 #include "snapshot/transfer/outgoing.h"
@@ -29,6 +30,31 @@ struct Parcel {
     blob.set_digest(image::digest_of(bytes));
     blob.set_bytes(bytes.size());
     blobs[blob.digest()] = bytes;
+  }
+
+  void replace(proto::BundledLayer& layer, const std::string& bytes) {
+    replace(*layer.mutable_pieces(0)->mutable_blob(), bytes);
+  }
+
+  // Pages with an even seed are stored as they are.
+  bool carries(const Seeds& seeds, uint32_t page) const {
+    const Bytes bytes = pages_of(seeds, page, 1);
+    return std::ranges::any_of(
+        blobs, [&](const auto& blob) { return blob.second.find(text_of(bytes).substr(0, 64)) != std::string::npos; });
+  }
+
+  // Of its blobs that the other lacks.
+  uint64_t bytes_beyond(const Parcel& other) const {
+    uint64_t bytes = 0;
+    for (const auto& [digest, blob] : blobs) bytes += other.blobs.contains(digest) ? 0 : blob.size();
+    return bytes;
+  }
+
+  uint64_t bytes_missing_in(snapshot::Store& store, std::string_view owner = "") const {
+    const IncomingSnapshot incoming(store, bundle, owner);
+    uint64_t bytes = 0;
+    for (const auto& blob : incoming.missing()) bytes += blob.bytes;
+    return bytes;
   }
 
   SnapshotPtr deliver(snapshot::Store& store, size_t piece_bytes = 1000) const {
@@ -65,10 +91,93 @@ TEST_CASE("A snapshot arrives whole however its data is cut, and outlives a rest
   const SnapshotPtr child = store.resolve("child");
   store.verify("child");
   CHECK(holds(*child, stores.child.memory, stores.child.disk));
-  CHECK(holds(*child->root(), stores.root.memory, stores.root.disk));
-  CHECK(child->regions().size() == stores.child.snapshot->regions().size());
-  CHECK(Parcel(stores.root.snapshot).deliver(store) == child->root());
   CHECK(Parcel(stores.child.snapshot).deliver(store) == child);
+  CHECK(Parcel(child).blobs == Parcel(stores.child.snapshot).blobs);
+}
+
+TEST_CASE("What travels holds no page that the snapshot cannot read") {
+  TwoStores stores;
+  const Made root = make_root(stores.first, run_of(0, 200, 2), run_of(0, 200, 4));
+  const Made secret = make_child(stores.first, root, run_of(300, 60, 6), run_of(300, 60, 8));
+  stores.first.tag(secret.snapshot, "with-secret");
+  // Whole chunks, parts of chunks and most of a layer, overwritten or cleared.
+  const Seeds changes = run_of(16, 32, 10) + run_of(70, 10, 0, 7) + run_of(300, 55, 12);
+  const Made clean = make_child(stores.first, secret, changes, changes);
+  const Parcel parcel(clean.snapshot), earlier(secret.snapshot);
+  for (const auto& [page, seed] : secret.memory) {
+    for (const Seeds* old : {&secret.memory, &secret.disk}) {
+      REQUIRE(earlier.carries(*old, page));
+      REQUIRE(parcel.carries(*old, page) == !changes.contains(page));
+    }
+  }
+  const SnapshotPtr arrived = parcel.deliver(stores.second);
+  CHECK(holds(*arrived, clean.memory, clean.disk));
+  stores.second.verify(arrived->id());
+  CHECK(transfer::OutgoingSnapshot(arrived).bundle() == transfer::OutgoingSnapshot(clean.snapshot).bundle());
+  stores.first.tag(clean.snapshot, "clean");
+  CHECK(parcel.deliver(stores.first) == clean.snapshot);
+}
+
+TEST_CASE("A child that overwrote a page of a large parent shares the rest in a registry and on a host") {
+  TwoStores stores;
+  const Made parent = make_root(stores.first, run_of(0, 4000, 2), run_of(0, 100, 4), 4096);
+  const Made left = make_child(stores.first, parent, run_of(1500, 1, 6));
+  const Made right = make_child(stores.first, parent, run_of(2500, 1, 8));
+  const Parcel parents(parent.snapshot), lefts(left.snapshot), rights(right.snapshot);
+  CHECK(lefts.bytes_beyond(parents) < (4 * mib) + (100 * kib));
+
+  SECTION("with the parent, only the chunk that it changed is fetched and stored") {
+    const SnapshotPtr root = parents.deliver(stores.second, mib);
+    stores.second.tag(root, "parent");
+    CHECK(lefts.bytes_missing_in(stores.second) < 100 * kib);
+    const SnapshotPtr child = lefts.deliver(stores.second, mib);
+    CHECK(child->root() == root);
+    CHECK(stores.second.unshared_bytes(child->id()) < 100 * kib);
+    CHECK(holds(*child, left.memory, left.disk));
+    CHECK(Parcel(child).bytes_beyond(lefts) == 0);
+  }
+  SECTION("with a sibling, only the piece that the sibling changed is fetched too") {
+    const SnapshotPtr sibling = rights.deliver(stores.second, mib);
+    stores.second.tag(sibling, "right");
+    CHECK(lefts.bytes_missing_in(stores.second) < (4 * mib) + (100 * kib));
+    const SnapshotPtr child = lefts.deliver(stores.second, mib);
+    CHECK(child->layers(Space::disk) == sibling->layers(Space::disk));
+    CHECK(holds(*child, left.memory, left.disk));
+    stores.second.verify(child->id());
+  }
+}
+
+TEST_CASE("An import confirms no guess about a page that the names here cannot read") {
+  TwoStores stores;
+  const Made root = make_root(stores.first, run_of(0, 160, 2));
+  const Made child = make_child(stores.first, root, run_of(0, 16, 4));
+  stores.first.tag(child.snapshot, "public");
+  const auto is_confirmed = [&](uint64_t offset) {
+    Parcel guess(root.snapshot);
+    proto::BundledLayer& layer = *guess.bundle.mutable_snapshot()->mutable_memory()->mutable_layers(0);
+    const std::string file = guess.blobs.at(layer.pieces(0).blob().digest());
+    proto::LayerPiece& piece = *layer.mutable_pieces(0);
+    piece.mutable_ranges(0)->set_bytes(snapshot::layer_header_bytes);
+    piece.add_ranges()->set_offset(offset);
+    piece.mutable_ranges(1)->set_bytes(1);
+    guess.replace(layer, file.substr(0, snapshot::layer_header_bytes) + file[offset]);
+    const IncomingSnapshot incoming(stores.first, guess.bundle, "tenant");
+    // Nor does a piece that matches open the rest of the layer.
+    CHECK(refuses(ErrorCode::damaged, "beyond its layer", [&] { guess.deliver(stores.first); }));
+    return std::ranges::count(incoming.missing(), piece.blob().digest(), &transfer::ListedBlob::digest) == 0;
+  };
+  CHECK(is_confirmed(20 * page_bytes));
+  CHECK_FALSE(is_confirmed(page_bytes));
+}
+
+TEST_CASE("A snapshot with as many layers as there can be still travels with its remnants") {
+  TwoStores stores;
+  Made made = make_root(stores.first, run_of(0, 48, 2));
+  for (uint32_t i = 1; i < snapshot::max_layers; ++i) {
+    made = make_child(stores.first, made, run_of(100 + i, 1, 4) + run_of(3, 1, 0));
+  }
+  REQUIRE(made.snapshot->layers(Space::memory).size() == snapshot::max_layers);
+  CHECK(holds(*Parcel(made.snapshot).deliver(stores.second), made.memory, made.disk));
 }
 
 TEST_CASE("Equal layers of memory and disk, or of two generations, travel once") {
@@ -84,26 +193,30 @@ TEST_CASE("A hostile bundle is refused before any data") {
   const TwoStores stores;
   const proto::Bundle good = Parcel(stores.child.snapshot).bundle;
   const auto is_refused = [&](std::string_view text, const std::function<void(proto::BundledSnapshot&)>& change) {
-    return std::ranges::all_of(std::array{true, false}, [&](bool in_root) {
-      proto::Bundle bundle = good;
-      change(in_root ? *bundle.mutable_root() : *bundle.mutable_snapshot());
-      return refuses(ErrorCode::damaged, text, [&] { transfer::parse_bundle(bundle.SerializeAsString()); });
-    });
+    proto::Bundle bundle = good;
+    change(*bundle.mutable_snapshot());
+    return refuses(ErrorCode::damaged, text, [&] { transfer::parse_bundle(bundle.SerializeAsString()); });
   };
   using Bundled = proto::BundledSnapshot;
-  const auto layer = [](Bundled& it) { return it.mutable_memory()->mutable_layers(0)->mutable_blob(); };
+  const auto layer = [](Bundled& it) { return it.mutable_memory()->mutable_layers(0); };
+  const auto blob = [&](Bundled& it) { return layer(it)->mutable_pieces(0)->mutable_blob(); };
+  const auto range = [&](Bundled& it) { return layer(it)->mutable_pieces(0)->mutable_ranges(0); };
   const auto shape = [](Bundled& it) { return it.mutable_description()->mutable_shape(); };
-  CHECK(is_refused("no SHA-256", [&](Bundled& it) { layer(it)->set_digest("../../keys"); }));
+  CHECK(is_refused("no SHA-256", [&](Bundled& it) { blob(it)->set_digest("../../keys"); }));
   CHECK(is_refused("impossible size", [&](Bundled& it) { layer(it)->set_bytes(UINT64_MAX); }));
   CHECK(is_refused("impossible size", [&](Bundled& it) { layer(it)->set_bytes(0); }));
-  CHECK(is_refused("two sizes", [&](Bundled& it) { layer(it)->set_bytes(100); }));
+  CHECK(is_refused("impossible size", [&](Bundled& it) { blob(it)->set_bytes(100); }));
+  CHECK(is_refused("two sizes", [&](Bundled& it) { blob(it)->set_digest(it.memory().index().digest()); }));
+  CHECK(is_refused("lie beyond", [&](Bundled& it) { range(it)->set_bytes(UINT64_MAX); }));
+  CHECK(is_refused("overlap", [&](Bundled& it) { *layer(it)->add_pieces() = layer(it)->pieces(0); }));
+  CHECK(is_refused("lacks its header", [&](Bundled& it) { range(it)->set_offset(1); }));
+  CHECK(is_refused("lacks its header", [&](Bundled& it) { layer(it)->clear_pieces(); }));
   CHECK(is_refused("impossible size", [](Bundled& it) { it.mutable_disk()->mutable_index()->set_bytes(mib); }));
   CHECK(is_refused("no SHA-256", [](Bundled& it) { it.clear_disk(); }));
   CHECK(is_refused("too many layers", [](Bundled& it) {
     while (it.disk().layers_size() <= 128) it.mutable_disk()->add_layers();
   }));
   CHECK(is_refused("impossible size", [&](Bundled& it) { shape(it)->set_memory_bytes(uint64_t{1} << 44); }));
-  CHECK(is_refused("its root's", [&](Bundled& it) { shape(it)->set_memory_bytes(gib); }));
   CHECK(is_refused("no machine state", [](Bundled& it) { it.mutable_description()->clear_machine_state(); }));
   CHECK(is_refused("working set", [](Bundled& it) {
     add_run(*it.mutable_description()->mutable_working_set()->mutable_fork_writes(), UINT32_MAX, 2);
@@ -128,10 +241,10 @@ TEST_CASE("Hostile indices and layers are refused although their digests are rig
            data_files(stores.second, stores.second_state).empty();
   };
   const auto with_index = [&](const std::function<void(snapshot::Index&, Chunks&, Extents&)>& change) {
-    snapshot::Index index = stores.child.snapshot->index(Space::memory);
+    snapshot::Index index =
+        snapshot::parse_index(good.blobs.at(good.bundle.snapshot().memory().index().digest()), "the index");
     Chunks chunks(index.chunks.begin(), index.chunks.end());
     Extents extents(index.extents.begin(), index.extents.end());
-    index.snapshot_id = transfer::blank_id;
     change(index, chunks, extents);
     index.chunks = chunks;
     index.extents = extents;
@@ -149,8 +262,8 @@ TEST_CASE("Hostile indices and layers are refused although their digests are rig
 
   const auto with_layer_header = [&](const std::string& header) {
     Parcel parcel = good;
-    proto::Blob& blob = *parcel.bundle.mutable_snapshot()->mutable_disk()->mutable_layers(1)->mutable_blob();
-    parcel.replace(blob, header + parcel.blobs.at(blob.digest()).substr(header.size()));
+    proto::BundledLayer& layer = *parcel.bundle.mutable_snapshot()->mutable_disk()->mutable_layers(1);
+    parcel.replace(layer, header + parcel.blobs.at(layer.pieces(0).blob().digest()).substr(header.size()));
     return parcel;
   };
   CHECK(is_refused("holds an ID", with_layer_header(snapshot::layer_header(stores.root.snapshot->id()))));
@@ -161,7 +274,7 @@ TEST_CASE("Hostile indices and layers are refused although their digests are rig
   CHECK(refuses(ErrorCode::invalid_argument, "more data", [&] { incoming.receive("x"); }));
 }
 
-TEST_CASE("An export file of format version 1 is still read, and its blobs are still written") {
+TEST_CASE("An export file of format version 1 is still read") {
   const Fd file = open_file(FORKD_TRANSFER_TESTS "/fixtures/v1.tar", O_RDONLY);
   transfer::ArchiveReader archive(file.get(), "the fixture");
   CHECK(archive.name() == "fixture");
@@ -169,12 +282,12 @@ TEST_CASE("An export file of format version 1 is still read, and its blobs are s
   const TempDir state;
   snapshot::Store store(state.path());
   IncomingSnapshot incoming(store, transfer::parse_bundle(bundle), "");
-  for (const auto& blob : transfer::describe_blobs(bundle)) incoming.receive(archive.fetch_whole(blob));
+  for (const auto& blob : incoming.missing()) incoming.receive(archive.fetch_whole({"", blob.digest, blob.bytes}));
   const SnapshotPtr child = incoming.finish();
-  CHECK(holds(*child->root(), run_of(0, 20, 1) + run_of(30000, 1, 2), run_of(0, 20, 3)));
   CHECK(holds(*child, run_of(0, 20, 1) + run_of(30000, 1, 2) + run_of(5, 2, 5), run_of(0, 20, 3) + run_of(19, 2, 7)));
   CHECK(child->description().build().recipe() == "from = \"nothing\"\n");
-  CHECK(transfer::OutgoingSnapshot(child).bundle() == bundle);
+  store.tag(child, "fixture");
+  CHECK(IncomingSnapshot(store, transfer::parse_bundle(bundle), "").finish() == child);
 }
 
 }  // namespace forkd::test

@@ -1,3 +1,7 @@
+#include <fcntl.h>
+
+#include <filesystem>
+
 #include "client/snapshot_transfer.h"
 #include "snapshot/transfer/bundle.h"
 #include "tests/snapshot/contents.h"
@@ -65,11 +69,17 @@ TEST_CASE("A file that is cut short, changed or something else publishes nothing
   CHECK_THAT(hosts.fails("two import base.tar"), Contains("has changed"));
   hosts.require_second_empty();
 
+  // Whoever reads a pipe must not take what came for a whole archive, if the damage comes half-way.
+  const Fd output = open_file(hosts.home / "piped", O_WRONLY | O_CREAT | O_APPEND);
+  Child piped =
+      hosts.start("mkfifo go; one export base - | { dd bs=1 count=1; touch begun; cat go -; } >cut.tar", output.get());
+  EVENTUALLY(std::filesystem::exists(hosts.home / "begun"));
   hosts.first.damage(hosts.first.admin().inspect_snapshot("base").id());
-  CHECK_THAT(hosts.fails("mkdir out; echo old >out/kept; one export base out/kept"), Contains("snapshot verify"));
-  // Whoever reads a pipe must not take what came for a whole archive.
-  hosts.fails("one export base - >cut.tar");
+  hosts.succeeds(": >go");
+  CHECK(piped.wait() == 125);
+  CHECK_THAT(read_file(hosts.home / "piped"), Contains("snapshot verify"));
   CHECK_THAT(hosts.fails("two import cut.tar"), Contains("cut short"));
+  CHECK_THAT(hosts.fails("mkdir out; echo old >out/kept; one export base out/kept"), Contains("is damaged"));
   CHECK_THAT(hosts.fails("one export missing out/new"), Contains("there is no snapshot"));
   // The limit on a file's size ends it with a signal.
   hosts.first.publish("large", 3 * pages_per_mib, 2);
@@ -144,6 +154,25 @@ TEST_CASE("A snapshot that needs another CPU is refused before its data, and its
   hosts.succeeds("two export app - | one import - disk; one verify disk");
 }
 
+TEST_CASE("A child's disk alone is imported from a pipe, in either format") {
+  TwoHosts hosts;
+  hosts.succeeds("cat $TESTS/fixtures/v1.tar | two import --disk-only - old; two verify old");
+  hosts.first.publish("child", pages_per_mib, 1);
+  hosts.succeeds("one export child - | two import --disk-only - new; two verify new");
+  CHECK(hosts.second.inspect_snapshot("old").disk_only());
+  CHECK(hosts.second.inspect_snapshot("new").disk_only());
+}
+
+TEST_CASE("Only its owner or an administrator exports a snapshot") {
+  Rig rig;
+  Client tenant = rig.tenant("acme");
+  CHECK_FAILS(bundle_of(tenant, "probe"), permission_denied, "export or push a public snapshot");
+  CHECK_FAILS(bundle_of(tenant, tenant.tag_snapshot("probe", "alias").id()), permission_denied, "administrator");
+  CHECK_FAILS(bundle_of(tenant, "alias"), permission_denied, "administrator");
+  tenant.commit(tenant.create("probe").id(), "mine");
+  CHECK(bundle_of(tenant, "mine") == bundle_of(rig.admin(), "acme@mine"));
+}
+
 TEST_CASE("A disk that is pulled alone is rebaked and runs, and nothing imported enters the build cache") {
   TwoHosts hosts;
   const std::string app = hosts.serve_registry() + "/app";
@@ -206,10 +235,11 @@ TEST_CASE("The daemon checks what a client sends in a transfer") {
   CHECK_FAILS(client::SnapshotImport(admin, import_as("new"), bundle.SerializeAsString()), invalid_argument, "vCPUs");
 
   Client tenant = rig.tenant("busy");
+  tenant.commit(tenant.create("probe").id(), "mine");
   std::list<client::SnapshotExport> open;
-  while (open.size() < 8) open.emplace_back(tenant, "probe");
-  CHECK_FAILS(client::SnapshotExport(tenant, "probe"), exhausted, "under way already");
-  CHECK(admin.list_snapshots().size() == 1);
+  while (open.size() < 8) open.emplace_back(tenant, "mine");
+  CHECK_FAILS(client::SnapshotExport(tenant, "mine"), exhausted, "under way already");
+  CHECK(admin.list_snapshots().size() == 2);
 }
 
 }  // namespace forkd::test

@@ -34,7 +34,7 @@ std::string auth_file(const std::string& path, const std::string& json) {
 
 }  // namespace
 
-TEST_CASE("A pushed snapshot runs on a second daemon, and children move and cost only their own layers") {
+TEST_CASE("A pushed snapshot runs on a second daemon, and children share their parent's pieces") {
   TwoHosts hosts;
   const std::string registry = hosts.serve_registry(), app = registry + "/team/app";
   const std::string base_sum = hosts.first.publish("base", base_pages, 1);
@@ -49,20 +49,19 @@ TEST_CASE("A pushed snapshot runs on a second daemon, and children move and cost
 
   const uint64_t before = registry_blob_bytes(hosts);
   const std::string sent = hosts.succeeds(cat("one push left ", app, ":left"));
-  CHECK(registry_blob_bytes(hosts) - before < hosts.first.admin().inspect_snapshot("left").own_bytes() + (256 * kib));
-  CHECK(mib_moved(sent) == 1);
-  // The registry links the layers into another repository.
+  // Its own MiB, and what is left of the piece of 4 MiB that had those pages.
+  CHECK(registry_blob_bytes(hosts) - before < (4 * mib) + (512 * kib));
+  CHECK(mib_moved(sent) <= 4);
+  // The registry links the layers into another repository. Its sibling has left the same of that piece.
   CHECK(mib_moved(hosts.succeeds(cat("one push right ", registry, "/other"))) == 1);
 
-  CHECK(mib_moved(hosts.succeeds(cat("two pull ", app, ":left"))) == 9);
+  CHECK(mib_moved(hosts.succeeds(cat("two pull ", app, "@", digest, " base"))) == 8);
+  CHECK(hosts.checksum_on_second("base", base_pages) == base_sum);
+  CHECK(mib_moved(hosts.succeeds(cat("two pull ", app, ":left"))) == 1);
   CHECK(hosts.checksum_on_second("app:left", base_pages) == left_sum);
   CHECK(mib_moved(hosts.succeeds(cat("two pull ", registry, "/other right"))) == 1);
   CHECK(hosts.checksum_on_second("right", base_pages) == right_sum);
-  CHECK_THAT(hosts.succeeds(cat("two pull ", app, "@", digest, " base")), !Contains("layer"));
-  CHECK(hosts.checksum_on_second("base", base_pages) == base_sum);
   CHECK(hosts.second.inspect_snapshot("base").origin().digest() == digest);
-  CHECK(hosts.second.inspect_snapshot("base").stored_bytes() ==
-        hosts.first.admin().inspect_snapshot("base").stored_bytes());
 
   // What has been pulled is the same artifact again, and its parent's host has most of its children.
   CHECK_THAT(hosts.succeeds(cat("two push base ", app, ":back")), Contains(digest) && Contains("after sending 0 B"));
@@ -78,12 +77,12 @@ TEST_CASE("Pulled children share their root's pages in RAM") {
   const std::string booted = builder::boot_probe(hosts.first.admin(), {.memory_bytes = probe_bytes}).id();
   hosts.first.write(booted, 0, base_pages, 1);
   hosts.first.admin().commit(booted, "base");
+  hosts.succeeds(cat("one push base ", app, "; two pull ", app, " base"));
   for (const uint32_t seed : {2, 3, 4}) {
     const std::string sum = publish_child(hosts.first, "child", seed);
     hosts.succeeds(cat("one push child ", app, "; two pull ", app, " child:", seed));
     CHECK(hosts.checksum_on_second(cat("child:", seed), base_pages) == sum);
   }
-  hosts.succeeds(cat("one push base ", app, "; two pull ", app, " base"));
   hosts.checksum_on_second("base", base_pages);
   // One root and three deltas, where unshared caches would take 32 MiB.
   EVENTUALLY(hosts.second.status().cache_bytes() >= 11 * mib);
@@ -231,7 +230,7 @@ TEST_CASE("Other OCI tools carry a snapshot between a file and a registry") {
   CHECK(hosts.checksum_on_second("copy", pages_per_mib) == sum);
   CHECK_THAT(hosts.succeeds("two pull " + app), Contains("after fetching 0 B"));
   CHECK_THAT(hosts.succeeds(cat("skopeo inspect --tls-verify=false --raw docker://", app)),
-             Contains(R"("vnd.forkd.snapshot.format-version":"1")") && Contains("vnd.forkd.snapshot.cpu.tsc-khz"));
+             Contains(R"("vnd.forkd.snapshot.format-version":"2")") && Contains("vnd.forkd.snapshot.cpu.tsc-khz"));
 
   CHECK_THAT(
       hosts.fails(cat("umoci init --layout image; umoci new --image image:1; skopeo copy --dest-tls-verify=false "
