@@ -1,8 +1,10 @@
 # These call into the daemon, so they are linked as part of it.
 add_library(forkd_fleet OBJECT
   gateway.cc
+  ledger_link.cc
   locator.cc
   members.cc
+  name_lock.cc
   node_link.cc
   node_port.cc
   nomad.cc

@@ -27,15 +27,17 @@ Task<std::vector<NodePtr>> nodes_with_snapshot(Session& session, std::string nam
   co_return nodes;
 }
 
-Task<NodePtr> node_with_volume(Session& session, std::string name) {
+Task<VolumeSearch> search_volume(Session& session, std::string name) {
   const proto::Status identity = co_await session.known_identity();
   if (name.starts_with(identity.tenant() + "@")) name.erase(0, identity.tenant().size() + 1);
   proto::Request request;
   request.mutable_list_volumes();
   const std::vector<Answer> answers = co_await session.ask_all(session.members().up(), request);
-  NodePtr found;
+  VolumeSearch search;
+  NodePtr& found = search.holder;
   for (const Answer& each : answers) {
     client::throw_if_error(each.reply);
+    search.answered.push_back(each.node);
     if (std::ranges::count(each.reply.volumes().volumes(), name, &proto::Volume::name) == 0) continue;
     if (found) {
       fail(ErrorCode::conflict, "nodes ", found->name(), " and ", each.node->name(), " both have a volume ", name,
@@ -43,12 +45,12 @@ Task<NodePtr> node_with_volume(Session& session, std::string name) {
     }
     found = each.node;
   }
-  co_return found;
+  co_return search;
 }
 
 Task<NodePtr> require_volume(Session& session, std::string name) {
-  NodePtr node = co_await node_with_volume(session, name);
-  if (node) co_return node;
+  const VolumeSearch search = co_await search_volume(session, name);
+  if (search.holder) co_return search.holder;
   for (const NodePtr& each : session.members().all()) {
     if (!each->up) fail(ErrorCode::unavailable, "no node that answers has that volume, and ", each->name(), " is down");
   }

@@ -7,9 +7,12 @@ namespace forkd::fleet {
 
 // By asking them all. The newest comes first, and a tenant's own name hides the public one.
 Task<std::vector<NodePtr>> nodes_with_snapshot(Session& session, std::string name);
-// Null if no node that answers has it.
-Task<NodePtr> node_with_volume(Session& session, std::string name);
-// The same, but it throws.
+struct VolumeSearch {
+  NodePtr holder;  // Null if no node that answered has it.
+  std::vector<NodePtr> answered;
+};
+Task<VolumeSearch> search_volume(Session& session, std::string name);
+// Throws if there is no holder.
 Task<NodePtr> require_volume(Session& session, std::string name);
 
 // Orders the nodes in a way that depends on the key, is the same on every gateway, and changes little with the fleet.

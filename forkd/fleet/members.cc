@@ -104,13 +104,33 @@ Task<> Members::follow_node(NodePtr node) {
   nodes_.erase(node->address);
 }
 
+// Passes on what one node after another has reported. That also shows the ledger that this gateway is alive.
+Task<> Members::refresh_ledger(std::shared_ptr<LedgerLink> ledger) {
+  for (size_t turn = 0; !ledger->broken(); ++turn) {
+    proto::LedgerRequest request;
+    if (const std::vector<NodePtr> nodes = all(); !nodes.empty() && nodes[turn % nodes.size()]->up) {
+      const proto::NodeReport& report = nodes[turn % nodes.size()]->report;
+      request.mutable_replace()->set_node(report.name());
+      *request.mutable_replace()->mutable_names() = report.names();
+    }
+    co_await ledger->ask(std::move(request));
+    co_await sleep_for(std::chrono::milliseconds(500));
+  }
+}
+
 Task<> Members::read_reports(Node& node) {
   TlsStream stream(executor_, identity_);
   co_await stream.connect(node.address);
   co_await stream.write_frame(greeting_for(proto::Greeting::REPORTS));
+  const auto ledger = std::make_shared<LedgerLink>(executor_, identity_);
+  const OnExit end([&ledger] { ledger->stream().cut(); });
+  co_await ledger->stream().connect(node.address);
+  co_await ledger->stream().write_frame(greeting_for(proto::Greeting::LEDGER));
+  spawn(executor_, refresh_ledger(ledger));
   for (;;) {
     stream.cut_at(Clock::now() + silence_limit);
     const std::string_view frame = co_await stream.read_frame();
+    if (ledger->broken()) fail(ErrorCode::unavailable, "the connection to its ledger broke");
     if (!node.report.ParseFromArray(frame.data(), static_cast<int>(frame.size()))) {
       fail(ErrorCode::unavailable, "its report is malformed");
     }
@@ -121,6 +141,7 @@ Task<> Members::read_reports(Node& node) {
       if (other->up && other->tag == node.tag)
         fail(ErrorCode::conflict, "the node at ", address, " has its fleet.name");
     }
+    node.ledger = ledger;
     node.up = true;
     spdlog::info("node {} is up, at {}", printable(node.name()), node.address);
   }

@@ -4,8 +4,7 @@
 #include <set>
 #include <vector>
 
-#include "forkd/fleet/tls.h"
-#include "proto/fleet.pb.h"
+#include "forkd/fleet/ledger_link.h"
 
 namespace forkd::fleet {
 
@@ -21,9 +20,10 @@ struct Node {
   std::string problem = "it has not answered yet";
   std::string tag;
   proto::NodeReport report;
-  uint32_t creating = 0;         // Sandboxes that this gateway is waiting for.
-  uint32_t created = 0;          // And those that it got since the report.
-  std::set<TlsStream*> streams;  // To be cut when the node goes silent.
+  uint32_t creating = 0;               // Sandboxes that this gateway is waiting for.
+  uint32_t created = 0;                // And those that it got since the report.
+  std::set<TlsStream*> streams;        // To be cut when the node goes silent.
+  std::shared_ptr<LedgerLink> ledger;  // Set while it is up.
 };
 
 using NodePtr = std::shared_ptr<Node>;
@@ -50,6 +50,7 @@ class Members {
   Task<> read_catalogue();
   Task<> follow_node(NodePtr node);
   Task<> read_reports(Node& node);
+  Task<> refresh_ledger(std::shared_ptr<LedgerLink> ledger);
 
   Executor executor_;
   const Settings& settings_;

@@ -16,6 +16,23 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// `locked` has the names that this gateway holds.
+proto::LedgerReply apply(const proto::LedgerRequest& request, Ledger& ledger, std::set<Ledger::Name>& locked) {
+  proto::LedgerReply reply;
+  if (request.has_lock()) {
+    reply.set_busy(!ledger.lock(request.lock()));
+    if (!reply.busy()) locked.insert(request.lock());
+    for (std::string& node : ledger.nodes_with(request.lock())) reply.add_nodes(std::move(node));
+  }
+  if (request.has_unlock() && locked.erase(request.unlock()) != 0) ledger.unlock(request.unlock(), Clock::now());
+  for (const Ledger::Name name : request.add().names()) ledger.add(request.add().node(), name);
+  for (const Ledger::Name name : request.remove().names()) ledger.remove(request.remove().node(), name);
+  if (const proto::NodeNames& reported = request.replace(); request.has_replace()) {
+    ledger.replace(reported.node(), {reported.names().begin(), reported.names().end()}, Clock::now());
+  }
+  return reply;
+}
+
 class NodePort {
  public:
   NodePort(const Settings& settings, std::string socket_path, SharedBulletin bulletin)
@@ -44,6 +61,8 @@ class NodePort {
         spdlog::warn("a gateway is too new for this node: upgrade the nodes first");
       } else if (greeting.purpose() == proto::Greeting::REPORTS) {
         co_await send_reports(gateway);
+      } else if (greeting.purpose() == proto::Greeting::LEDGER) {
+        co_await serve_ledger(gateway);
       } else {
         co_await pass_calls(executor, gateway);
       }
@@ -70,9 +89,28 @@ class NodePort {
         co_await sleep_for(100ms);
         continue;
       }
-      Bulletin latest = *bulletin_->lock();
-      sent = latest.number;
-      co_await gateway.write_frame(std::move(latest.report));
+      std::string report;
+      {
+        const auto latest = bulletin_->lock();
+        sent = latest->number;
+        report = latest->report;
+      }
+      co_await gateway.write_frame(std::move(report));
+    }
+  }
+
+  Task<> serve_ledger(TlsStream& gateway) {
+    std::set<Ledger::Name> locked;
+    const OnExit unlock([&] {
+      for (const Ledger::Name name : locked) bulletin_->lock()->ledger.unlock(name, Clock::now());
+    });
+    for (;;) {
+      gateway.cut_at(Clock::now() + silence_limit);
+      const std::string_view frame = co_await gateway.read_frame();
+      proto::LedgerRequest request;
+      if (!request.ParseFromArray(frame.data(), static_cast<int>(frame.size()))) co_return;
+      std::string reply = apply(request, bulletin_->lock()->ledger, locked).SerializeAsString();
+      co_await gateway.write_frame(std::move(reply));
     }
   }
 

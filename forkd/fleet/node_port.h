@@ -4,14 +4,16 @@
 #include <string>
 
 #include "base/locked.h"
+#include "forkd/fleet/ledger.h"
 #include "forkd/fleet/settings.h"
 
 namespace forkd::fleet {
 
-// The latest NodeReport, which the daemon's thread writes and the port's thread sends.
+// What the daemon's thread shares with the port's.
 struct Bulletin {
   uint64_t number = 0;
-  std::string report;
+  std::string report;  // The latest NodeReport, which the first writes and the second sends.
+  Ledger ledger;       // The second changes it, and the first stores it.
 };
 using SharedBulletin = std::shared_ptr<Locked<Bulletin>>;
 

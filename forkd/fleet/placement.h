@@ -29,10 +29,14 @@ inline std::string parked_key(const std::string& pool, const std::string& group)
   return group.empty() ? pool : pool + " " + group;
 }
 
+inline std::string full_volume_name(const std::string& caller, const std::string& name) {
+  return name.find('@') == std::string::npos ? caller + "@" + name : name;
+}
+
 // New volumes of one family go to the same node, so that one sandbox can mount several. It is the owner and the name up
 // to its first dot, whether the owner makes the volume or an administrator does, as TENANT@NAME.
 inline std::string volume_family(const std::string& caller, const std::string& name) {
-  const std::string full = name.find('@') == std::string::npos ? caller + "@" + name : name;
+  const std::string full = full_volume_name(caller, name);
   return full.substr(0, full.find('.', full.find('@')));
 }
 

@@ -7,7 +7,8 @@
 #include "base/random.h"
 #include "client/connection.h"
 #include "forkd/fleet/locator.h"
-#include "forkd/fleet/placement.h"
+#include "forkd/fleet/name_lock.h"
+#include "forkd/fleet/node_tag.h"
 #include "proto/errors.h"
 #include "snapshot/store/snapshot_name.h"
 
@@ -69,9 +70,10 @@ class Placement {
  private:
   Task<std::vector<NodePtr>> candidates();
   std::vector<NodePtr> reported_candidates(const proto::Status& caller);
-  Task<NodePtr> earlier_node(std::vector<NodePtr> nodes);
+  Task<NodePtr> lock_key();
   Task<proto::Reply> try_in_turn(std::vector<NodePtr> nodes);
   Task<proto::Reply> try_node(NodePtr node, uint64_t wait_ms);
+  Task<proto::Reply> create_on(NodePtr node, uint64_t wait_ms);
   Task<> free_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply);
 
   Session& session_;
@@ -80,6 +82,8 @@ class Placement {
   std::string stored_name_;  // Of the snapshot, as nodes report it.
   std::string group_;        // The caller's sharing group.
   bool from_reports_ = false;
+  std::optional<NameLock> key_;       // Of the idempotency key, if there is one.
+  std::vector<NodePtr> without_key_;  // The nodes that have said that they lack it.
 };
 
 // A private name is on the node where it was last committed. A public one is the same wherever it is, or can be pulled.
@@ -91,7 +95,8 @@ std::vector<NodePtr> Placement::reported_candidates(const proto::Status& caller)
   const std::string private_name = names_owner ? name : cat(caller.tenant(), "@", name);
   std::vector<NodePtr> found;
   uint64_t newest = 0;
-  for (const NodePtr& node : nodes) {
+  // Also those that are down: an older snapshot of that name must not stand in for theirs.
+  for (const NodePtr& node : session_.members().all()) {
     const auto entry = node->report.snapshots().find(private_name);
     if (entry == node->report.snapshots().end() || entry->second < newest) continue;
     if (std::exchange(newest, entry->second) < entry->second) found.clear();
@@ -127,21 +132,27 @@ Task<std::vector<NodePtr>> Placement::candidates() {
   co_return nodes;
 }
 
-Task<NodePtr> Placement::earlier_node(std::vector<NodePtr> nodes) {
+// Returns the node that has the key already, if any.
+Task<NodePtr> Placement::lock_key() {
+  const proto::Status identity = co_await session_.known_identity();
+  key_.emplace(session_.members(), unique_key(identity.tenant(), request_.idempotency_key()));
+  co_await key_->acquire(call_);
   proto::Request request;
   request.mutable_list_sandboxes()->set_idempotency_key(request_.idempotency_key());
-  const std::vector<Answer> answers = co_await session_.ask_all(std::move(nodes), request);
+  const std::vector<Answer> answers = co_await session_.ask_all(session_.members().up(), request);
   for (const Answer& each : answers) {
     client::throw_if_error(each.reply);
     if (!each.reply.sandboxes().sandboxes().empty()) co_return each.node;
+    without_key_.push_back(each.node);
   }
+  key_->require_unused(without_key_, "a sandbox with that idempotency key");
   co_return nullptr;
 }
 
 Task<proto::Reply> Placement::run() {
   if (!request_.idempotency_key().empty()) {
-    const NodePtr earlier = co_await earlier_node(session_.members().up());
-    if (earlier) co_return co_await try_node(earlier, request_.options().wait_ms());
+    const NodePtr earlier = co_await lock_key();
+    if (earlier) co_return co_await create_on(earlier, request_.options().wait_ms());
   }
   std::vector<NodePtr> nodes = co_await candidates();
   proto::Reply reply = co_await try_in_turn(std::move(nodes));
@@ -153,13 +164,9 @@ Task<proto::Reply> Placement::run() {
 }
 
 Task<proto::Reply> Placement::try_in_turn(std::vector<NodePtr> nodes) {
+  if (key_) std::erase_if(nodes, [&](const NodePtr& node) { return std::ranges::count(without_key_, node) == 0; });
   nodes = taking_work(std::move(nodes));
-  if (request_.idempotency_key().empty()) {
-    order_by_cost(nodes, stored_name_, group_);
-  } else {
-    // A retry that overtakes its original then meets it at the same node.
-    order_by_key(nodes, request_.idempotency_key());
-  }
+  order_by_cost(nodes, stored_name_, group_);
   nodes.resize(std::min(nodes.size(), max_nodes_tried));
 
   const uint64_t wait_ms = request_.options().wait_ms();
@@ -182,6 +189,13 @@ Task<proto::Reply> Placement::try_in_turn(std::vector<NodePtr> nodes) {
 }
 
 Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
+  if (key_) co_await key_->assign_to(node);
+  proto::Reply reply = co_await create_on(node, wait_ms);
+  if (key_ && reply.has_error()) co_await key_->take_back_from(node);
+  co_return reply;
+}
+
+Task<proto::Reply> Placement::create_on(NodePtr node, uint64_t wait_ms) {
   proto::Request request;
   proto::CreateRequest& create = *request.mutable_create() = request_;
   create.mutable_options()->set_remove_on_disconnect(true);
@@ -200,6 +214,8 @@ Task<proto::Reply> Placement::try_node(NodePtr node, uint64_t wait_ms) {
     const OnExit forget([this] { call_.on_cancel(nullptr); });
     reply = co_await upstream.whole();
   } catch (const LinkLost& error) {
+    // The node drops what it made, but a retry could find it first. So the key goes to no other node meanwhile.
+    if (key_) throw;
     *reply.mutable_error() = to_proto(error);
   }
   if (reply.has_error()) co_return reply;

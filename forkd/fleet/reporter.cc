@@ -1,7 +1,10 @@
 #include "forkd/fleet/reporter.h"
 
-#include "forkd/fleet/placement.h"
+#include <spdlog/spdlog.h>
+
+#include "forkd/fleet/node_tag.h"
 #include "proto/fleet.pb.h"
+#include "snapshot/format/message_file.h"
 
 namespace forkd::fleet {
 namespace {
@@ -17,11 +20,61 @@ void add_snapshots(std::vector<proto::Snapshot> snapshots, proto::NodeReport& re
   }
 }
 
+constexpr snapshot::FileType ledger_file{"FORKDLGR", 1};
+
+// The other nodes have the same, and gateways fill it in again, so one that is lost is no reason to stop.
+void load_ledger(const std::string& path, Ledger& ledger) {
+  try {
+    const auto stored = snapshot::read_message_file<proto::StoredLedger>(path, ledger_file, "let gateways refill it");
+    for (const proto::NodeNames& each : stored.nodes()) {
+      for (const Ledger::Name name : each.names()) ledger.add(each.node(), name);
+    }
+  } catch (const Error& error) {
+    spdlog::warn("{}", error.what());
+  }
+}
+
+Task<> keep_storing_ledger(std::string path, SharedBulletin bulletin) {
+  Workers own_worker(1);
+  bool failing = false;
+  for (uint64_t stored_changes = bulletin->lock()->ledger.changes();;) {
+    co_await sleep_for(std::chrono::seconds(1));
+    if (bulletin->lock()->ledger.changes() == stored_changes) continue;
+    try {
+      co_await own_worker.run([&] {
+        const Ledger ledger = bulletin->lock()->ledger;
+        proto::StoredLedger stored;
+        for (const auto& [node, names] : ledger.by_node()) {
+          proto::NodeNames& each = *stored.add_nodes();
+          each.set_node(node);
+          for (const auto& entry : names) each.add_names(entry.first);
+        }
+        snapshot::write_checked_file(path, ledger_file, stored.SerializeAsString());
+        stored_changes = ledger.changes();
+      });
+      failing = false;
+    } catch (const Error& error) {
+      if (!std::exchange(failing, true)) spdlog::warn("{}", error.what());
+    }
+  }
+}
+
+std::vector<Ledger::Name> volume_names(daemon::Host& host) {
+  const daemon::Tenant& admin = host.tenants.named(std::string(daemon::admin_tenant));
+  const proto::VolumeList list = host.volumes.list(admin);
+  std::vector<Ledger::Name> names;
+  for (const proto::Volume& volume : list.volumes()) names.push_back(unique_volume(admin.name, volume.name()));
+  return names;
+}
+
 }  // namespace
 
 Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedBulletin bulletin) {
   // The others can all be busy for long, and a node that is silent counts as gone.
   Workers own_worker(1);
+  const std::string ledger_path = host.settings.state_dir + "/ledger";
+  load_ledger(ledger_path, bulletin->lock()->ledger);
+  spawn(host.executor, keep_storing_ledger(ledger_path, bulletin));
   for (;;) {
     proto::NodeReport report;
     co_await own_worker.run([&] { add_snapshots(host.store.list(), report); });
@@ -29,7 +82,11 @@ Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, Shar
     report.set_pulls(!host.settings.fleet.registries.empty());
     *report.mutable_status() = host.status();
     report.mutable_status()->set_sandboxes(table.living().size());
-    for (const auto& [id, sandbox] : table.living()) ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
+    for (const auto& [id, sandbox] : table.living()) {
+      ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
+      if (!sandbox->origin.key().empty()) report.add_names(unique_key(sandbox->tenant.name, sandbox->origin.key()));
+    }
+    for (const Ledger::Name name : volume_names(host)) report.add_names(name);
     host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
       // An automatic pool would draw the requests that keep it alive, and so fill one node while the others idle.
       if (pool.automatic()) return;

@@ -2,6 +2,7 @@
 
 #include "forkd/command_relay.h"
 #include "forkd/fleet/locator.h"
+#include "forkd/fleet/name_lock.h"
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placement.h"
 #include "forkd/fleet/placer.h"
@@ -48,14 +49,27 @@ bool concerns_every_node(const Request& request) {
          request.has_remove_snapshot() || request.has_verify_snapshot() || request.has_collect_garbage();
 }
 
-Task<NodePtr> node_for_new_volume(Session& session, std::string name) {
-  // That node then says that it exists.
-  NodePtr holder = co_await node_with_volume(session, name);
-  if (holder) co_return holder;
+Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request request) {
+  const std::string name =
+      request.has_create_volume() ? request.create_volume().name() : request.import_volume().name();
   const proto::Status identity = co_await session.known_identity();
-  std::vector<NodePtr> nodes = taking_work(session.members().up());
+  // Before the lock, which would hold up that tenant.
+  if (!identity.admin() && !full_volume_name(identity.tenant(), name).starts_with(identity.tenant() + "@")) {
+    fail(ErrorCode::permission_denied, "only an administrator can make a volume for another tenant");
+  }
+  NameLock lock(session.members(), unique_volume(identity.tenant(), name));
+  co_await lock.acquire(*call);
+  const VolumeSearch search = co_await search_volume(session, name);
+  // That node then says that it exists.
+  if (search.holder) co_return co_await session.relay(std::move(call), search.holder, std::move(request));
+  lock.require_unused(search.answered, "a volume of that name");
+
+  std::vector<NodePtr> nodes = taking_work(search.answered);
   order_by_key(nodes, volume_family(identity.tenant(), name));
-  co_return nodes.front();
+  co_await lock.assign_to(nodes.front());
+  proto::Reply reply = co_await session.relay(std::move(call), nodes.front(), std::move(request));
+  if (reply.has_error()) co_await lock.take_back_from(nodes.front());
+  co_return reply;
 }
 
 Task<NodePtr> node_for(Session& session, const Request& request) {
@@ -73,10 +87,6 @@ Task<NodePtr> node_for(Session& session, const Request& request) {
     case Request::kBoot:
     case Request::kImportSnapshot:
       co_return session.home&& session.home->takes_work() ? session.home : least_busy(session.members().up());
-    case Request::kCreateVolume:
-      co_return co_await node_for_new_volume(session, request.create_volume().name());
-    case Request::kImportVolume:
-      co_return co_await node_for_new_volume(session, request.import_volume().name());
     case Request::kRemoveVolume:
       co_return co_await require_volume(session, request.remove_volume().name());
     case Request::kExportVolume:
@@ -132,6 +142,9 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
   if (request.has_status()) co_return co_await fleet_status(session);
   if (request.create().has_command()) co_return co_await run_job(session, std::move(call), request.create());
   if (request.has_create()) co_return co_await place(session, *call, request.create());
+  if (request.has_create_volume() || request.has_import_volume()) {
+    co_return co_await add_volume(session, std::move(call), std::move(request));
+  }
   if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
   if (request.has_audit() && sandbox_to_follow(request) == nullptr) {
     co_return co_await read_each_audit_log(session, std::move(call), std::move(request));

@@ -66,6 +66,23 @@ def test_a_retry_through_any_gateway_gives_the_same_sandbox(client, second):
         assert len({sandbox.id for sandbox in made}) == len(client.list()) == 10
 
 
+def test_requests_with_one_key_get_one_sandbox_while_nodes_refuse_some(cluster):
+    with (
+        forkd.Client(cluster.gateways[0], api_key=KEYS["small"]) as first,
+        forkd.Client(cluster.gateways[1], api_key=KEYS["small"]) as second,
+        ThreadPoolExecutor(6) as threads,
+    ):
+        # The tenant has room for one on each node, and that room comes free while the requests go from node to node.
+        for key in map(str, range(25)):
+            blockers = [first.create("app") for _ in range(2)]
+            creators = [threads.submit(each.create, "app", idempotency_key=key) for each in (first, second) * 2]
+            for blocker in blockers:
+                blocker.remove()
+            made = {creator.result().id for creator in creators}
+            assert [sandbox.id for sandbox in first.list()] == list(made)
+            first.get(made.pop()).remove()
+
+
 def test_a_sandbox_lives_a_whole_life_through_either_gateway(cluster, client, second):
     with second.events() as events:
         parent = client.create("app")

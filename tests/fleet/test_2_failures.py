@@ -1,5 +1,6 @@
 """The last of these leaves the cluster a node short."""
 
+import hashlib
 import os
 import signal
 import threading
@@ -108,6 +109,56 @@ def test_a_daemon_that_crashes_in_mid_request_leaves_no_duplicate(cluster, clien
     cluster.await_nodes(NODES)
     eventually(lambda: {sandbox.id for sandbox in client.list()} <= set(made))
     assert {each for each in made if node_of(each) != "ash"} <= {sandbox.id for sandbox in client.list()}
+
+
+@contextmanager
+def frozen(cluster, name):
+    pid = listener_pid(cluster.sockets[name])
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        cluster.await_nodes(set(NODES) - {name})
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+        cluster.await_nodes(NODES)
+
+
+def test_a_node_that_is_down_keeps_its_keys_and_volumes_and_blocks_no_others(cluster, client, second):
+    kept = client.create("app", idempotency_key="kept")
+    down = node_of(kept.id)
+    others = sorted(set(NODES) - {down})
+    for name in (others[0], down):
+        with forkd.Client(cluster.sockets[name]) as node:
+            node.create("app").commit("admin@saved")
+    with forkd.Client(cluster.sockets[down]) as node:
+        node.volumes.create("local", "16M")
+        for number in range(100):
+            volume = client.volumes.create(f"v{number}", "16M").name
+            if volume in [each.name for each in node.volumes.list()]:
+                break
+    # A volume that no gateway made reaches the ledgers through its node's reports.
+    local = hashlib.sha256(b"volume admin@local").digest()[:8]
+    eventually(lambda: all(local in (cluster.folder / name / "ledger").read_bytes() for name in others))
+
+    with frozen(cluster, down):
+        with pytest.raises(forkd.UnavailableError, match=f"node {down} is draining or down"):
+            second.create("admin@saved")
+        # Nothing that a gateway or a node has only in memory is needed.
+        for path in [cluster.gateways[0], *(cluster.sockets[name] for name in others)]:
+            pid = listener_pid(path)
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda path=path, pid=pid: listener_pid(path) != pid)
+        cluster.await_nodes(others)
+        with forkd.Client(cluster.gateways[0]) as fresh:
+            with pytest.raises(forkd.UnavailableError, match=f"node {down} may have a sandbox"):
+                fresh.create("app", idempotency_key="kept")
+            for name in (volume, "local"):
+                with pytest.raises(forkd.UnavailableError, match=f"node {down} may have a volume"):
+                    fresh.volumes.create(name, "16M")
+            for number in range(8):
+                fresh.create("app", idempotency_key=f"new{number}")
+                fresh.volumes.create(f"new{number}", "16M")
+    assert second.create("app", idempotency_key="kept").id == kept.id
 
 
 def test_killing_a_node_under_load_loses_only_its_sandboxes(cluster, client, second):

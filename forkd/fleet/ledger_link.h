@@ -1,0 +1,27 @@
+#pragma once
+
+#include "forkd/fleet/tls.h"
+#include "proto/fleet.pb.h"
+
+namespace forkd::fleet {
+
+// A gateway's connection to one node's ledger, which all of its requests share.
+class LedgerLink {
+ public:
+  LedgerLink(const Executor& executor, const TlsIdentity& identity) : stream_(executor, identity) {}
+
+  TlsStream& stream() { return stream_; }
+  // Empty if the connection has broken. The node has then dropped this gateway's locks.
+  Task<std::optional<proto::LedgerReply>> ask(proto::LedgerRequest request);
+  bool broken() const { return broken_; }
+
+ private:
+  TlsStream stream_;
+  bool broken_ = false;
+  Turnstile writer_{1};
+  uint64_t asked_ = 0;
+  uint64_t answered_ = 0;
+  Notifier answer_read_;
+};
+
+}  // namespace forkd::fleet
