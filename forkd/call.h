@@ -34,6 +34,8 @@ class Call : public std::enable_shared_from_this<Call> {
   };
 
   Call(std::shared_ptr<Connection> connection, uint64_t id);
+  // For work that no client asked for. It never ends, and nothing can be sent on it.
+  Call() = default;
   void watch(std::unique_ptr<Watcher> watcher) { watcher_ = std::move(watcher); }
 
   uint64_t connection_number() const;
@@ -76,7 +78,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void end();
 
   std::shared_ptr<Connection> connection_;
-  uint64_t id_;
+  uint64_t id_ = 0;
   Peer peer_;
   Clock::time_point arrival_ = Clock::now();
   bool ended_ = false;

@@ -112,8 +112,8 @@ Fd serve_request(int daemon, Listeners& listeners) {
     socket = network::start_connecting(network::Address::parse(host).value(), port);
     await_socket(daemon, socket.get(), POLLOUT, network::connect_limit);
     network::finish_connecting(socket.get());
-  } else if (verb == "listen") {
-    const auto listener = std::make_shared<Listener>(network::listen_on_loopback());
+  } else if (verb == "listen" && words >> port) {
+    const auto listener = std::make_shared<Listener>(network::listen_on_loopback(port));
     listeners.add(listener);
     write_line(daemon, cat("+", listener->port));
     read_line(daemon);

@@ -9,7 +9,7 @@
 //
 //   resolve NAME          The addresses, with spaces between them.
 //   connect PORT ADDRESS  Nothing. From then on this is the TCP connection.
-//   listen                A free port of 127.0.0.1, which listens until this connection closes.
+//   listen PORT           That port of 127.0.0.1, or for 0 a free one, which listens until this connection closes.
 //   accept PORT           Nothing, once a client has come to that port. From then on this is its connection.
 namespace forkd::emulated {
 

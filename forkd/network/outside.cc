@@ -124,9 +124,9 @@ Task<Fd> Outside::connect_by_proxy(std::string host, uint16_t port) {
   co_return socket;
 }
 
-Task<Listener> Outside::listen() {
-  if (!emulated_) co_return listen_on_loopback();
-  GatewayAnswer answer = co_await ask_gateway("listen");
+Task<Listener> Outside::listen(uint16_t port) {
+  if (!emulated_) co_return listen_on_loopback(port);
+  GatewayAnswer answer = co_await ask_gateway(cat("listen ", port));
   Listener listener;
   listener.handle = std::move(answer.socket);
   listener.port = parse_number<uint16_t>(answer.text).value();

@@ -20,7 +20,8 @@ class Outside {
   // Has the configured proxy connect to `host`, a name or an address.
   Task<Fd> connect_by_proxy(std::string host, uint16_t port);
 
-  Task<Listener> listen();
+  // For 0, on a free port.
+  Task<Listener> listen(uint16_t port);
   Task<Fd> accept(const Listener& listener);
 
  private:

@@ -110,6 +110,10 @@ void Service::check_allowlist(const daemon::Tenant& caller, const proto::Request
 }
 
 void Service::follow(proto::Event::Kind kind, const daemon::SandboxPtr& sandbox) {
+  if ((kind == proto::Event::ADOPTED || kind == proto::Event::PAUSED || kind == proto::Event::RESUMED) &&
+      !sandbox->published_ports.empty()) {
+    spawn(executor_, publish_again(site_of(sandbox)));
+  }
   if (kind == proto::Event::CREATED || kind == proto::Event::RESUMED || kind == proto::Event::ADOPTED) {
     sandbox->vm->agent().on_dial([this, weak = std::weak_ptr(sandbox)](uint64_t stream, const proto::Dial& request) {
       on_dial(site_of(daemon::SandboxPtr(weak)), stream, request);
@@ -124,7 +128,7 @@ void Service::follow(proto::Event::Kind kind, const daemon::SandboxPtr& sandbox)
     revoke(*site);
   } else if (kind == proto::Event::ENDED) {
     sites_.erase(found);
-    while (!site->ports.empty()) unpublish(*site, site->ports.begin()->first);
+    while (!site->ports.empty()) stop_listening(*site, site->ports.begin()->first);
     // Those that the guest was done with, and whose peers have yet to read the rest.
     for (const ConnectionPtr& connection : site->open_connections()) connection->cut();
   }
@@ -277,11 +281,10 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, const 
   const daemon::SandboxPtr sandbox = table_.find(caller, ref.sandbox());
   proto::Reply reply;
   if (request.has_unpublish_port()) {
-    const auto site = sites_.find(sandbox->id());
-    if (site == sites_.end() || !site->second->ports.contains(guest_port)) {
+    if (sandbox->state() == proto::Sandbox::ENDED || !sandbox->published_ports.contains(guest_port)) {
       fail(ErrorCode::not_found, "sandbox ", sandbox->id(), " does not publish port ", guest_port);
     }
-    unpublish(*site->second, guest_port);
+    co_await unpublish(site_of(sandbox), guest_port);
     reply.mutable_done();
     co_return call->finish(std::move(reply));
   }
@@ -297,30 +300,98 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, const 
 
 Task<uint16_t> Service::publish(SitePtr site, uint16_t guest_port) {
   const auto pass = co_await site->publishers.enter();
-  if (site->ports.contains(guest_port)) co_return site->ports[guest_port]->port;
-  if (site->ports.size() >= max_published_ports) {
+  daemon::Sandbox& sandbox = *site->sandbox;
+  if (const auto known = sandbox.published_ports.find(guest_port); known != sandbox.published_ports.end()) {
+    co_await listen(site, guest_port, known->second);
+    co_return known->second;
+  }
+  if (sandbox.published_ports.size() >= max_published_ports) {
     fail(ErrorCode::exhausted, "a sandbox publishes at most ", max_published_ports,
          " ports; close one with `forkctl port --close`");
   }
+  co_await listen(site, guest_port, 0);
+  const uint16_t host_port = sandbox.published_ports[guest_port] = site->ports.at(guest_port)->port;
+  try {
+    co_await store_ports(site->sandbox);
+  } catch (const std::exception&) {
+    sandbox.published_ports.erase(guest_port);
+    stop_listening(*site, guest_port);
+    throw;
+  }
+  co_return host_port;
+}
+
+// The port closes even if that cannot be stored. The record then keeps it, so that the request can be repeated.
+Task<> Service::unpublish(SitePtr site, uint16_t guest_port) {
+  const auto pass = co_await site->publishers.enter();
+  stop_listening(*site, guest_port);
+  auto removed = site->sandbox->published_ports.extract(guest_port);
+  try {
+    co_await store_ports(site->sandbox);
+  } catch (const std::exception&) {
+    site->sandbox->published_ports.insert(std::move(removed));
+    throw;
+  }
+}
+
+Task<> Service::publish_again(SitePtr site) {
+  const auto pass = co_await site->publishers.enter();
+  for (const auto& [guest_port, host_port] : site->sandbox->published_ports) {
+    try {
+      co_await listen(site, guest_port, host_port);
+    } catch (const Error& error) {
+      spdlog::warn("{}", error.what());
+    }
+  }
+}
+
+// An update that changes nothing stores the record, whether the sandbox runs or is paused.
+Task<> Service::store_ports(daemon::SandboxPtr sandbox) {
+  const proto::UpdateRequest no_change;
+  co_await lifecycle_.update(std::move(sandbox), no_change);
+}
+
+Task<> Service::listen(SitePtr site, uint16_t guest_port, uint16_t host_port) {
+  if (site->ports.contains(guest_port)) co_return;
+  const daemon::Sandbox& sandbox = *site->sandbox;
   const auto listener = std::make_shared<Listener>();
-  *listener = co_await outside_.listen();
-  site->sandbox->running_vm();
-  size_t& own_ports = port_counts_[&site->sandbox->tenant];
-  if (!fair_share_allows(site->sandbox->tenant, own_ports, port_count_, ports_that_fit())) {
+  try {
+    *listener = co_await outside_.listen(host_port);
+  } catch (const Error& error) {
+    if (host_port == 0) throw;
+    fail(ErrorCode::conflict, "port ", guest_port, " of sandbox ", sandbox.id(),
+         " has not got its address back: ", error.what(),
+         "; free that port and ask again, or get another after `forkctl port --close`");
+  }
+  if (sandbox.state() == proto::Sandbox::ENDED) sandbox.running_vm();
+  size_t& own_ports = port_counts_[&sandbox.tenant];
+  if (host_port == 0 && !fair_share_allows(sandbox.tenant, own_ports, port_count_, ports_that_fit())) {
     fail(ErrorCode::exhausted, "the host publishes too many ports; close one with `forkctl port --close`");
   }
   site->ports[guest_port] = listener;
   ++own_ports;
   ++port_count_;
   spawn(executor_, forward(site, guest_port, listener));
-  co_return listener->port;
 }
 
-void Service::unpublish(Site& site, uint16_t guest_port) {
-  ::shutdown(site.ports.at(guest_port)->handle.get(), SHUT_RDWR);
-  site.ports.erase(guest_port);
+void Service::stop_listening(Site& site, uint16_t guest_port) {
+  const auto listening = site.ports.extract(guest_port);
+  if (!listening) return;
+  ::shutdown(listening.mapped()->handle.get(), SHUT_RDWR);
   --port_counts_[&site.sandbox->tenant];
   --port_count_;
+}
+
+// A connection is a use like any call, so it resumes a sandbox that the daemon paused.
+Task<bool> Service::runs_or_wakes(daemon::SandboxPtr sandbox) {
+  daemon::Call nobodys;
+  try {
+    co_await lifecycle_.use(nobodys, sandbox);
+  } catch (const Error& error) {
+    spdlog::debug("sandbox {} takes no connection: {}", sandbox->id(), error.what());
+    co_return false;
+  }
+  co_return sandbox->state() == proto::Sandbox::RUNNING && sandbox->vm;
 }
 
 Task<> Service::forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Listener> listener) {
@@ -329,12 +400,10 @@ Task<> Service::forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Liste
     try {
       Fd socket = co_await outside_.accept(*listener);
       backoff.reset();
-      const bool open = site->publishes(guest_port, listener) && site->sandbox->state() == proto::Sandbox::RUNNING &&
-                        site->sandbox->vm;
-      if (const ConnectionPtr connection = open ? admit(*site) : nullptr) {
-        site->sandbox->last_active = Clock::now();
+      const bool runs = co_await runs_or_wakes(site->sandbox);
+      const bool open = runs && site->publishes(guest_port, listener);
+      if (const ConnectionPtr connection = open ? admit(*site) : nullptr)
         connection->open(guest_port, std::move(socket));
-      }
       continue;
     } catch (const std::exception& error) {
       if (!site->publishes(guest_port, listener)) break;

@@ -52,8 +52,14 @@ class Service {
   Task<Verdict> reach(Site& site, Connection& connection);
   void revoke(Site& site);
 
+  // The sandbox's record has its published ports, and the site a listener for each that nothing else has taken.
   Task<uint16_t> publish(SitePtr site, uint16_t guest_port);
-  void unpublish(Site& site, uint16_t guest_port);
+  Task<> unpublish(SitePtr site, uint16_t guest_port);
+  Task<> publish_again(SitePtr site);
+  Task<> listen(SitePtr site, uint16_t guest_port, uint16_t host_port);
+  void stop_listening(Site& site, uint16_t guest_port);
+  Task<> store_ports(daemon::SandboxPtr sandbox);
+  Task<bool> runs_or_wakes(daemon::SandboxPtr sandbox);
   Task<> forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Listener> listener);
 
   Executor executor_;

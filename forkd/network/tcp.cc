@@ -72,11 +72,14 @@ void finish_connecting(int socket) {
   if (error != 0) fail_errno(error, "connect");
 }
 
-Listener listen_on_loopback() {
+Listener listen_on_loopback(uint16_t port) {
   Fd socket = make_socket(AF_INET);
-  sockaddr_in own{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  // The connections of the last daemon linger on the port. Both it and the next must have allowed for that.
+  enable(socket.get(), SOL_SOCKET, SO_REUSEADDR);
+  sockaddr_in own{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t size = sizeof own;
-  check(::bind(socket.get(), reinterpret_cast<sockaddr*>(&own), size), "find a free port on loopback");
+  check(::bind(socket.get(), reinterpret_cast<sockaddr*>(&own), size),
+        port == 0 ? "find a free port on loopback" : cat("listen on 127.0.0.1:", port));
   check(::listen(socket.get(), SOMAXCONN), "listen on loopback");
   check(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &size), "examine a socket");
   return {std::move(socket), ntohs(own.sin_port)};

@@ -22,8 +22,8 @@ struct Listener {
   Fd handle;  // shutdown(2) on it ends the listening, and wakes whoever waits for a connection.
   uint16_t port = 0;
 };
-// On a free port of 127.0.0.1.
-Listener listen_on_loopback();
+// On that port of 127.0.0.1, or for 0 on a free one.
+Listener listen_on_loopback(uint16_t port = 0);
 // Empty if no connection waits.
 Fd accept_waiting(int listener);
 
