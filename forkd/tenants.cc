@@ -1,7 +1,11 @@
 #include "forkd/tenants.h"
 
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <filesystem>
+
+#include "base/file.h"
 #include "base/random.h"
 #include "pool/foreground.h"
 #include "snapshot/format/message_file.h"
@@ -42,7 +46,13 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
   // Both can read the state folder anyway.
   names_by_uid_[0] = names_by_uid_[::geteuid()] = admin_tenant;
   const auto stored = snapshot::read_message_file<proto::StoredKeys>(keys_path_, keys_type, "create the keys again");
-  for (const auto& key : stored.keys()) keys_[key.sha256()] = key.key();
+  for (const auto& key : stored.keys()) {
+    if (std::filesystem::exists(revocation_path(key.key().id()))) {
+      revoked_ids_.push_back(key.key().id());
+    } else {
+      keys_[key.sha256()] = key.key();
+    }
+  }
   for (const auto& [name, tenant] : settings.tenants) {
     for (const std::string& digest : tenant.key_digests) {
       // The same on each node, as tokens need.
@@ -59,6 +69,10 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
 void Tenants::index_keys() {
   digests_by_id_.clear();
   for (const auto& [digest, key] : keys_) digests_by_id_[key.id()] = digest;
+}
+
+std::string Tenants::revocation_path(const std::string& id) const {
+  return cat(keys_path_, ".", id, ".gone");
 }
 
 Tenant& Tenants::identify(const Peer& peer) {
@@ -129,11 +143,28 @@ Task<> Tenants::remove_key(std::string id) {
     if (key.id() == id && is_configured(key))
       fail(ErrorCode::conflict, "that key is in the configuration; remove it there");
   }
-  Keys keys = keys_;
-  if (std::erase_if(keys, [&](const auto& entry) { return entry.second.id() == id; }) == 0) {
+  const bool is_known = std::erase_if(keys_, [&](const auto& entry) { return entry.second.id() == id; }) != 0;
+  if (is_known) {
+    // From now on, whatever the disk does.
+    index_keys();
+    revoked_ids_.push_back(id);
+  } else if (std::ranges::count(revoked_ids_, id) == 0 || std::filesystem::exists(revocation_path(id))) {
     fail(ErrorCode::not_found, "there is no key with that ID; see `forkctl key ls`");
   }
-  co_await replace_keys(std::move(keys));
+  try {
+    co_await replace_keys(keys_);
+    co_return;
+  } catch (const Error& error) {
+    spdlog::warn("key {} is only marked as removed: {}", id, error.what());
+  }
+  // A second name for the file takes neither a block nor an inode, so a full disk has room for it.
+  const std::string mark = revocation_path(id);
+  co_await workers_.run([&] {
+    if (::link(keys_path_.c_str(), mark.c_str()) != 0) {
+      fail_errno(errno, "record the removal, so the key is refused only until the daemon restarts; repeat the request");
+    }
+    sync_folder(settings_.state_dir);
+  });
 }
 
 Task<> Tenants::replace_keys(Keys keys) {
@@ -144,7 +175,11 @@ Task<> Tenants::replace_keys(Keys keys) {
     entry.set_sha256(digest);
     *entry.mutable_key() = key;
   }
-  co_await workers_.run([&] { snapshot::write_checked_file(keys_path_, keys_type, stored.SerializeAsString()); });
+  co_await workers_.run([&] {
+    snapshot::write_checked_file(keys_path_, keys_type, stored.SerializeAsString());
+    for (const std::string& id : revoked_ids_) ::unlink(revocation_path(id).c_str());
+  });
+  revoked_ids_.clear();
   keys_ = std::move(keys);
   index_keys();
 }

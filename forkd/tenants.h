@@ -54,6 +54,7 @@ class Tenants {
 
   Task<> replace_keys(Keys keys);
   void index_keys();
+  std::string revocation_path(const std::string& id) const;
 
   const Settings& settings_;
   Workers& workers_;
@@ -62,6 +63,7 @@ class Tenants {
   std::map<uid_t, std::string> names_by_uid_;
   Keys keys_;
   std::map<std::string, std::string> digests_by_id_;
+  std::vector<std::string> revoked_ids_;  // Of keys that only their marks keep out, since the file still has them.
   Turnstile keys_writer_{1};
 };
 
