@@ -82,6 +82,35 @@ proto::Snapshot SnapshotService::inspect(const Tenant& caller, const std::string
   return with_details(as_seen_by(caller, host_.store.inspect(stored_name(caller, name))));
 }
 
+Task<proto::Snapshot> SnapshotService::look_up(Call& call, const Tenant& caller, std::string name) {
+  name = stored_name(caller, name);
+  if (!is_build_cache_name(name) || !host_.store.inspect(name).problem().empty()) co_return inspect(caller, name);
+  const pool::SnapshotPtr snapshot = co_await resolve(caller, name);
+  call.throw_if_ended();
+  host_.drafts.keep(call.connection_number(), caller.name, snapshot);
+  co_await host_.workers.run([&] { host_.store.touch(name); });
+  co_return inspect(caller, snapshot->id());
+}
+
+Task<> SnapshotService::trim_build_cache(const Tenant& caller, std::string changed_name) {
+  const std::string_view owner = snapshot::owner_of(changed_name);
+  const Tenant& tenant = owner.empty() ? caller : host_.tenants.named(std::string(owner));
+  // The cache counts towards the quota, and must leave room for what is built.
+  const uint64_t budget =
+      std::min(host_.settings.build_cache_budget_bytes, tenant.quota.disk_bytes.value_or(UINT64_MAX) / 2);
+  try {
+    size_t removed = 0;
+    co_await host_.workers.run([&] {
+      if (is_build_cache_name(changed_name)) host_.store.touch(changed_name);
+      removed = host_.store.evict(cat(tenant.name, build_cache_infix), budget);
+    });
+    if (removed != 0) spdlog::info("removed {} steps from the build cache of tenant {}", removed, tenant.name);
+  } catch (const Error& error) {
+    // The caller's own change has been made.
+    spdlog::warn("cannot trim the build cache of tenant {}: {}", tenant.name, error.what());
+  }
+}
+
 Task<> SnapshotService::verify(const Tenant& caller, std::string name) {
   name = stored_name(caller, name);
   const auto pass = co_await verifiers_.enter();
@@ -102,7 +131,9 @@ Task<proto::Snapshot> SnapshotService::publish(const Tenant& caller, pool::Snaps
   co_await host_.workers.run([&] { host_.store.tag(snapshot, name, origin); });
   host_.pools.names_changed();
   spdlog::info("{} is now snapshot {}", name, snapshot->id());
-  co_return with_details(as_seen_by(caller, host_.store.inspect(snapshot->id())));
+  proto::Snapshot published = with_details(as_seen_by(caller, host_.store.inspect(snapshot->id())));
+  co_await trim_build_cache(caller, name);
+  co_return published;
 }
 
 Task<proto::Snapshot> SnapshotService::rollback(const Tenant& caller, std::string name) {
@@ -134,6 +165,7 @@ Task<> SnapshotService::remove(const Tenant& caller, std::string name) {
   }
   for (const std::string& each : names) co_await host_.workers.run([&] { host_.store.remove(each); });
   host_.pools.names_changed();
+  if (!is_build_cache_name(names.front())) co_await trim_build_cache(caller, names.front());
 }
 
 }  // namespace forkd::daemon

@@ -18,6 +18,8 @@ class SnapshotService {
   // Leaves out the build cache, unless `all` is set.
   proto::SnapshotList list(const Tenant& caller, bool all) const;
   proto::Snapshot inspect(const Tenant& caller, const std::string& name) const;
+  // The same for a client. A builder that finds a cached step gets it as a draft too, so nothing can take it away.
+  Task<proto::Snapshot> look_up(Call& call, const Tenant& caller, std::string name);
   Task<> verify(const Tenant& caller, std::string name);
 
   // The name as publish() would store it. Throws if the caller cannot have it.
@@ -33,6 +35,8 @@ class SnapshotService {
   std::string stored_name(const Tenant& caller, const std::string& name_or_id) const;
   proto::Snapshot as_seen_by(const Tenant& caller, proto::Snapshot snapshot) const;
   proto::Snapshot with_details(proto::Snapshot snapshot) const;
+  // Of the tenant whose name has changed. What a name no longer needs may now count towards that cache.
+  Task<> trim_build_cache(const Tenant& caller, std::string changed_name);
 
   Host& host_;
   Turnstile verifiers_{1};  // Each takes a worker for long.

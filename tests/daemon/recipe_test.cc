@@ -58,6 +58,42 @@ TEST_CASE("A rebuild runs only the steps from the first changed one on") {
   CHECK(rig.answers(rig.create("app")));
 }
 
+TEST_CASE("The build cache keeps to its budget, and a step that a build has found stays for that build") {
+  RecipeRig rig({.config = "build_cache_budget = '0'"});
+  const auto cached = [&] {
+    std::set<std::string> names;
+    for (const proto::Snapshot& each : client::list_all_snapshots(rig.admin().connection())) {
+      if (each.disk_only()) names.insert(each.names().begin(), each.names().end());
+    }
+    return names;
+  };
+  const auto build = [&](const std::string& name) {
+    std::filesystem::create_directory(rig.scratch / name);
+    replace_file(rig.scratch / cat(name, "/file"), name);
+    replace_file(rig.scratch / "r.toml", cat("from = '", name, "'\ndisk = '16M'\nmemory = '128M'"));
+    const ProgramResult result =
+        rig.forkctl({"build", name, "--recipe", rig.scratch / "r.toml", "--kernel", shared_file("probe-guest")});
+    INFO(result.output);
+    REQUIRE(result.status == 0);
+  };
+  build("old");
+  REQUIRE(cached().size() == 1);
+  const std::string step = *cached().begin();
+  Client builder = rig.daemon.connect();
+  const std::string id = builder.inspect_snapshot(step).id();
+  // While a name needs its layers, the step costs nothing.
+  build("new");
+  CHECK(cached().size() == 2);
+
+  rig.admin().remove_snapshot("old");
+  CHECK(cached().size() == 1);
+  CHECK_FALSE(cached().contains(step));
+  CHECK_NOTHROW(builder.verify_snapshot(id));
+  // The latest stays, whatever the budget.
+  rig.admin().remove_snapshot("new");
+  CHECK(cached().size() == 1);
+}
+
 TEST_CASE("A source is imported again, and its steps rerun, only when its contents change") {
   RecipeRig rig;
   std::filesystem::create_directory(rig.scratch / "root");
