@@ -203,6 +203,8 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
         sandbox->note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
       }
       reply = describe(sandbox);
+      reply.mutable_sandbox()->set_stored_bytes(
+          host_.store.unshared_bytes(sandbox->base ? sandbox->base->id() : sandbox->paused_snapshot_id));
       if (request.inspect().with_steps() && sandbox->requested) {
         co_await pool::describe_start(sandbox->vm, *sandbox->requested, *reply.mutable_sandbox());
       }
@@ -243,11 +245,11 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       co_await lifecycle_.update(sandbox, request.update());
       co_return describe(sandbox);
     default:
-      co_return co_await serve_snapshot(caller, request);
+      co_return co_await serve_snapshot(call, caller, request);
   }
 }
 
-Task<proto::Reply> Api::serve_snapshot(const Tenant& caller, const proto::Request& request) {
+Task<proto::Reply> Api::serve_snapshot(Call& call, const Tenant& caller, const proto::Request& request) {
   proto::Reply reply;
   reply.mutable_done();
   switch (request.body_case()) {
@@ -255,7 +257,7 @@ Task<proto::Reply> Api::serve_snapshot(const Tenant& caller, const proto::Reques
       *reply.mutable_snapshots() = snapshots_.list(caller, request.list_snapshots().all());
       break;
     case proto::Request::kInspectSnapshot:
-      *reply.mutable_snapshot() = snapshots_.inspect(caller, request.inspect_snapshot().name());
+      *reply.mutable_snapshot() = co_await snapshots_.look_up(call, caller, request.inspect_snapshot().name());
       break;
     case proto::Request::kRemoveSnapshot:
       co_await snapshots_.remove(caller, request.remove_snapshot().name());

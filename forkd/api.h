@@ -32,7 +32,7 @@ class Api final : public Service {
   Tenant& identify(const Peer& peer, const proto::Request& request);
   Task<> serve_job(CallPtr call, Tenant& caller, const proto::CreateRequest& request);
   Task<proto::Reply> serve_sandbox(Call& call, Tenant& caller, const proto::Request& request);
-  Task<proto::Reply> serve_snapshot(const Tenant& caller, const proto::Request& request);
+  Task<proto::Reply> serve_snapshot(Call& call, const Tenant& caller, const proto::Request& request);
   Task<proto::Reply> serve_host(const Tenant& caller, const proto::Request& request);
   proto::Status status_for(const Tenant& caller) const;
   Task<> wind_down(SandboxPtr sandbox, OnStop on_stop);

@@ -17,6 +17,7 @@ SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
   sandbox->options = record.options();
   describe_options(sandbox->options, sandbox->description);
   sandbox->origin = record.origin();
+  for (const auto& port : record.published_ports()) sandbox->published_ports.emplace(port.first, port.second);
   sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
   sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
   return sandbox;

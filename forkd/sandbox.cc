@@ -33,6 +33,7 @@ proto::SandboxRecord Sandbox::record() const {
   *stored.mutable_sandbox() = description;
   *stored.mutable_options() = options;
   *stored.mutable_origin() = origin;
+  for (const auto& [guest, host] : published_ports) (*stored.mutable_published_ports())[guest] = host;
   return stored;
 }
 

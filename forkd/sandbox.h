@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "forkd/gate.h"
@@ -27,7 +28,8 @@ struct Sandbox {
   proto::Sandbox description;
   proto::SandboxOptions options;  // Without the labels, which the description has.
   proto::Origin origin;
-  uint64_t owner = 0;  // The connection whose end removes it, if any.
+  std::map<uint16_t, uint16_t> published_ports;  // The host's port, by the guest's.
+  uint64_t owner = 0;                            // The connection whose end removes it, if any.
   Ticket existence;
   volumes::Attachment volumes;
 

@@ -95,6 +95,7 @@ Setters general_setters(Settings& to) {
              choice_from<OnStop>(text, {{"pause", OnStop::pause}, {"keep", OnStop::keep}, {"remove", OnStop::remove}});
        }},
       {"shells", [&](Text text) { to.shells_per_shape = number_from<size_t>(text, 0, max_shells); }},
+      {"build_cache_budget", [&](Text text) { to.build_cache_budget_bytes = size_from(text); }},
       {"cache_budget", [&](Text text) { to.pages.cache_budget_bytes = size_from(text); }},
       {"prefetch",
        [&](Text text) {

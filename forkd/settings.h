@@ -50,7 +50,8 @@ struct Settings {
   OnStop on_stop = OnStop::pause;
   size_t shells_per_shape = 4;
   snapshot::PageServerOptions pages;
-  std::string sharing_group;  // Of the tenants that name none.
+  uint64_t build_cache_budget_bytes = 10 * gib;  // For each tenant.
+  std::string sharing_group;                     // Of the tenants that name none.
   pool::PoolOptions pools;
   std::optional<uint64_t> emulated_memory_bytes;
   pool::HostLimits limits;

@@ -78,7 +78,7 @@ void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
 }
 
 SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
-                          const proto::SavedVm& saved, const CaptureOptions& options) {
+                          const proto::SavedVm& saved, const CaptureOptions& options, bool carry_on) {
   using Inherit = snapshot::SnapshotWriter::Inherit;
   snapshot::SnapshotWriter writer(store, base, options.disk_only ? Inherit::disk : Inherit::all);
   proto::SnapshotDescription description = base->description();
@@ -104,7 +104,9 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
       writer.add_disk(run.blocks().first() + done, blocks);
     });
   }
-  return writer.finish(description);
+  using Purpose = snapshot::SnapshotWriter::Purpose;
+  if (!carry_on) return writer.finish(description, Purpose::pause);
+  return writer.finish(description, options.sync ? Purpose::commit : Purpose::branch);
 }
 
 }  // namespace
@@ -133,7 +135,7 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
     co_await workers.run([&] {
       const ProcessMemory memory(source, vm->pid(), vm->pidfd());
       const proto::SavedVm saved = read_saved_vm(state_file.get(), base->description());
-      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, options);
+      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, options, carry_on);
     });
   } catch (const std::exception&) {
     vm->tell(release);

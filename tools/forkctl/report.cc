@@ -80,6 +80,7 @@ Record describe(const proto::Sandbox& sandbox) {
       {"cause", cause_text(sandbox)},
       {"expires_unix_ns", UnixTime{sandbox.expires_unix_ns()}},
       {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
+      {"stored_bytes", Bytes{sandbox.stored_bytes()}},
       {"cpu_ms", sandbox.cpu_ms()},
       {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
       {"volumes", volumes},
