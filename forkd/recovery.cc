@@ -18,6 +18,7 @@ SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
   describe_options(sandbox->options, sandbox->description);
   sandbox->origin = record.origin();
   sandbox->unready = record.unready();
+  for (const auto& port : record.published_ports()) sandbox->published_ports.emplace(port.first, port.second);
   sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
   sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
   return sandbox;

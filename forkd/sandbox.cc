@@ -60,6 +60,7 @@ proto::SandboxRecord Sandbox::record() const {
   *stored.mutable_options() = options;
   stored.set_unready(unready);
   *stored.mutable_origin() = origin;
+  for (const auto& [guest, host] : published_ports) (*stored.mutable_published_ports())[guest] = host;
   return stored;
 }
 

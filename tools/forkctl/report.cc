@@ -82,6 +82,7 @@ Record describe(const proto::Sandbox& sandbox) {
       {"cause", cause_text(sandbox)},
       {"expires_unix_ns", UnixTime{sandbox.expires_unix_ns()}},
       {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
+      {"stored_bytes", Bytes{sandbox.stored_bytes()}},
       {"cpu_ms", sandbox.cpu_ms()},
       {"waits_for", sandbox.waits_for()},
       {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
