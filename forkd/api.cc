@@ -260,6 +260,7 @@ Task<proto::Reply> Api::serve_snapshot(Call& call, const Tenant& caller, const p
       break;
     case proto::Request::kCollectGarbage:
       caller.require_admin("collect garbage");
+      host_.launcher.forget_closed_snapshots();
       co_await host_.workers.run([&] {
         const auto collected = host_.store.collect_garbage();
         reply.mutable_collected()->set_files(collected.files);

@@ -144,7 +144,10 @@ Task<> Monitor::watch_host() {
   for (;;) {
     co_await sleep_for(capacity.time_to_next_look());
     try {
-      if (lacks_descriptors_) co_await memory_relief_.drop_caches();
+      if (lacks_descriptors_) {
+        host_.launcher.forget_all_snapshots();
+        co_await memory_relief_.drop_caches();
+      }
       read_host();
       if (measuring_is_due()) {
         co_await measure_sandboxes();

@@ -56,19 +56,26 @@ std::string Launcher::new_id() const {
 }
 
 void Launcher::forget_closed_snapshots() {
-  std::erase_if(recipes_, [](const auto& entry) { return entry.second->snapshot.expired(); });
+  std::erase_if(recipes_, [](const auto& entry) {
+    const auto recipe = entry.second.in_use.lock();
+    return !recipe || recipe->snapshot.expired();
+  });
 }
 
-std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot, const std::string& group) {
-  if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) return known->second;
+std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot, const std::string& group,
+                                                             Purpose purpose) {
+  if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) {
+    if (auto recipe = known->second.in_use.lock()) return recipe;
+  }
   if (const auto problem = why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
          "; rebake it with `forkctl snapshot rebake NAME NEW`, under a new name if other hosts share the old one");
   }
   forget_closed_snapshots();
   auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
-                                               make_plan(*pages_.acquire(snapshot, group)));
-  recipes_.emplace(snapshot->id(), recipe);
+                                               make_plan(*pages_.acquire(snapshot, group)), snapshot->open_disk());
+  const bool serves_once = purpose == Purpose::branch || keeps_identity(purpose);
+  recipes_[snapshot->id()] = {.in_use = recipe, .kept = serves_once ? nullptr : recipe};
   return recipe;
 }
 
@@ -81,7 +88,7 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
                                             image->caches().front()->has_huge_pages());
   std::vector<int> descriptors{recipe.plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
-  std::ranges::copy(image->snapshot()->disk_descriptors(), std::back_inserter(descriptors));
+  std::ranges::copy(recipe.disk.descriptors, std::back_inserter(descriptors));
   vm.start_times().mark(StartStep::vmm_told);
   vm.tell(request, descriptors);
   if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
@@ -89,7 +96,7 @@ void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snaps
 
 Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose,
                               Meanwhile meanwhile) {
-  const auto recipe = recipe_for(snapshot, group);
+  const auto recipe = recipe_for(snapshot, group, purpose);
   auto image = pages_.acquire(snapshot, group);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
   // A trace would show the pages that the server maps unasked.
@@ -143,7 +150,8 @@ Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::sha
   request.mutable_boot()->set_command_line(cat(base_kernel_arguments, " ", files.kernel_arguments));
   request.mutable_boot()->set_disk_bytes(description.disk_bytes());
   std::vector<int> descriptors{files.kernel.get(), files.initramfs.get()};
-  std::ranges::copy(files.disk->disk_descriptors(), std::back_inserter(descriptors));
+  const snapshot::OpenDisk disk = files.disk->open_disk();
+  std::ranges::copy(disk.descriptors, std::back_inserter(descriptors));
   const auto hello = vm.agent().expect_hello();
   vm.tell(request, descriptors);
 

@@ -56,11 +56,13 @@ class Launcher {
 
   // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
   void expect(const SnapshotPtr& snapshot, const std::string& group) {
-    shells_.expect(recipe_for(snapshot, group)->shape);
+    shells_.expect(recipe_for(snapshot, group, Purpose::serve)->shape);
   }
   std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
-  // Closes their restore plans, each of which is a descriptor and holds a guest's registers.
+  // Closes their restore plans, which hold a guest's registers, and their disks.
   void forget_closed_snapshots();
+  // The same for all snapshots, to free descriptors. The next fork of each then takes longer.
+  void forget_all_snapshots() { recipes_.clear(); }
 
  private:
   // What each fork of a snapshot would otherwise work out again.
@@ -68,16 +70,21 @@ class Launcher {
     std::weak_ptr<const snapshot::Snapshot> snapshot;
     KeyedShape shape;
     Fd plan;
+    snapshot::OpenDisk disk;
+  };
+  struct KnownRecipe {
+    std::weak_ptr<const Recipe> in_use;
+    std::shared_ptr<const Recipe> kept;  // Unless the snapshot serves one resume, or one call to branch.
   };
 
-  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot, const std::string& group);
+  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot, const std::string& group, Purpose purpose);
   void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image, Purpose purpose);
 
   ShellStock& shells_;
   Foreground& foreground_;
   snapshot::PageServer& pages_;
   std::string id_prefix_;
-  std::map<std::string, std::shared_ptr<const Recipe>> recipes_;
+  std::map<std::string, KnownRecipe> recipes_;
 };
 
 // Has the agent forget its streams, take fresh entropy and the time, and an identity unless it resumes.

@@ -17,7 +17,7 @@ namespace forkd::snapshot {
 // Reads a snapshot's disk, on one thread. Apart from allocating, it calls only fstat, mmap, munmap and pread.
 class DiskReader {
  public:
-  // Takes what Snapshot::disk_descriptors() lists. Makes no system call and allocates nothing: every fork runs this.
+  // Takes what Snapshot::open_disk() lists. Makes no system call and allocates nothing: every fork runs this.
   DiskReader(Fd index, std::vector<Fd> layers) : index_file_(std::move(index)), layers_(std::move(layers)) {}
 
   // Fills `out`, which may end in the middle of a block. Damage is ErrorCode::damaged, and names the snapshot.

@@ -16,7 +16,8 @@ Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor)
     : snapshot_id_(snapshot.id()),
       janitor_(std::move(janitor)),
       huge_pages_(huge_pages_for(snapshot)),
-      writer_(make_memory_file(cat("forkd-cache-", snapshot_id_).c_str())) {
+      writer_(make_memory_file(cat("forkd-cache-", snapshot_id_).c_str())),
+      layers_(snapshot.open_layers(Space::memory)) {
   const int fd = writer_.get();
   check(::ftruncate(fd, static_cast<off_t>(snapshot.index(Space::memory).pages * page_bytes)), "size a page cache");
   check(::fcntl(fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK), "seal a page cache");
@@ -36,7 +37,11 @@ Cache::Cache(const Snapshot& snapshot, std::shared_ptr<Janitor> janitor, Fd read
   writer_ = open_file(cat("/proc/self/fd/", fd), O_RDWR);
   check(::fchmod(fd, S_IRUSR), "protect a page cache");
   measure();
-  if (complete_) make_huge_pages();
+  if (complete_) {
+    retire_writer();
+  } else {
+    layers_ = snapshot.open_layers(Space::memory);
+  }
 }
 
 std::shared_ptr<Cache::HugePages> Cache::huge_pages_for(const Snapshot& snapshot) {
@@ -44,13 +49,13 @@ std::shared_ptr<Cache::HugePages> Cache::huge_pages_for(const Snapshot& snapshot
 }
 
 Cache::~Cache() {
-  reader_.reset();
-  janitor_->post([last = writer_.release()] { ::close(last); });
+  writer_.reset();
+  janitor_->post([last = reader_.release()] { ::close(last); });
 }
 
 void Cache::measure() {
   struct stat status{};
-  if (::fstat(writer_.get(), &status) == 0) bytes_ = status.st_blocks * S_BLKSIZE;
+  if (::fstat(reader_.get(), &status) == 0) bytes_ = status.st_blocks * S_BLKSIZE;
 }
 
 void Cache::prepare(const Snapshot& snapshot) {
@@ -78,7 +83,6 @@ void Cache::prepare(const Snapshot& snapshot) {
   by_page_ = extents;
   std::ranges::stable_sort(extents, {}, &Extent::chunk);
   by_chunk_ = std::move(extents);
-  layers_ = snapshot.layers(Space::memory);
   states_.assign(chunks_.size(), complete_ ? State::filled : State::absent);
   unfilled_ = complete_ ? 0 : chunks_.size();
   prepared_ = true;
@@ -134,23 +138,26 @@ Error Cache::give_up(uint32_t chunk, const Error& cause) {
 }
 
 void Cache::finish() {
-  // One more barrier, which the pages are right without. F_SEAL_WRITE would wait for every page that KVM has pinned.
-  ::fcntl(writer_.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL);
   layers_.clear();
   by_chunk_ = std::vector<Extent>();
-  if (!complete_.exchange(true)) make_huge_pages();
+  if (complete_) return;
+  // One more barrier, which the pages are right without. F_SEAL_WRITE would wait for every page that KVM has pinned.
+  ::fcntl(writer_.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL);
+  complete_ = true;
+  retire_writer();
 }
 
-// Not before it is complete, since a huge page would put zeros in the place of all that is not filled yet.
-void Cache::make_huge_pages() {
+// Its last use is to make huge pages. Before the cache is complete, one would put zeros in the place of all that is not
+// filled yet.
+void Cache::retire_writer() {
+  auto writer = std::make_shared<Fd>(std::move(writer_));
   if (huge_pages_->blocks.empty()) return;
-  // The janitor closes the writer too, in a later chore.
-  janitor_->post([wanted = std::weak_ptr(huge_pages_), file = writer_.get()] {
+  janitor_->post([wanted = std::weak_ptr(huge_pages_), writer = std::move(writer)] {
     const auto pages = wanted.lock();
     if (!pages) return;
     // A block that stays in small pages costs a clone only some faults.
     const size_t made = std::ranges::count_if(
-        pages->blocks, [&](uint32_t block) { return make_huge_page(file, block * huge_page_bytes); });
+        pages->blocks, [&](uint32_t block) { return make_huge_page(writer->get(), block * huge_page_bytes); });
     pages->made = 2 * made > pages->blocks.size();
   });
 }

@@ -80,19 +80,19 @@ class Cache {
 
   static std::shared_ptr<HugePages> huge_pages_for(const Snapshot& snapshot);
   void finish();
-  void make_huge_pages();
+  void retire_writer();
 
   std::string snapshot_id_;
   std::shared_ptr<Janitor> janitor_;
   std::shared_ptr<HugePages> huge_pages_;
-  Fd writer_;
+  Fd writer_;  // Only until it is complete, like the layers.
   Fd reader_;
   std::atomic<bool> complete_ = false;
   std::atomic<uint64_t> bytes_ = 0;
   std::atomic<uint32_t> users_ = 0;
 
   bool prepared_ = false;
-  std::vector<std::shared_ptr<const OpenLayer>> layers_;
+  OpenLayers layers_;
   std::vector<ChunkEntry> chunks_;
   std::vector<State> states_;
   std::vector<Extent> by_page_;

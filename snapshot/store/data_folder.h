@@ -17,7 +17,7 @@ namespace forkd::snapshot {
 class DataFolder;
 class StoredFile;
 
-// A layer's one read-only descriptor, which all open snapshots share.
+// A layer's one read-only descriptor, which all who have it open share.
 struct OpenLayer {
   std::shared_ptr<StoredFile> file;
   Fd fd;

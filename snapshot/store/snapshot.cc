@@ -33,7 +33,7 @@ class MemoryCursor {
     const Extent& extent = rest_.front();
     if (extent.first > page) return {extent.first, std::nullopt};
     const ChunkEntry& chunk = index.chunks[extent.chunk];
-    return {extent.end(), Place{snapshot_.layers(Space::memory)[chunk.layer]->file.get(), chunk.offset,
+    return {extent.end(), Place{snapshot_.layers(Space::memory)[chunk.layer].get(), chunk.offset,
                                 extent.position + (page - extent.first)}};
   }
 
@@ -75,11 +75,25 @@ Snapshot::Snapshot(std::shared_ptr<const Record> record, std::shared_ptr<const S
   huge_blocks_ = cover_with_root(
       root_ ? root_->huge_blocks() : choose_huge_blocks(description().working_set(), index(Space::memory)), contents,
       regions_);
+}
 
+OpenLayers Snapshot::open_layers(Space space) const {
+  OpenLayers opened;
+  try {
+    for (const auto& layer : layers(space)) opened.push_back(layer->open_shared());
+  } catch (const Error& error) {
+    throw about_snapshot(id(), error);
+  }
+  return opened;
+}
+
+OpenDisk Snapshot::open_disk() const {
   // A VMM gets the very bytes that were checked, and so need not check them again in every clone.
-  sealed_disk_index_ = make_sealed_file("forkd-disk-index", part(Space::disk).index_bytes);
-  disk_descriptors_.push_back(sealed_disk_index_.get());
-  for (const auto& layer : layers(Space::disk)) disk_descriptors_.push_back(layer->fd.get());
+  OpenDisk disk{.sealed_index = make_sealed_file("forkd-disk-index", part(Space::disk).index_bytes),
+                .layers = open_layers(Space::disk)};
+  disk.descriptors.push_back(disk.sealed_index.get());
+  for (const auto& layer : disk.layers) disk.descriptors.push_back(layer->fd.get());
+  return disk;
 }
 
 Snapshot::~Snapshot() {
@@ -92,8 +106,8 @@ void Snapshot::open_part(Space space) {
   opened.index_bytes = record_->file(index_name(id(), space))->read();
   opened.index = parse_index_of(*record_, space, opened.index_bytes);
   for (const proto::Layer& listed : record_->layers(space)) {
-    auto layer = record_->file(layer_name(listed.id(), space))->open_shared();
-    check_layer_size(file_size(layer->fd.get()), listed.bytes(), layer->file->name());
+    auto layer = record_->file(layer_name(listed.id(), space));
+    check_layer_size(file_size(layer->open().get()), listed.bytes(), layer->name());
     opened.layers.push_back(std::move(layer));
   }
 }

@@ -17,9 +17,20 @@ namespace forkd::snapshot {
 
 struct Record;
 struct OpenLayer;
+class StoredFile;
+
+using OpenLayers = std::vector<std::shared_ptr<const OpenLayer>>;
+
+// What a VMM's DiskReader takes.
+struct OpenDisk {
+  std::vector<int> descriptors;  // Read-only: the sealed index, then the layers.
+  Fd sealed_index;
+  OpenLayers layers;
+};
 
 // A snapshot that is open: its indices are checked and in memory. Immutable, and so safe on any thread. Its files
-// stay while a reference to it does, and dropping the last reference waits for no disk.
+// stay while a reference to it does, and dropping the last reference waits for no disk. It holds no descriptor, since
+// each sandbox may have a snapshot of its own, with any number of layers.
 class Snapshot {
  public:
   // Store and SnapshotWriter make these.
@@ -33,8 +44,7 @@ class Snapshot {
   const proto::SnapshotDescription& description() const;
   bool has_memory() const { return !description().machine_state().empty(); }
 
-  // For a VMM's DiskReader: the sealed disk index, then the disk's layers. All are read-only.
-  std::span<const int> disk_descriptors() const { return disk_descriptors_; }
+  OpenDisk open_disk() const;
 
   // The rest serves the store and the page server.
 
@@ -45,7 +55,8 @@ class Snapshot {
   // The blocks of 2 MiB that its clones can map as huge pages of the root's cache, in rising order.
   const std::vector<uint32_t>& huge_blocks() const { return huge_blocks_; }
   const Index& index(Space space) const { return part(space).index; }
-  const std::vector<std::shared_ptr<const OpenLayer>>& layers(Space space) const { return part(space).layers; }
+  const std::vector<std::shared_ptr<StoredFile>>& layers(Space space) const { return part(space).layers; }
+  OpenLayers open_layers(Space space) const;
   const std::shared_ptr<const Record>& record() const { return record_; }
   // Runs on the thread that drops the last reference.
   void on_close(std::function<void()> callback) const;
@@ -54,7 +65,7 @@ class Snapshot {
   struct Part {
     std::string index_bytes;
     Index index;
-    std::vector<std::shared_ptr<const OpenLayer>> layers;
+    std::vector<std::shared_ptr<StoredFile>> layers;
   };
 
   const Part& part(Space space) const { return parts_[static_cast<size_t>(space)]; }
@@ -65,8 +76,6 @@ class Snapshot {
   std::array<Part, 2> parts_;
   std::vector<Region> regions_;
   std::vector<uint32_t> huge_blocks_;
-  Fd sealed_disk_index_;
-  std::vector<int> disk_descriptors_;
   mutable Locked<std::vector<std::function<void()>>> on_close_;
 };
 

@@ -110,12 +110,13 @@ void SpaceWriter::apply_changes() {
 
 template <typename Step>
 auto SpaceWriter::reading_base(const ChunkEntry& chunk, Step step) {
-  const OpenLayer& layer = *base_->layers(space_)[chunk.layer];
+  const std::shared_ptr<StoredFile>& file = base_->layers(space_)[chunk.layer];
   decoded_chunk_.reset();
   try {
-    return step(layer.fd.get());
+    if (!open_layer_ || open_layer_->file != file) open_layer_ = file->open_shared();
+    return step(open_layer_->fd.get());
   } catch (const Error& error) {
-    throw about_snapshot(base_->id(), Error(error.code(), cat(layer.file->name(), ": ", error.what())));
+    throw about_snapshot(base_->id(), Error(error.code(), cat(file->name(), ": ", error.what())));
   }
 }
 
@@ -199,7 +200,7 @@ void SpaceWriter::compact(const std::function<bool(const StoredFile&)>& stays, b
   std::vector<uint16_t> wasteful;
   for (uint16_t layer = 0; layer < new_layer(); ++layer) {
     const bool mostly_dead = live[layer] != 0 && layers_[layer].bytes() > (2 * live[layer]) + negligible_bytes;
-    if (mostly_dead && !stays(*base_->layers(space_)[layer]->file)) wasteful.push_back(layer);
+    if (mostly_dead && !stays(*base_->layers(space_)[layer])) wasteful.push_back(layer);
   }
   std::ranges::sort(wasteful, {}, [&](uint16_t layer) { return live[layer]; });
   uint64_t allowed = quick ? std::max(live.back(), least_quick_bytes) : UINT64_MAX;

@@ -77,6 +77,7 @@ class SpaceWriter {
   std::vector<std::byte> pending_;  // The pages of the next chunk.
   ChunkEncoder encoder_;
   ChunkDecoder decoder_;
+  std::shared_ptr<const OpenLayer> open_layer_;  // The base's that was read last.
   std::optional<uint32_t> decoded_chunk_;
   std::span<const std::byte> decoded_;
 

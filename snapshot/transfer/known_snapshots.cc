@@ -49,11 +49,11 @@ std::optional<KnownSnapshots::Match> KnownSnapshots::compare(const snapshot::Sna
   // A hostile bundle must not have one file read for each of its layers.
   constexpr uint64_t most_readings = 16;
   const proto::Layer& layer = stored.record()->layers(space)[number];
-  const snapshot::OpenLayer& open_layer = *stored.layers(space)[number];
-  const std::string& name = open_layer.file->name();
-  if (layer.bytes() != bundled.bytes() || !is_intact(*open_layer.file, layer)) return std::nullopt;
+  const std::shared_ptr<snapshot::StoredFile>& file = stored.layers(space)[number];
+  const std::string& name = file->name();
+  if (layer.bytes() != bundled.bytes() || !is_intact(*file, layer)) return std::nullopt;
 
-  Match match{.layer = layer, .file = open_layer.file};
+  Match match{.layer = layer, .file = file};
   const Ranges readable = readable_ranges(stored.index(space))[number];
   for (const proto::LayerPiece& piece : bundled.pieces()) {
     // Whoever has the digest of a whole file has had all of it.
@@ -61,7 +61,8 @@ std::optional<KnownSnapshots::Match> KnownSnapshots::compare(const snapshot::Sna
     if (has) {
       const auto [verdict, added] = has_piece_.try_emplace({name, serialize_stably(piece)});
       if (added && (hashed_bytes_[name] += piece.blob().bytes()) <= most_readings * layer.bytes()) {
-        verdict->second = digest_of_piece(read_without_id(open_layer.fd.get()), piece) == piece.blob().digest();
+        const Fd opened = file->open();
+        verdict->second = digest_of_piece(read_without_id(opened.get()), piece) == piece.blob().digest();
       }
       has = verdict->second;
     }

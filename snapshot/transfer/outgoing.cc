@@ -58,7 +58,8 @@ OutgoingSnapshot::OutgoingSnapshot(std::shared_ptr<const snapshot::Snapshot> sto
 
 proto::BundledSpace OutgoingSnapshot::bundle_space(Space space) {
   const snapshot::Index& index = stored_->index(space);
-  const auto& files = stored_->layers(space);
+  const snapshot::OpenLayers files = stored_->open_layers(space);
+  open_layers_.insert(open_layers_.end(), files.begin(), files.end());
   const std::vector<uint16_t> used = used_pages(index);
   const std::vector<bool> travels = choose_layers(*stored_, space, used);
   const std::vector<Ranges> ranges = readable_ranges(index);

@@ -32,7 +32,8 @@ class OutgoingSnapshot {
   proto::BundledLayer bundle_layer(const LayerReader& file, uint64_t bytes, const Ranges& ranges, bool own);
   proto::Blob bundle_index(const snapshot::Index& index);
 
-  std::shared_ptr<const snapshot::Snapshot> stored_;  // Keeps the files open.
+  std::shared_ptr<const snapshot::Snapshot> stored_;
+  snapshot::OpenLayers open_layers_;  // For the sources.
   std::string bundle_;
   std::map<std::string, Source> sources_;
 };

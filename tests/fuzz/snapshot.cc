@@ -29,7 +29,7 @@ std::string page_of(const snapshot::Snapshot& opened, Space space, uint32_t page
     if (page < extent.first || page >= extent.end()) continue;
     const snapshot::ChunkEntry& chunk = index.chunks[extent.chunk];
     static snapshot::ChunkDecoder decoder;
-    const auto pages = decoder.read(opened.layers(space).at(chunk.layer)->fd.get(), chunk);
+    const auto pages = decoder.read(opened.layers(space).at(chunk.layer)->open().get(), chunk);
     return std::string(text_of(pages.subspan((extent.position + page - extent.first) * page_bytes, page_bytes)));
   }
   std::string zeros(page_bytes, '\0');
@@ -51,8 +51,8 @@ std::set<uint32_t> telling_pages(const snapshot::Snapshot& opened, Space space) 
 
 void check_disk(const snapshot::Snapshot& opened) {
   std::vector<Fd> layers;
-  for (const int layer : opened.disk_descriptors().subspan(1)) layers.push_back(duplicate(layer));
-  snapshot::DiskReader reader(duplicate(opened.disk_descriptors().front()), std::move(layers));
+  for (const auto& layer : opened.layers(snapshot::Space::disk)) layers.push_back(layer->open());
+  snapshot::DiskReader reader(opened.open_disk().sealed_index, std::move(layers));
   std::string block(page_bytes, '\0');
   for (const uint32_t page : telling_pages(opened, Space::disk)) {
     reader.read(page, std::as_writable_bytes(std::span(block)));

@@ -55,7 +55,7 @@ std::vector<bool> BuildHost::search_state(const std::vector<std::string>& texts)
     const auto opened = store.resolve(listed.id());
     for (const snapshot::Space space : snapshot::both_spaces) {
       for (const snapshot::ChunkEntry& chunk : opened->index(space).chunks) {
-        search(text_of(decoder.read(opened->layers(space)[chunk.layer]->fd.get(), chunk)));
+        search(text_of(decoder.read(opened->layers(space)[chunk.layer]->open().get(), chunk)));
       }
     }
   }
@@ -71,7 +71,7 @@ std::string BuildHost::check_disk(const std::string& snapshot) {
   snapshot::ChunkDecoder decoder;
   for (const snapshot::Extent& extent : index.extents) {
     const snapshot::ChunkEntry& chunk = index.chunks[extent.chunk];
-    const auto pages = decoder.read(opened->layers(snapshot::Space::disk)[chunk.layer]->fd.get(), chunk);
+    const auto pages = decoder.read(opened->layers(snapshot::Space::disk)[chunk.layer]->open().get(), chunk);
     write_at(disk.get(), pages.subspan(extent.position * page_bytes, extent.count * page_bytes),
              extent.first * page_bytes, "the disk");
   }

@@ -87,7 +87,7 @@ Bytes read_memory(const snapshot::Snapshot& snapshot) {
   snapshot::ChunkDecoder decoder;
   for (const snapshot::Extent& extent : index.extents) {
     const snapshot::ChunkEntry& chunk = index.chunks[extent.chunk];
-    const auto pages = decoder.read(snapshot.layers(Space::memory)[chunk.layer]->fd.get(), chunk);
+    const auto pages = decoder.read(snapshot.layers(Space::memory)[chunk.layer]->open().get(), chunk);
     std::memcpy(&bytes[extent.first * page_bytes], &pages[extent.position * page_bytes], extent.count * page_bytes);
   }
   return bytes;
@@ -95,8 +95,8 @@ Bytes read_memory(const snapshot::Snapshot& snapshot) {
 
 Bytes read_disk(const snapshot::Snapshot& snapshot) {
   std::vector<Fd> layers;
-  for (const int layer : snapshot.disk_descriptors().subspan(1)) layers.push_back(duplicate(layer));
-  snapshot::DiskReader reader(duplicate(snapshot.disk_descriptors().front()), std::move(layers));
+  for (const auto& layer : snapshot.layers(Space::disk)) layers.push_back(layer->open());
+  snapshot::DiskReader reader(snapshot.open_disk().sealed_index, std::move(layers));
   Bytes bytes(snapshot.description().disk_bytes(), std::byte{0xff});
   // In pieces that straddle chunks.
   constexpr size_t piece_bytes = 7 * page_bytes;
@@ -136,8 +136,7 @@ void flip_byte(const std::string& path, uint64_t offset) {
 void flip_page(const TempDir& state, const snapshot::Snapshot& snapshot, uint32_t page) {
   const snapshot::Index& index = snapshot.index(Space::memory);
   const snapshot::ChunkEntry& chunk = index.chunks[snapshot::extents_from(index.extents, page).front().chunk];
-  flip_byte(data_path(state, snapshot.layers(Space::memory)[chunk.layer]->file->name()),
-            chunk.offset + (chunk.size / 2));
+  flip_byte(data_path(state, snapshot.layers(Space::memory)[chunk.layer]->name()), chunk.offset + (chunk.size / 2));
 }
 
 std::optional<Error> error_of(const std::function<void()>& action) {

@@ -82,7 +82,8 @@ TEST_CASE("a disk reader fills part of a block, and refuses to pass the end of t
   const TempDir state;
   Store store(state.path());
   const Made made = make_root(store, {}, run_of(small_pages - 3, 3, 2));
-  const auto descriptors = made.snapshot->disk_descriptors();
+  const OpenDisk disk = made.snapshot->open_disk();
+  const std::vector<int>& descriptors = disk.descriptors;
   std::vector<Fd> layers;
   layers.push_back(duplicate(descriptors[1]));
   DiskReader reader(duplicate(descriptors[0]), std::move(layers));

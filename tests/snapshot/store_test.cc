@@ -124,7 +124,7 @@ TEST_CASE("a chain deeper than the limit keeps its layers bounded and its root's
   }
   CHECK(holds(made));
   CHECK(made.snapshot->layers(Space::memory).size() == max_layers);
-  CHECK(made.snapshot->disk_descriptors().size() == max_layers + 1);
+  CHECK(made.snapshot->open_disk().descriptors.size() == max_layers + 1);
   CHECK(made.snapshot->layers(Space::memory).front() == root.snapshot->layers(Space::memory).front());
   CHECK_NOTHROW(store.verify(made.snapshot->id()));
   // Two manifests, with two indices each.

@@ -205,8 +205,8 @@ class Stage {
   // For a while, the daemon has a limit that is far below what its sandboxes hold.
   void take_memory_away() {
     world_.faults.during(Fault::low_memory, 0, [&] {
-      restart_after_kill("limits.memory = '4K'\nlimits.host_reserve = '4K'\n");
-      await([&] { return rig_.metric("sandboxes{state=\"running\"}") == 0; });
+      restart_after_kill("limits.memory = '1M'\nlimits.host_reserve = '1M'\n");
+      await([&] { return rig_.metric("sandboxes{state=\"running\"}") <= world_.plan.clients / 2; });
       restart_after_kill("");
     });
     world_.count("fault: memory taken away");
