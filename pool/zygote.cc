@@ -10,9 +10,12 @@ namespace forkd::pool {
 void Zygote::start() {
   auto [ours, theirs] = make_packet_socket_pair();
   const std::string program = sibling_program("forkd-vmm");
+  std::vector arguments{program};
+  if (own_cores_) arguments.emplace_back("--own-cores");
+  arguments.insert(arguments.end(), cgroups_.enclosing_groups().begin(), cgroups_.enclosing_groups().end());
   // The daemon's environment may hold secrets, which have no place in a process that a guest might break into.
   process_.emplace(
-      std::vector{program},
+      arguments,
       Child::Options{.descriptors = {{theirs.get(), 3}}, .own_process_group = true, .inherit_environment = false});
   theirs.reset();
 

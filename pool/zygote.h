@@ -13,8 +13,10 @@ namespace forkd::pool {
 // shells and parked VMs with it, but no sandbox.
 class Zygote {
  public:
-  // Throws if this host's KVM cannot be used.
-  explicit Zygote(const Cgroups& cgroups) : cgroups_(cgroups) { start(); }
+  // Throws if this host's KVM cannot be used. With `own_cores`, which needs core scheduling, no VM shares a core.
+  explicit Zygote(const Cgroups& cgroups, bool own_cores = false) : cgroups_(cgroups), own_cores_(own_cores) {
+    start();
+  }
 
   const proto::ZygoteReady& host() const { return host_; }
 
@@ -28,6 +30,7 @@ class Zygote {
   void start();
 
   const Cgroups& cgroups_;
+  bool own_cores_;
   Fd socket_;
   std::optional<Child> process_;
   proto::ZygoteReady host_;

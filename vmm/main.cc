@@ -3,10 +3,11 @@
 
 #include <cstdio>
 #include <exception>
+#include <string_view>
 
 #include "vmm/zygote.h"
 
-int main() {
+int main(int argc, char** argv) {
   constexpr int daemon_socket = 3;
   struct stat status{};
   if (::fstat(daemon_socket, &status) != 0 || !S_ISSOCK(status.st_mode)) {
@@ -16,7 +17,9 @@ int main() {
   // Whatever else was left open would end up inside the jail.
   ::close_range(daemon_socket + 1, ~0U, 0);
   try {
-    forkd::vmm::run_zygote(forkd::Fd(daemon_socket));
+    // usage: forkd-vmm [--own-cores] [CGROUP]...
+    const bool own_cores = argc > 1 && std::string_view(argv[1]) == "--own-cores";
+    forkd::vmm::run_zygote(forkd::Fd(daemon_socket), {own_cores, {argv + (own_cores ? 2 : 1), argv + argc}});
     return 0;
   } catch (const std::exception& error) {
     static_cast<void>(std::fprintf(stderr, "forkd-vmm: %s\n", error.what()));

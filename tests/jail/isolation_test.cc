@@ -1,10 +1,18 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <catch2/catch.hpp>
 #include <csignal>
+#include <future>
 
 #include "base/file.h"
 #include "base/install_paths.h"
+#include "base/locked.h"
 #include "base/proc_fields.h"
 #include "base/random.h"
 #include "proto/wire_limits.h"
@@ -178,6 +186,103 @@ TEST_CASE("without user namespaces, VMs run under seccomp alone, and status says
   CHECK(lost.state() == proto::Sandbox::ENDED);
   CHECK_THAT(lost.end_reason(), Catch::Contains("the right to trace it"));
   CHECK(eventually([&] { return !fs::exists(process_folder(sandbox)); }));
+}
+
+// Shows the daemon a CPU with SMT and a flaw, from files in its folder.
+std::vector<std::string> on_leaky_cpu(const ProbeDaemon& daemon) {
+  const std::string active = daemon.folder() / "smt", report = daemon.folder() / "mds";
+  replace_file(active, "1\n");
+  replace_file(report, "Mitigation: Clear CPU buffers; SMT vulnerable\n");
+  return {"unshare", "--mount", "sh", "-ec",
+          cat("cd /sys/devices/system/cpu; mount --bind ", active, " smt/active; mount --bind ", report,
+              R"( vulnerabilities/mds; exec "$0" "$@")")};
+}
+
+client::Client connect_as(const ProbeDaemon& daemon, const std::string& tenant) {
+  client::Client client = daemon.connect();
+  client.authenticate(client.create_key(tenant).secret());
+  return client;
+}
+
+TEST_CASE("where sibling threads leak and the kernel cannot part them, one sharing group runs at a time") {
+  ProbeDaemon daemon;
+  const std::string groups =
+      "limits.memory_pressure = 100\ntenants.a.sharing_group = 'c'\ntenants.b.sharing_group = 'c'\n";
+  daemon.start_with_probe(daemon.configured(groups), on_leaky_cpu(daemon));
+  CHECK(daemon.missing_features().contains("jail layer own cores"));
+  client::Client first = connect_as(daemon, "a"), friendly = connect_as(daemon, "b"), other = connect_as(daemon, "x");
+  const std::string id = first.create("probe").id();
+  friendly.remove(friendly.create("probe").id());
+  CHECK_THROWS_WITH(other.create("probe"), Catch::Contains("(mds)") && Catch::Contains("jail.share_cores"));
+
+  first.pause(id);
+  other.create("probe");
+  CHECK_THROWS_WITH(first.resume(id), Catch::Contains("one sharing group"));
+  write_file(daemon.folder() / "smt", "0");
+  REQUIRE(eventually([&] { return !daemon.missing_features().contains("jail layer own cores"); }));
+  first.resume(id);
+
+  daemon.stop(SIGTERM);
+  daemon.start(daemon.configured(groups + "jail.share_cores = true"), on_leaky_cpu(daemon));
+  CHECK(daemon.missing_features().contains("jail layer own cores"));
+  for (const char* tenant : {"a", "x"}) CHECK_NOTHROW(connect_as(daemon, tenant).create("probe"));
+}
+
+// Debian's kernels have no core scheduling. This answers PR_SCHED_CORE with success in their place, for the programs
+// that `start` runs, and notes who asks for a cookie of its own.
+class StandInCoreScheduler {
+ public:
+  explicit StandInCoreScheduler(const std::function<void()>& start) {
+    // A filter stays with its thread.
+    std::async(std::launch::async, [&] {
+      listen();
+      start();
+    }).get();
+  }
+
+  bool gave_cookie(uint32_t pid) { return owners_.lock()->contains(pid); }
+
+ private:
+  void listen() {
+    std::array<sock_filter, 6> program{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_prctl, 0, 3),
+                                        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args)),
+                                        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, PR_SCHED_CORE, 0, 1),
+                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF),
+                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+    const sock_fprog filter{program.size(), program.data()};
+    listener_ = Fd(static_cast<int>(
+        check(::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &filter),
+              "install a filter")));
+    server_ = std::jthread([this](const std::stop_token& stop) {
+      for (pollfd asked{listener_.get(), POLLIN}; !stop.stop_requested();) {
+        seccomp_notif call{};
+        if (::poll(&asked, 1, 100) <= 0 || ::ioctl(listener_.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) continue;
+        const auto& arguments = call.data.args;
+        if (arguments[1] == PR_SCHED_CORE_CREATE && arguments[3] == PR_SCHED_CORE_SCOPE_THREAD_GROUP) {
+          owners_.lock()->insert(call.pid);
+        }
+        seccomp_notif_resp success{.id = call.id};
+        ::ioctl(listener_.get(), SECCOMP_IOCTL_NOTIF_SEND, &success);
+      }
+    });
+  }
+
+  Fd listener_;
+  Locked<std::set<uint32_t>> owners_;
+  std::jthread server_;
+};
+
+TEST_CASE("with core scheduling, each VMM asks for a cookie of its own, and all groups run") {
+  ProbeDaemon daemon;
+  StandInCoreScheduler kernel(
+      [&] { daemon.start_with_probe(daemon.configured("limits.memory_pressure = 100"), on_leaky_cpu(daemon)); });
+  CHECK_FALSE(daemon.missing_features().contains("jail layer own cores"));
+  for (const char* tenant : {"a", "b"}) {
+    const std::string id = connect_as(daemon, tenant).create("probe").id();
+    CHECK(kernel.gave_cookie(daemon.connect().inspect(id).vmm_pid()));
+  }
+  daemon.stop(SIGTERM);
 }
 
 }  // namespace

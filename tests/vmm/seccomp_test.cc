@@ -60,6 +60,8 @@ TEST_CASE("the seccomp filter kills a process that makes any other call") {
   CHECK(outcome_under_filter([] { return map_page(PROT_READ | PROT_EXEC); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::mprotect(nullptr, 0, PROT_EXEC); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::ioctl(no_descriptor, KVM_CREATE_VCPU, 0); }) == killed_by_filter);
+  CHECK(outcome_under_filter([] { return ::prctl(PR_SCHED_CORE, PR_SCHED_CORE_SHARE_FROM, -1, 0, 0); }) ==
+        killed_by_filter);
   CHECK(outcome_under_filter([&] { return ::tgkill(test, test, 0); }) == killed_by_filter);
 }
 

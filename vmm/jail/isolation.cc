@@ -80,4 +80,10 @@ std::vector<proto::JailLayer> isolate_process() {
   return layers;
 }
 
+void take_own_cores() {
+  const int result = ::prctl(PR_SCHED_CORE, PR_SCHED_CORE_CREATE, 0, PR_SCHED_CORE_SCOPE_THREAD_GROUP, 0);
+  // ENODEV means that SMT has been turned off since the daemon started.
+  if (result != 0 && errno != ENODEV) fail_errno(errno, "keep other VMs off this one's cores");
+}
+
 }  // namespace forkd::vmm

@@ -10,4 +10,8 @@ namespace forkd::vmm {
 // allows, and says how far that was. It throws rather than stay root.
 std::vector<proto::JailLayer> isolate_process();
 
+// From now on, the kernel runs only this process and those that it starts on the other threads of its core. The
+// seccomp filter keeps it from undoing that.
+void take_own_cores();
+
 }  // namespace forkd::vmm
