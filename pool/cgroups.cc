@@ -9,7 +9,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <filesystem>
+#include <sstream>
 #include <thread>
 
 #include "base/error.h"
@@ -53,10 +55,37 @@ bool remove_group(const std::string& path) {
   return false;
 }
 
+bool is_version_2(const std::string& folder) {
+  struct statfs file_system{};
+  return ::statfs(folder.c_str(), &file_system) == 0 && file_system.f_type == CGROUP2_SUPER_MAGIC;
+}
+
+// The folder of this process's group, under the memory controller if the host has cgroup v1.
+fs::path own_group() {
+  const bool unified = is_version_2(std::string(hierarchy));
+  const std::string_view label = unified ? "::/" : ":memory:/";
+  const fs::path top = unified ? fs::path(hierarchy) : fs::path(hierarchy) / "memory";
+  std::istringstream lines(fs::exists("/proc/self/cgroup") ? read_file("/proc/self/cgroup") : "");
+  for (std::string line; std::getline(lines, line);) {
+    const size_t at = line.find(':');
+    if (line.compare(at, label.size(), label) == 0 && line.size() > at + label.size()) {
+      return top / line.substr(at + label.size());
+    }
+  }
+  return top;
+}
+
+// A container may see its own group at the top, under a path that does not exist there.
+void add_with_ancestors(const fs::path& start, std::vector<std::string>& groups) {
+  for (fs::path group = start; group.has_relative_path(); group = group.parent_path()) {
+    if (::access((group / "cgroup.procs").c_str(), F_OK) == 0 && std::ranges::count(groups, group.native()) == 0)
+      groups.push_back(group);
+  }
+}
+
 // The daemon's own group if it has that to itself, as in a service with delegation. Otherwise the root.
 std::string choose_parent() {
-  const std::string membership = first_line_of("/proc/self/cgroup");
-  const fs::path own = cat(hierarchy, membership.starts_with("0::") ? membership.substr(3) : "/");
+  const fs::path own = own_group();
   if (own.filename() == "daemon") return own.parent_path();
   if (read_file(own / "cgroup.procs") != cat(::getpid(), "\n")) return std::string(hierarchy);
   // A group that has processes cannot pass controllers on.
@@ -81,6 +110,22 @@ std::string disk_of(const std::string& path) {
 }
 
 }  // namespace
+
+void leave_own_group() {
+  const std::string top(hierarchy);
+  if (is_version_2(top)) {
+    // choose_parent() then puts the VMs beside it.
+    for (const char* controller : {"cpu", "memory", "pids"}) pass_on(controller, top);
+    if (first_line_of(top + "/cgroup.controllers").find(" io") != std::string::npos) pass_on("io", top);
+    for (const char* group : {"/forkd", "/forkd/daemon"}) make_group(top + group);
+    return write_file(top + "/forkd/daemon/cgroup.procs", "0");
+  }
+  // A supervisor finds the processes to kill by the freezer's group.
+  for (const char* controller : {"memory", "freezer"}) {
+    const std::string processes = cat(top, "/", controller, "/cgroup.procs");
+    if (fs::exists(processes)) write_file(processes, "0");
+  }
+}
 
 uint32_t default_cpu_millis(uint32_t vcpus) {
   return vcpus * millis_per_cpu + millis_per_cpu / 2;
@@ -114,15 +159,14 @@ Cgroups::Cgroups(const CgroupOptions& options, const std::string& state_dir) {
     problem_ = cat("VMs have no hard caps on CPU, memory, processes and I/O: ", error.what(),
                    "; run forkd as root or in a delegated group, on a host with cgroup v2");
   }
+  add_with_ancestors(own_group(), enclosing_groups_);
+  if (!folder_.empty()) add_with_ancestors(fs::absolute(folder_).parent_path(), enclosing_groups_);
 }
 
 void Cgroups::set_up(const CgroupOptions& options, const std::string& state_dir) {
   if (options.parent == "none") fail(ErrorCode::unsupported, "jail.cgroup is \"none\"");
   const std::string within = options.parent == "auto" ? std::string(hierarchy) : options.parent;
-  struct statfs file_system{};
-  if (::statfs(within.c_str(), &file_system) != 0 || file_system.f_type != CGROUP2_SUPER_MAGIC) {
-    fail(ErrorCode::unsupported, within, " is not cgroup v2");
-  }
+  if (!is_version_2(within)) fail(ErrorCode::unsupported, within, " is not cgroup v2");
   const std::string parent = options.parent == "auto" ? choose_parent() : options.parent;
   // The next daemon on this state folder finds the same groups. The inode tells apart the daemons of two containers,
   // which may use one path and must not sweep each other's VMs.

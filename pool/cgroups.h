@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "base/fd.h"
 #include "base/locked.h"
@@ -50,6 +51,9 @@ class Cgroups {
   const std::string& problem() const { return problem_; }
   const std::string& disk_problem() const { return disk_problem_; }
 
+  // The groups whose memory limits bind the VMs, or the daemon, which is charged for the caches that it fills.
+  const std::vector<std::string>& enclosing_groups() const { return enclosing_groups_; }
+
   void enter_zygote(pid_t pid) const;
   // Null if there are no cgroups. Its limits follow from the shape.
   std::unique_ptr<VmCgroup> create(const proto::Shape& shape);
@@ -69,8 +73,13 @@ class Cgroups {
   std::string problem_;
   std::string disk_problem_;
   std::string disk_limit_;
+  std::vector<std::string> enclosing_groups_;
   Locked<std::set<std::string>> unowned_;
 };
+
+// Moves this process out of the cgroups that it was started in, to one without limits. Call it before any other work,
+// since memory stays charged to the group in which it was taken.
+void leave_own_group();
 
 // A guest's vCPUs, and some more for its disk.
 uint32_t default_cpu_millis(uint32_t vcpus);

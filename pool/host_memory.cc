@@ -1,8 +1,7 @@
 #include "pool/host_memory.h"
 
 #include "base/file.h"
-#include "base/proc_fields.h"
-#include "base/units.h"
+#include "base/memory_gauge.h"
 
 namespace forkd::pool {
 namespace {
@@ -19,10 +18,11 @@ double memory_pressure_percent() {
 
 }  // namespace
 
-HostMemory read_host_memory(const Cgroups& /*cgroups*/) {
-  const std::string meminfo = read_file("/proc/meminfo");
-  return {.total_bytes = proc_field(meminfo, "MemTotal") * kib,
-          .available_bytes = proc_field(meminfo, "MemAvailable") * kib,
+HostMemory read_host_memory(const Cgroups& cgroups) {
+  // A new gauge each time, since a group has the files of a limit only once its parent passes the controller on.
+  const MemoryLevel level = MemoryGauge(cgroups.enclosing_groups()).read();
+  return {.total_bytes = level.total_bytes,
+          .available_bytes = level.available_bytes,
           .pressure_percent = memory_pressure_percent()};
 }
 

@@ -6,7 +6,7 @@
 
 namespace forkd::pool {
 
-// The memory that the VMs can draw on.
+// The memory that the VMs can draw on: the host's, or less under a cgroup's limit.
 struct HostMemory {
   uint64_t total_bytes = 0;
   uint64_t available_bytes = 0;

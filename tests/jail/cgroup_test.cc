@@ -1,7 +1,11 @@
+#include <sys/syscall.h>
+
 #include <catch2/catch.hpp>
 #include <csignal>
+#include <fstream>
 
 #include "base/file.h"
+#include "base/random.h"
 #include "tests/jail/state_disk.h"
 #include "tools/builder/builder.h"
 
@@ -140,6 +144,82 @@ TEST_CASE("cgroups survive adoption, and a clean stop leaves none") {
   CHECK(line_of(group / "cpu.max") == "1000 100000");
   CHECK(daemon.stop(SIGTERM) == 0);
   CHECK_FALSE(fs::exists(group.parent_path()));
+}
+
+// Returns a wrapper that starts the daemon in a group, below one that has the limit.
+std::vector<std::string> under_limit(const fs::path& top, const std::string& file, uint64_t bytes) {
+  run_script(cat("echo +cpu +memory +pids >/sys/fs/cgroup/cgroup.subtree_control; mkdir -p ", top.native(),
+                 "/task; cd ", top.native(), "; echo +cpu +memory +pids >cgroup.subtree_control; echo ", bytes, " >",
+                 file));
+  return {"sh", "-ec", cat("echo $$ >", top.native(), R"(/task/cgroup.procs; exec "$0" "$@")")};
+}
+
+TEST_CASE("admission follows a limit above the daemon") {
+  constexpr uint64_t limit = 192 * mib;
+  ProbeDaemon daemon;
+  const fs::path top = "/sys/fs/cgroup/limited-" + random_id();
+  daemon.start({}, under_limit(top, "memory.high", limit));
+  client::Client client = daemon.connect();
+  CHECK(client.status().host_memory_bytes() == limit);
+  CHECK(client.status().available_memory_bytes() < limit);
+  write_file(top / "memory.high", "max");
+  CHECK(eventually([&] { return client.status().host_memory_bytes() > limit; }));
+}
+
+TEST_CASE("under a limit, growing guests stand still until a stalled daemon acts, with or without cgroups for VMs") {
+  const std::string cgroups = GENERATE("auto", "none");
+  CAPTURE(cgroups);
+  constexpr uint64_t limit = 160 * mib, growth_bytes = 96 * mib;
+  ProbeDaemon daemon;
+  const fs::path top = "/sys/fs/cgroup/limited-" + random_id();
+  const std::string config = cat("shells = 0\nlimits.memory_pressure = 100\njail.cgroup = '", cgroups, "'");
+  daemon.start_with_probe(daemon.configured(config), under_limit(top, "memory.max", limit));
+  client::Client client = daemon.connect();
+  CHECK(client.status().host_memory_bytes() == limit);
+  const std::vector growers{client.create("probe"), client.create("probe")};
+  const auto signal_growers = [&](int number) {
+    for (const proto::Sandbox& grower : growers) ::kill(static_cast<pid_t>(grower.vmm_pid()), number);
+  };
+
+  // The guests get their commands, but no time to run them until the daemon is out of the way.
+  signal_growers(SIGSTOP);
+  for (const proto::Sandbox& grower : growers) {
+    start_command(client, grower, bench::probe_command("write", 0, growth_bytes / page_bytes, 1));
+  }
+  for (const proto::Sandbox& grower : growers) client.inspect(grower.id());
+  ::kill(daemon.pid(), SIGSTOP);
+  signal_growers(SIGCONT);
+  const auto oom_kills = [&] { return counter_in(top / "memory.events", "oom_kill"); };
+  const auto stands_still = [](const proto::Sandbox& each) {
+    std::string call;
+    std::ifstream(cat("/proc/", each.vmm_pid(), "/syscall")) >> call;
+    return call == cat(SYS_rt_sigtimedwait);
+  };
+  CHECK(eventually([&] { return oom_kills() > 0 || std::ranges::all_of(growers, stands_still); }));
+  CHECK(oom_kills() == 0);
+  CHECK(std::stoull(line_of(top / "memory.current")) > limit * 3 / 4);
+  ::kill(daemon.pid(), SIGCONT);
+  // The state folder is in memory, where a pause would count against the limit too.
+  for (const proto::Sandbox& grower : growers) client.remove(grower.id());
+}
+
+TEST_CASE("a daemon that leaves its cgroup takes its VMs and caches out of the limit, and of a supervisor's kill") {
+  constexpr uint64_t limit = 32 * mib;
+  ProbeDaemon daemon;
+  const fs::path top = "/sys/fs/cgroup/limited-" + random_id();
+  const std::vector<std::string> wrapper = under_limit(top, "memory.max", limit);
+  const std::vector<std::string> flags{"--leave-cgroup", "--config",
+                                       daemon.write_config("limits.memory_pressure = 100")};
+  daemon.start_with_probe(flags, wrapper);
+  CHECK(daemon.connect().status().host_memory_bytes() > limit);
+  CHECK(cgroup_of(daemon.pid()) == "/sys/fs/cgroup/forkd/daemon");
+  const proto::Sandbox sandbox = daemon.connect().create("probe");
+  daemon.ask(sandbox, "write", 0, 2 * limit / page_bytes, 1);
+
+  daemon.stop(SIGKILL);
+  write_file(top / "cgroup.kill", "1");
+  daemon.start(flags, wrapper);
+  CHECK(daemon.ask(sandbox, "ping") == "pong\n");
 }
 
 }  // namespace
