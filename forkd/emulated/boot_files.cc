@@ -102,14 +102,15 @@ Fd unpack_kernel(const std::string& kernel_dir) {
   return kernel;
 }
 
-Fd make_initramfs(const std::string& kernel_dir, const Job& job) {
+Fd make_initramfs(const std::string& kernel_dir, const Job& job, const FileCopies& daemon_files) {
   image::CpioWriter archive;
   archive.add_file("init", read_built_file(shared_file("forkd-emulated-init")), 0755);
   archive.add_character_device("dev/console", 5, 1);
   archive.add_file(job_file, encode_job(job));
+  for (const auto& [inner, outer] : daemon_files)
+    archive.add_file(daemon_root_folder + inner, read_built_file(outer), 0755);
 
-  std::vector<std::string_view> modules{"kvm-amd", "overlay", "virtio_balloon"};
-  if (job.is_daemon) modules.emplace_back("virtio_blk");
+  const std::vector<std::string_view> modules{"kvm-amd", job.is_daemon ? "virtio_blk" : "overlay", "virtio_balloon"};
   int position = 100;  // Numbers of equal length sort as text.
   for (const auto& path : module_paths(kernel_dir + "/modules", modules)) {
     const std::string name = std::filesystem::path(path).stem();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "base/fd.h"
@@ -12,6 +13,9 @@ namespace forkd::emulated {
 // The ELF kernel inside the folder's bzImage.
 Fd unpack_kernel(const std::string& kernel_dir);
 
-Fd make_initramfs(const std::string& kernel_dir, const Job& job);
+// The path on this machine of each file, by its path on the emulated host.
+using FileCopies = std::map<std::string, std::string>;
+
+Fd make_initramfs(const std::string& kernel_dir, const Job& job, const FileCopies& daemon_files);
 
 }  // namespace forkd::emulated

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <vector>
 
 #include "base/error.h"
@@ -15,14 +16,14 @@
 #include "base/unix_socket.h"
 #include "forkd/emulated/boot_files.h"
 #include "forkd/emulated/file_server.h"
+#include "forkd/emulated/jail/confinement.h"
+#include "forkd/emulated/jail/handover.h"
+#include "forkd/emulated/operator_message.h"
 #include "forkd/emulated/signal_queue.h"
 #include "forkd/emulated/tsc_rate.h"
 
 namespace forkd::emulated {
 namespace {
-
-// The descriptors that QEMU starts with, after the standard three.
-enum QemuDescriptor : uint8_t { qemu_kernel = 3, qemu_initramfs, qemu_relay, qemu_files, qemu_lock };
 
 constexpr size_t console_tail_bytes = 4 * kib;
 
@@ -47,9 +48,30 @@ uint32_t tsc_khz_of(const Emulator::Hardware& hardware) {
   return hardware.state != nullptr ? hardware.state->tsc_khz() : measure_tsc_khz();
 }
 
-std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool verbose) {
-  // setpriv has the kernel kill QEMU if we die.
-  std::vector<std::string> all{"setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"};
+std::string find_qemu() {
+  const char* path = std::getenv("PATH");
+  std::istringstream folders(path == nullptr ? "/usr/bin:/bin" : path);
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    std::string program = folder + "/qemu-system-x86_64";
+    if (::access(program.c_str(), X_OK) == 0) return program;
+  }
+  fail(ErrorCode::not_found, "the emulated host needs qemu-system-x86_64; run `apt-get install qemu-system-x86`");
+}
+
+// The plugin calls internal functions, which are known only of this build.
+bool takes_plugin(const std::string& qemu) {
+  const Fd version = make_memory_file("version");
+  Child({qemu, "--version"}, {.descriptors = {{version.get(), STDOUT_FILENO}}}).wait();
+  return read_file(cat("/proc/self/fd/", version.get())).find("(Debian 1:7.2+") != std::string::npos;
+}
+
+std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool with_plugin, bool verbose) {
+  std::vector<std::string> all{shared_file("forkd-qemu-jail"),
+                               hardware.state != nullptr ? hardware.state->disk_path() : "",
+                               find_qemu(),
+                               "-nodefaults",
+                               "-no-user-config",
+                               "-no-reboot"};
   const auto add = [&](const char* option, const auto&... value) { all.insert(all.end(), {option, cat(value...)}); };
   const auto add_port = [&](int port, int descriptor) {
     add("-chardev", "socket,id=port", port, ",fd=", descriptor);
@@ -57,15 +79,14 @@ std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool
   };
 
   add("-display", "none");
-  add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny");
+  add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
   // The microvm machine hangs in TSC calibration, and a second processor makes QEMU's SVM hang guests.
   add("-machine", "q35,sata=off,smbus=off,i8042=off,memory-backend=ram");
   add("-accel", "tcg,thread=single");
   add("-smp", "1");
-  if (hardware.counts_instructions) {
-    add("-icount", "shift=0");
-    add("-plugin", "file=", option_value(shared_file("inject-once.so")));
-  }
+  if (hardware.counts_instructions) add("-icount", "shift=0");
+  if (with_plugin)
+    add("-plugin", "file=/proc/self/fd/", int{qemu_plugin}, hardware.counts_instructions ? ",all=on" : "");
   add("-cpu", "EPYC,+svm,+npt");
   add("-object", "memory-backend-ram,id=ram,reserve=off,size=", hardware.memory_bytes / mib, "M");
   add("-kernel", "/proc/self/fd/", int{qemu_kernel});
@@ -77,11 +98,13 @@ std::vector<std::string> qemu_arguments(const Emulator::Hardware& hardware, bool
   // It is the first virtio device, which gives its ports the names /dev/vport0pN.
   add("-device", "virtio-serial-pci,max_ports=3,ioeventfd=off");
   add_port(relay_port, qemu_relay);
-  add_port(files_port, qemu_files);
+  if (hardware.state == nullptr) add_port(files_port, qemu_files);
   add("-device", "virtio-balloon-pci,free-page-reporting=on");
   if (hardware.state != nullptr) {
-    // By default a full disk pauses the machine, which would look like a hang.
-    add("-drive", "if=none,id=state,format=raw,cache=writeback,discard=unmap,werror=report,file.driver=file,",
+    // A write that fails stops the machine, and the jail has it tried again through the monitor.
+    add("-chardev", "socket,id=monitor,fd=", int{qemu_monitor});
+    add("-mon", "monitor,mode=control");
+    add("-drive", "if=none,id=state,format=raw,cache=writeback,discard=unmap,werror=stop,file.driver=file,",
         "file.filename=", option_value(hardware.state->disk_path()));
     add("-device", "virtio-blk-pci,drive=state");
   }
@@ -94,23 +117,32 @@ Emulator::Emulator(const Job& job, const Hardware& hardware, Fd link)
     : show_console_(std::getenv("FORKD_EMULATED_CONSOLE") != nullptr) {
   const std::string kernel_dir = shared_file("kernel");
   const Fd kernel = unpack_kernel(kernel_dir);
-  const Fd initramfs = make_initramfs(kernel_dir, job);
+  const Fd initramfs = make_initramfs(kernel_dir, job, hardware.daemon_files);
+  const bool with_plugin = hardware.counts_instructions || takes_plugin(find_qemu());
+  const Fd plugin = make_sealed_file("plugin", with_plugin ? read_file(shared_file("inject-once.so")) : "");
   const Fd no_input = open_file("/dev/null", O_RDONLY);
   auto [files, files_in_qemu] = make_stream_pair();
   Pipe console = make_pipe();
   console_ = std::move(console.read_end);
 
-  Child::Options options{.descriptors = {{no_input.get(), STDIN_FILENO},
-                                         {console.write_end.get(), STDOUT_FILENO},
-                                         {console.write_end.get(), STDERR_FILENO},
-                                         {kernel.get(), qemu_kernel},
-                                         {initramfs.get(), qemu_initramfs},
-                                         {link.get(), qemu_relay},
-                                         {files_in_qemu.get(), qemu_files}},
-                         .own_process_group = true};
-  // QEMU holds the lock too, so that no other daemon gets the disk while it can still write.
-  if (hardware.state != nullptr) options.descriptors.push_back({hardware.state->lock(), qemu_lock});
-  qemu_.emplace(qemu_arguments(hardware, show_console_), options);
+  const Child::Options options{
+      .descriptors = {{no_input.get(), STDIN_FILENO},
+                      {console.write_end.get(), STDOUT_FILENO},
+                      {console.write_end.get(), STDERR_FILENO},
+                      {kernel.get(), qemu_kernel},
+                      {initramfs.get(), qemu_initramfs},
+                      {plugin.get(), qemu_plugin},
+                      {link.get(), qemu_relay},
+                      {files_in_qemu.get(), qemu_files},
+                      // QEMU holds the lock too, so that no other daemon gets the disk while it can still write.
+                      {hardware.state != nullptr ? hardware.state->lock() : no_input.get(), qemu_lock}},
+      .own_process_group = true,
+      .inherit_environment = false};
+  qemu_.emplace(qemu_arguments(hardware, with_plugin, show_console_), options);
+  if (job.is_daemon) {
+    if (!has_landlock()) tell_operator("this kernel has no Landlock, so QEMU can open all of this user's files");
+    return;
+  }
 
   file_server_ = std::jthread(
       [this](Fd stream) {
@@ -130,6 +162,11 @@ void Emulator::read_console() {
   if (count <= 0) return console_.reset();
   const std::string_view text(buffer.data(), static_cast<size_t>(count));
   if (show_console_) std::fwrite(text.data(), 1, text.size(), stderr);
+  const auto now = std::chrono::steady_clock::now();
+  if (text.find(write_failed_line) != std::string_view::npos && now >= next_disk_warning_) {
+    tell_operator("cannot write to emulated-host.img, so the host stands still; free some of the disk that holds it");
+    next_disk_warning_ = now + std::chrono::minutes(1);
+  }
   console_tail_ += text;
   if (console_tail_.size() > console_tail_bytes) console_tail_.erase(0, console_tail_.size() - console_tail_bytes);
 }
@@ -138,7 +175,7 @@ std::string Emulator::stop() {
   // If it is on its way out, let it say why.
   qemu_->wait_for(std::chrono::seconds(1));
   qemu_.reset();
-  file_server_.join();
+  if (file_server_.joinable()) file_server_.join();
   while (console_) read_console();
 
   std::string report;

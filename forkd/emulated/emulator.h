@@ -7,18 +7,20 @@
 
 #include "base/child.h"
 #include "base/fd.h"
+#include "forkd/emulated/boot_files.h"
 #include "forkd/emulated/job.h"
 #include "forkd/emulated/state_folder.h"
 
 namespace forkd::emulated {
 
-// QEMU booting the emulated host, and the thread that serves it this machine's files. QEMU is killed on scope exit,
-// and also if the constructing thread ends.
+// QEMU booting the emulated host, and for a command the thread that serves it this machine's files. QEMU is killed on
+// scope exit. A command's is also killed if the constructing thread ends.
 class Emulator {
  public:
   struct Hardware {
     uint64_t memory_bytes = 0;
     const StateFolder* state = nullptr;
+    FileCopies daemon_files;
     bool counts_instructions = false;
   };
 
@@ -38,6 +40,7 @@ class Emulator {
   bool show_console_;
   Fd console_;
   std::string console_tail_;
+  std::chrono::steady_clock::time_point next_disk_warning_;
   std::string file_server_failure_;  // Belongs to that thread until it is joined.
   std::jthread file_server_;
   std::optional<Child> qemu_;  // Goes before the thread, which ends when QEMU does.

@@ -11,9 +11,11 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
+#include "forkd/emulated/daemon_files.h"
 #include "forkd/emulated/emulator.h"
 #include "forkd/emulated/gateway.h"
 #include "forkd/emulated/job.h"
+#include "forkd/emulated/operator_message.h"
 #include "forkd/emulated/relay.h"
 #include "forkd/emulated/signal_queue.h"
 #include "forkd/emulated/stream_copier.h"
@@ -25,7 +27,7 @@ using namespace std::chrono_literals;
 
 // Many times what they take, because a busy machine is no reason to give up.
 constexpr auto boot_limit = 180s;
-constexpr auto stop_limit = 60s;
+constexpr auto stop_limit = 60s;  // A daemon has it only once it is forced to stop.
 
 constexpr auto slow_client_patience = 2s;
 constexpr auto accept_pause = 100ms;
@@ -46,12 +48,17 @@ uint64_t choose_memory_bytes(std::optional<uint64_t> wanted) {
 }
 
 Job make_job(const HostOptions& options) {
-  Job job{.arguments = options.arguments,
-          .working_folder = std::filesystem::current_path(),
-          .is_daemon = options.daemon.has_value()};
+  Job job{.arguments = options.arguments, .is_daemon = options.daemon.has_value()};
   // Programs that would choose /var/tmp cannot write there.
   job.environment.emplace_back("TMPDIR=/tmp");
-  constexpr std::array passed{"FORKD_", "PATH=", "HOME=", "LANG=", "TERM=", "TZ="};
+  std::vector passed{"TZ="};
+  if (options.daemon) {
+    job.working_folder = "/";
+    job.environment.push_back(cat("LD_LIBRARY_PATH=", inner_library_folder));
+  } else {
+    job.working_folder = std::filesystem::current_path();
+    passed.insert(passed.end(), {"FORKD_", "PATH=", "HOME=", "LANG=", "TERM="});
+  }
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
     if (std::ranges::any_of(passed, [&](const char* start) { return variable.starts_with(start); })) {
@@ -65,12 +72,14 @@ Job make_job(const HostOptions& options) {
 class HostRun {
  public:
   HostRun(const HostOptions& options, std::pair<Fd, Fd> link)
-      : listener_(options.daemon ? options.daemon->listener.fd() : -1),
+      : state_(options.daemon ? &options.daemon->state : nullptr),
+        listener_(options.daemon ? options.daemon->listener.fd() : -1),
         relay_(std::move(link.first), {.connect = options.daemon ? connect_to_gateway : nullptr,
                                        .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
         emulator_(make_job(options),
                   {.memory_bytes = choose_memory_bytes(options.memory_bytes),
-                   .state = options.daemon ? &options.daemon->state : nullptr,
+                   .state = state_,
+                   .daemon_files = options.daemon ? options.daemon->files : FileCopies(),
                    .counts_instructions = options.counts_instructions},
                   std::move(link.second)) {
     if (options.daemon) {
@@ -91,7 +100,10 @@ class HostRun {
 
  private:
   void follow_job() {
-    SignalQueue signals{SIGTERM, SIGINT};
+    // A signal that is blocked is queued even under nohup(1), which has it ignored.
+    struct sigaction on_hangup{};
+    ::sigaction(SIGHUP, nullptr, &on_hangup);
+    SignalQueue signals{SIGTERM, SIGINT, on_hangup.sa_handler == SIG_IGN ? SIGTERM : SIGHUP};
     while (!status_ && relay_.link_open()) {
       // Until the daemon inside listens, clients wait in our socket's queue.
       const bool accepting = listening_ && !accept_again_;
@@ -113,6 +125,14 @@ class HostRun {
 
   void hear(Notice notice, uint64_t value) {
     if (notice == Notice::time_wanted) relay_.notify(Notice::time, unix_time_ns());
+    if (notice == Notice::room_wanted && state_ != nullptr) relay_.notify(Notice::room, state_->free_bytes());
+    if (notice == Notice::restarting && !deadline_) {
+      tell_operator(
+          "the daemon failed and left sandboxes running, so it starts again to serve them; mend what its log names and "
+          "stop it again, or remove those sandboxes first");
+      listening_ = false;
+      asked_to_stop_ = false;
+    }
     if (notice == Notice::listening) listening_ = true;
     if (notice == Notice::exited) status_ = static_cast<uint8_t>(value);
     if (notice == Notice::started) {
@@ -128,7 +148,13 @@ class HostRun {
       status_ = signal_base + signal;
       return;
     }
-    relay_.notify(Notice::signal, static_cast<uint64_t>(signal));
+    // A logout sends SIGHUP along with SIGTERM, which is not to count as a second signal.
+    if (state_ != nullptr && (signal == SIGHUP || !std::exchange(asked_to_stop_, true))) {
+      tell_operator(
+          "stopping, for as long as that takes; another SIGTERM or SIGINT loses the sandboxes that still run");
+      return relay_.notify(Notice::stop);
+    }
+    relay_.notify(Notice::signal, static_cast<uint64_t>(state_ != nullptr ? SIGKILL : signal));
     if (!deadline_) deadline_ = Relay::Clock::now() + stop_limit;
   }
 
@@ -142,6 +168,7 @@ class HostRun {
     }
   }
 
+  const StateFolder* state_;  // Null for a command.
   int listener_;
   StreamCopier copier_;  // Outlives the relay, whose descriptors its threads wait for.
   Relay relay_;
@@ -149,6 +176,7 @@ class HostRun {
 
   bool started_ = false;
   bool listening_ = false;
+  bool asked_to_stop_ = false;
   std::optional<int> status_;
   std::optional<Relay::Clock::time_point> deadline_ = Relay::Clock::now() + boot_limit;
   std::optional<Relay::Clock::time_point> accept_again_;

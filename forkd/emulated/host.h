@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/unix_socket.h"
+#include "forkd/emulated/boot_files.h"
 #include "forkd/emulated/state_folder.h"
 
 namespace forkd::emulated {
@@ -14,6 +15,7 @@ namespace forkd::emulated {
 struct DaemonResources {
   const StateFolder& state;
   const UnixListener& listener;
+  const FileCopies& files;
 };
 
 struct HostOptions {

@@ -13,7 +13,7 @@ struct Job {
   std::vector<std::string> arguments;
   std::vector<std::string> environment;  // KEY=VALUE
   std::string working_folder;
-  bool is_daemon = false;  // Then it has a state disk and a relayed socket, and no input.
+  bool is_daemon = false;  // Then it has files of its own, a state disk and a relayed socket, and no input.
 
   bool operator==(const Job&) const = default;
 };
@@ -24,6 +24,7 @@ Job decode_job(std::string_view bytes);
 // In the initramfs. Modules load in the order of their names.
 constexpr const char* job_file = "/job";
 constexpr const char* modules_folder = "/modules";
+constexpr const char* daemon_root_folder = "/own";  // Becomes the root, in place of the outer machine's.
 
 // Inside the emulated host.
 constexpr const char* inner_state_dir = "/run/forkd/state";

@@ -19,12 +19,16 @@ namespace forkd::emulated {
 enum class Notice : uint8_t {
   // From the emulated host.
   time_wanted,
-  started,    // The job runs.
-  listening,  // The daemon accepts connections.
-  exited,     // With the job's exit status. Its output has been sent and its disk synced.
+  room_wanted,
+  started,     // The job runs.
+  restarting,  // The daemon has failed, and is started again for the sandboxes that it left running.
+  listening,   // The daemon accepts connections.
+  exited,      // With the job's exit status. Its output has been sent and its disk synced.
   // To the emulated host.
   time,    // With the nanoseconds since 1970.
+  room,    // With the bytes by which the state disk's image can grow.
   signal,  // With its number.
+  stop,    // The daemon is to stop in good order, unless it is doing so already.
 };
 
 // Carries many byte streams over one link. There is a Relay at each end, and each is used by one thread.

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,21 +14,36 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
+#include "forkd/emulated/operator_message.h"
 #include "forkd/emulated/tsc_rate.h"
 
 namespace forkd::emulated {
 namespace {
 
-Fd lock_state_folder(const std::string& folder) {
-  Fd lock = open_file(folder + "/emulated-host.lock", O_RDWR | O_CREAT);
-  // The emulator of a daemon that was just killed takes a moment to go.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
-  while (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+bool lock_within(const Fd& file, std::chrono::seconds patience, const std::string& folder) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (::flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) fail_errno(errno, cat("lock ", folder));
-    if (std::chrono::steady_clock::now() > deadline) {
-      fail(ErrorCode::conflict, "another forkd is using ", folder, "; stop it, or pass another --state-dir");
-    }
+    if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  return true;
+}
+
+Fd lock_out_daemons(const std::string& folder) {
+  Fd lock = open_file(folder, O_RDONLY | O_DIRECTORY);
+  // A daemon that was just killed takes a moment to go.
+  if (!lock_within(lock, std::chrono::seconds(2), folder)) {
+    fail(ErrorCode::conflict, "another forkd is using ", folder, "; stop it, or pass another --state-dir");
+  }
+  return lock;
+}
+
+Fd lock_out_emulators(const std::string& folder) {
+  Fd lock = open_file(folder + "/emulated-host.lock", O_RDWR | O_CREAT);
+  for (std::chrono::seconds patience(2); !lock_within(lock, patience, folder); patience = std::chrono::minutes(1)) {
+    tell_operator(cat("waiting for an earlier emulated host on ", folder,
+                      " to pause its sandboxes, which takes room on the disk; killing its QEMU would lose them"));
   }
   return lock;
 }
@@ -68,9 +84,16 @@ StateFolder::StateFolder(const std::string& path) : disk_path_(std::filesystem::
     std::filesystem::permissions(path, std::filesystem::perms::owner_all, error);
   }
   if (error) fail_errno(error.value(), cat("create the state folder ", path));
-  lock_ = lock_state_folder(path);
+  folder_ = lock_out_daemons(path);
+  lock_ = lock_out_emulators(path);
   if (!std::filesystem::exists(disk_path_)) create_disk(path, disk_path_);
   tsc_khz_ = settle_tsc_khz(path + "/emulated-host.tsc-khz");
+}
+
+uint64_t StateFolder::free_bytes() const {
+  struct statvfs disk{};
+  // Throwing would end the host. If there is no room after all, the machine waits for it.
+  return ::fstatvfs(lock_.get(), &disk) == 0 ? disk.f_bavail * disk.f_frsize : UINT64_MAX;
 }
 
 }  // namespace forkd::emulated

@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/socket.h>
 
 #include <catch2/catch.hpp>
@@ -8,9 +11,11 @@
 #include "base/child.h"
 #include "base/file.h"
 #include "base/install_paths.h"
+#include "base/proc_fields.h"
 #include "base/random.h"
 #include "base/unix_socket.h"
 #include "tests/emulated/streams.h"
+#include "tests/support/eventually.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::test {
@@ -48,6 +53,13 @@ class StandInDaemon : public CapturedProgram {
   explicit StandInDaemon(const TempDir& folder)
       : CapturedProgram({sibling_program("stand-in-daemon"), folder / "state,1", folder / "run/socket", "--extra"}),
         socket_path_(folder / "run/socket") {}
+  StandInDaemon(const StandInDaemon&) = delete;
+  StandInDaemon& operator=(const StandInDaemon&) = delete;
+  // Its QEMU would outlive a kill.
+  ~StandInDaemon() {
+    child().signal(SIGTERM);
+    child().wait_for(hang_limit);
+  }
 
   // Returns as soon as the socket exists, which is long before the host has booted.
   Fd connect(std::string_view request) {
@@ -68,6 +80,20 @@ class StandInDaemon : public CapturedProgram {
     ::shutdown(socket.get(), SHUT_WR);
     return receive_rest(socket);
   }
+
+  void await_message(std::string_view text, size_t times = 1) {
+    const auto count = [&] {
+      const std::string all = errors();
+      size_t found = 0;
+      for (size_t at = 0; (at = all.find(text, at)) != std::string::npos; ++at) ++found;
+      return found;
+    };
+    eventually([&] { return count() >= times || child().wait_for(0ms); });
+    INFO(errors());
+    REQUIRE(count() == times);
+  }
+
+  pid_t qemu() { return std::stoi(read_file(cat("/proc/", child().pid(), "/task/", child().pid(), "/children"))); }
 
  private:
   std::string socket_path_;
@@ -151,19 +177,97 @@ TEST_CASE("a daemon on the emulated host is relayed, and its state outlives a st
   first.child().signal(SIGTERM);
   CHECK(first.child().wait() == 7);
   CHECK_THROWS(stalled_writer.get());
-  CHECK_THAT(first.errors(), Catch::StartsWith("serving with --extra\n"));
+  CHECK_THAT(first.errors(), Catch::Contains("serving with --extra\n"));
   CHECK_FALSE(std::filesystem::exists(folder / "run/socket"));
 
   StandInDaemon second(folder);
   CHECK(second.ask("r") == "written, then stopped");
   CHECK(second.ask("k") == tsc_khz);
-  second.ask("wsynced");
+  second.ask("s");
   second.child().signal(SIGKILL);
   second.child().wait();
 
-  // It gets the folder's lock only if the second one's QEMU has gone too.
+  // It gets the disk once the second one's host has stopped by itself.
   StandInDaemon third(folder);
-  CHECK(third.ask("r") == "synced");
+  CHECK(third.ask("r") == "paused, then stopped");
+  third.ask("wsynced");
+  ::kill(third.qemu(), SIGKILL);
+  CHECK(third.child().wait() == 1);
+
+  // As at a logout, which signals every process.
+  StandInDaemon fourth(folder);
+  CHECK(fourth.ask("r") == "synced");
+  for (const int number : {SIGTERM, SIGHUP}) ::kill(fourth.qemu(), number);
+  for (const int number : {SIGTERM, SIGHUP}) fourth.child().signal(number);
+  CHECK(fourth.child().wait() == 7);
+}
+
+TEST_CASE("a daemon on the emulated host has only its own files, and keeps its sandboxes until it is forced") {
+  const TempDir folder;
+  replace_file(folder / "private", "secret");
+  StandInDaemon daemon(folder);
+  CHECK(daemon.ask("f/etc/forkd.toml") == "its settings");
+  CHECK(daemon.ask("f" + folder / "private") == "");
+  CHECK(daemon.ask("f/etc/passwd") == "");
+  CHECK_THAT(daemon.ask("f/proc/self/environ"), Catch::Contains("TMPDIR") && !Catch::Contains("FORKD_PASSED"));
+
+  const std::string qemu = cat("/proc/", daemon.qemu()), status = read_file(qemu + "/status");
+  CHECK(proc_field(status, "Seccomp_filters") == proc_field(read_file("/proc/self/status"), "Seccomp_filters") + 2);
+  CHECK_THAT(status, Catch::Contains("CapPrm:\t0000000000000000\n"));
+  CHECK(read_file(qemu + "/environ") == "");
+  CHECK_THAT(read_file(qemu + "/maps"), Catch::Contains("memfd:plugin"));
+
+  daemon.ask("s");
+  const std::string sandbox_status = cat("f/proc/", daemon.ask("f/run/sandbox"), "/status");
+  daemon.ask("x");
+  daemon.await_message("serving with", 2);
+  CHECK_THAT(daemon.ask(sandbox_status), Catch::Contains("sleeping"));
+
+  daemon.ask("c/run/cannot-save");
+  daemon.child().signal(SIGTERM);
+  daemon.await_message("serving with", 3);
+  daemon.await_message("left sandboxes running", 2);
+  CHECK_THAT(daemon.ask(sandbox_status), Catch::Contains("sleeping"));
+
+  daemon.ask("c/run/slow");
+  daemon.child().signal(SIGTERM);
+  daemon.await_message("another SIGTERM", 2);
+  daemon.child().signal(SIGINT);
+  CHECK(daemon.child().wait() == 128 + SIGKILL);
+}
+
+TEST_CASE("a daemon on the emulated host sees the room around its disk, and waits when that is gone") {
+  constexpr uint64_t outer_bytes = 256 * mib;
+  std::signal(SIGPIPE, SIG_IGN);
+  const TempDir folder;
+  if (::unshare(CLONE_NEWNS) != 0) {
+    WARN("SKIPPED: a small file system can be mounted only by root");
+    return;
+  }
+  check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "detach from the host's mounts");
+  check(::mount("small", folder.path().c_str(), "tmpfs", 0, cat("size=", outer_bytes).c_str()), "mount a file system");
+  const std::unique_ptr<const char, int (*)(const char*)> unmount(
+      folder.path().c_str(), [](const char* path) { return ::umount2(path, MNT_DETACH); });
+
+  StandInDaemon daemon(folder);
+  const auto room = [&] { return std::stoull(daemon.ask("d")); };
+  CHECK(room() < outer_bytes);
+  CHECK(room() > outer_bytes * 3 / 4);
+  const Fd filler = open_file(folder / "filler", O_WRONLY | O_CREAT);
+  const auto fill = [&](uint64_t bytes) {
+    check(::fallocate(filler.get(), 0, 0, static_cast<off_t>(bytes)), "fill the file system");
+  };
+  daemon.ask("wearly");
+  fill(outer_bytes / 2);
+  CHECK(eventually([&] { return room() < outer_bytes / 2; }));
+
+  // The stop appends to a block that the daemon has, so it writes to the journal however little room it sees.
+  fill(file_size(filler.get()) + std::filesystem::space(folder.path()).available);
+  daemon.child().signal(SIGTERM);
+  daemon.await_message("the host stands still");
+  check(::ftruncate(filler.get(), 0), "empty the file system");
+  CHECK(daemon.child().wait() == 7);
+  CHECK(StandInDaemon(folder).ask("r") == "early, then stopped");
 }
 
 TEST_CASE("a daemon on the emulated host echoes 200 MiB, and serves 500 clients at once", "[.long]") {

@@ -112,7 +112,7 @@ TEST_CASE("what was fsynced survives a kill of the daemon", "[volume][.long]") {
   {
     const Guest writer = volume.writer();
     in_volume(writer, "echo kept >file; sync file");
-    // An emulated host goes with it, as in a power cut.
+    // An emulated host then stops by itself.
     shared_daemon().stop(SIGKILL);
     shared_daemon().start();
   }

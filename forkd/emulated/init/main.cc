@@ -24,7 +24,7 @@ int main() {
   try {
     std::signal(SIGPIPE, SIG_IGN);
     Job job = decode_job(forkd::read_file(job_file));
-    set_up_system();
+    set_up_system(job.is_daemon);
     Supervisor(std::move(job), open_port(relay_port)).run();
   } catch (const std::exception& error) {
     // This goes to the console, whose last lines the outside reports.

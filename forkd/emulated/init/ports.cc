@@ -51,7 +51,12 @@ Fd open_port(int number) {
   while (::access(path.c_str(), F_OK) != 0) pause();
   Fd port = open_file(path, O_RDWR);
   pollfd state{.fd = port.get(), .events = POLLOUT};
-  while (check(::poll(&state, 1, -1), "wait for ", path) > 0 && (state.revents & POLLHUP) != 0) pause();
+  // A daemon that is killed during the boot leaves its QEMU behind, and never connects.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  while (check(::poll(&state, 1, -1), "wait for ", path) > 0 && (state.revents & POLLHUP) != 0) {
+    if (std::chrono::steady_clock::now() > deadline) fail(ErrorCode::unavailable, "nothing is connected to ", path);
+    pause();
+  }
   return port;
 }
 

@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/unix_socket.h"
+#include "forkd/emulated/init/disk_room.h"
 #include "forkd/emulated/init/system_setup.h"
 
 namespace forkd::emulated {
@@ -19,6 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto time_check_interval = 10s;
+constexpr auto room_check_interval = 1s;
+constexpr auto zygote_patience = 3s;
 constexpr auto listener_check_interval = 25ms;
 constexpr auto slow_reader_patience = 2s;
 
@@ -49,52 +52,90 @@ void Supervisor::run() {
   if (job_.is_daemon) {
     mount_state_disk();
     set_nonblocking(gateway_.emplace(gateway_socket_path).fd());
+    // Now the first step asks for the room on the disk.
+    do {
+      step();
+    } while (room_asked_ && relay_.link_open());
   }
-  start_job(std::move(input.read_end));
+
+  Pipe output = make_pipe();
+  Pipe errors = make_pipe();
+  relay_.attach_source(STDOUT_FILENO, std::move(output.read_end));
+  relay_.attach_source(STDERR_FILENO, std::move(errors.read_end));
+  streams_ = {std::move(input.read_end), std::move(output.write_end), std::move(errors.write_end)};
+  relay_.notify(Notice::started);
+  start_job();
+  if (job_.is_daemon) follow_daemon();
+  streams_ = {};
   while (!status_ && relay_.link_open()) step();
 
   end_all_processes();
+  gateway_.reset();
   if (job_.is_daemon) unmount_state_disk();
   relay_.finish(slow_reader_patience);
   if (status_) relay_.notify(Notice::exited, static_cast<uint64_t>(*status_));
   while (relay_.link_open()) relay_.step();
 }
 
-void Supervisor::start_job(Fd input) {
-  Pipe output = make_pipe();
-  Pipe errors = make_pipe();
-  relay_.attach_source(STDOUT_FILENO, std::move(output.read_end));
-  relay_.attach_source(STDERR_FILENO, std::move(errors.read_end));
-  relay_.notify(Notice::started);
-
+void Supervisor::start_job() {
+  status_.reset();
   // The program is searched for in our own PATH, so the job's environment becomes ours.
   ::clearenv();
   for (auto& variable : job_.environment) ::putenv(variable.data());
   try {
-    // A daemon may well be started from a folder that is hidden here, and seldom needs it.
-    const int entered = ::chdir(job_.working_folder.c_str());
-    if (!job_.is_daemon) check(entered, "enter ", job_.working_folder);
-    process_.emplace(job_.arguments, Child::Options{.descriptors = {{input.get(), STDIN_FILENO},
-                                                                    {output.write_end.get(), STDOUT_FILENO},
-                                                                    {errors.write_end.get(), STDERR_FILENO}},
+    check(::chdir(job_.working_folder.c_str()), "enter ", job_.working_folder);
+    process_.emplace(job_.arguments, Child::Options{.descriptors = {{streams_[0].get(), STDIN_FILENO},
+                                                                    {streams_[1].get(), STDOUT_FILENO},
+                                                                    {streams_[2].get(), STDERR_FILENO}},
                                                     .own_process_group = true});
     awaiting_listener_ = job_.is_daemon;
   } catch (const Error& error) {
     const std::string message = cat("emulated-host: ", std::string_view(error.what()).substr(0, page_bytes), "\n");
-    write_all(errors.write_end.get(), bytes_of(message), "an error message");
+    if (relay_.link_open()) write_all(streams_[2].get(), bytes_of(message), "an error message");
     status_ = error.code() == ErrorCode::not_found ? not_found_status : cannot_run_status;
   }
 }
 
-void Supervisor::step() {
+void Supervisor::follow_daemon() {
+  for (;; start_job()) {
+    for (bool told = false; !status_; step()) {
+      // A daemon handles the signal by the time that it listens, and would take a second one to mean "at once".
+      if (told || awaiting_listener_ || (!stop_wanted_ && relay_.link_open())) continue;
+      // Nothing says any more how much room there is. A write that finds none waits.
+      if (!relay_.link_open()) limit_state_disk(0, 0);
+      process_->signal(SIGTERM);
+      told = true;
+    }
+    awaiting_listener_ = false;
+    if (*status_ == EXIT_SUCCESS || !leaves_processes()) return;
+    stop_wanted_ = false;
+    relay_.notify(Notice::restarting);
+  }
+}
+
+// Those that are left once the zygote has had time to end its shells are sandboxes.
+bool Supervisor::leaves_processes() {
+  const auto deadline = Relay::Clock::now() + zygote_patience;
+  for (siginfo_t unused{}; !forced_ && ::waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; step(deadline)) {
+    if (Relay::Clock::now() >= deadline) return true;
+  }
+  return false;
+}
+
+void Supervisor::step(std::optional<Relay::Clock::time_point> deadline) {
   const auto now = Relay::Clock::now();
+  const auto wake_by = [&](Relay::Clock::time_point time) { deadline = std::min(time, deadline.value_or(time)); };
   if (!time_asked_ && now >= next_time_check_) {
     time_asked_ = now;
     relay_.notify(Notice::time_wanted);
   }
-  std::optional<Relay::Clock::time_point> deadline;
-  if (!time_asked_) deadline = next_time_check_;
-  if (awaiting_listener_) deadline = now + listener_check_interval;
+  if (gateway_ && !room_asked_ && now >= next_room_check_) {
+    room_asked_ = unbacked_bytes();
+    relay_.notify(Notice::room_wanted);
+  }
+  if (!time_asked_) wake_by(next_time_check_);
+  if (gateway_ && !room_asked_) wake_by(next_room_check_);
+  if (awaiting_listener_) wake_by(now + listener_check_interval);
 
   std::array watched{pollfd{child_signals_.fd(), POLLIN}, pollfd{gateway_ ? gateway_->fd() : -1, POLLIN}};
   relay_.step(watched, deadline);
@@ -107,9 +148,15 @@ void Supervisor::step() {
 
 void Supervisor::hear(Notice notice, uint64_t value) {
   if (notice == Notice::time && time_asked_) correct_clock(value);
-  if (notice == Notice::signal && process_ && !status_) {
-    // A command gets it as from a terminal. The daemon stops its children itself.
-    ::kill(job_.is_daemon ? process_->pid() : -process_->pid(), static_cast<int>(value));
+  if (notice == Notice::room && room_asked_ && gateway_) {
+    limit_state_disk(*std::exchange(room_asked_, std::nullopt), value);
+    next_room_check_ = Relay::Clock::now() + room_check_interval;
+  }
+  if (notice == Notice::stop) stop_wanted_ = true;
+  if (notice == Notice::signal) {
+    forced_ = true;
+    // A command gets it as from a terminal.
+    if (process_ && !status_) ::kill(-process_->pid(), static_cast<int>(value));
   }
 }
 

@@ -35,6 +35,22 @@ void load_modules() {
   }
 }
 
+void enter_root(const char* folder) {
+  // pivot_root(2) and user namespaces are refused unless the root is the topmost mount on the initramfs's own.
+  check(::chdir(folder), "enter the new root");
+  check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "move the new root");
+  check(::chroot("."), "change the root");
+}
+
+void enter_daemon_files() {
+  check(::mount(daemon_root_folder, daemon_root_folder, nullptr, MS_BIND, nullptr), "mount the daemon's files");
+  enter_root(daemon_root_folder);
+  mount_new("tmpfs", "/tmp", "size=90%");
+  // mke2fs looks there.
+  fs::create_directories("/etc");
+  fs::create_symlink("/proc/self/mounts", "/etc/mtab");
+}
+
 void enter_outer_files() {
   fs::create_directory("/outside");
   mount_outer_files("/outside");
@@ -45,11 +61,7 @@ void enter_outer_files() {
   fs::create_directory("/scratch/work");
   fs::permissions("/scratch/upper", fs::perms::all | fs::perms::sticky_bit);
   mount_new("overlay", "/outside/tmp", "lowerdir=/outside/tmp,upperdir=/scratch/upper,workdir=/scratch/work");
-
-  // pivot_root(2) and user namespaces are refused unless the root is the topmost mount on the initramfs's own.
-  check(::chdir("/outside"), "enter the new root");
-  check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "move the new root");
-  check(::chroot("."), "change the root");
+  enter_root("/outside");
 }
 
 void mount_kernel_file_systems() {
@@ -84,10 +96,10 @@ void raise_limits() {
 
 }  // namespace
 
-void set_up_system() {
+void set_up_system(bool for_daemon) {
   mount_new("devtmpfs", "/dev");
   load_modules();
-  enter_outer_files();
+  (for_daemon ? enter_daemon_files : enter_outer_files)();
   mount_kernel_file_systems();
   // The outer machine's modprobe would search for another kernel's modules, slowly and in vain.
   write_file("/proc/sys/kernel/modprobe", "\n");

@@ -1,9 +1,12 @@
 // A plugin for QEMU 7.2 that keeps it from delivering an injected interrupt twice.
 //
 // Its VMRUN delivers the interrupt, but leaves the vector noted as a pending exception. If the processor's loop is left
-// before the guest's next exit, the guest gets the interrupt again, even while it has interrupts off. A machine that
-// counts instructions leaves that loop for each timer, and would soon deadlock a guest. So the first block of code
-// after each VMRUN is started anew, by the function of QEMU's that forgets a pending exception.
+// before the guest's next exit, the guest gets the interrupt again, even while it has interrupts off, and panics or
+// deadlocks. So the first block of code after VMRUN is started anew, by the function of QEMU's that forgets a pending
+// exception.
+//
+// Watching each block takes time, so only those with which Linux enters an interrupt are watched, unless the plugin is
+// given an argument.
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -21,6 +24,7 @@ void qemu_plugin_register_vcpu_insn_exec_cb(Instruction* instruction, OnExecutio
 size_t qemu_plugin_tb_n_insns(const Block* block);
 Instruction* qemu_plugin_tb_get_insn(const Block* block, size_t index);
 const char* qemu_plugin_insn_data(const Instruction* instruction);
+const char* qemu_plugin_insn_haddr(const Instruction* instruction);
 size_t qemu_plugin_insn_size(const Instruction* instruction);
 Processor* qemu_get_cpu(int index);
 [[noreturn]] void cpu_loop_exit_noexc(Processor* processor);
@@ -43,8 +47,25 @@ void on_block(unsigned processor, void* /*data*/) {
   cpu_loop_exit_noexc(qemu_get_cpu(static_cast<int>(processor)));
 }
 
+// The stubs are in the kernel's arch/x86/include/asm/idtentry.h. The processor enters them through its loop, so its
+// state is whole at their start, and starting one anew does no harm if no interrupt was injected.
+bool enters_interrupt(const Block* block) {
+  using namespace std::string_view_literals;
+  constexpr size_t stub_alignment = 16;
+  // The stub goes on beyond its first block, so this reads the machine's memory.
+  const char* start = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
+  if (start == nullptr || reinterpret_cast<uintptr_t>(start) % stub_alignment != 0) return false;
+  const std::string_view stub(start, stub_alignment), marker = stub.substr(0, 4), rest = stub.substr(4);
+  // ENDBR64, or the NOP that replaces it.
+  if (marker != "\xf3\x0f\x1e\xfa" && marker != "\x66\x0f\x1f\x00"sv) return false;
+  // A device's pushes its vector and jumps. The others have CLAC, or the NOP that replaces it, and CLD.
+  if (rest[0] == '\x6a') return rest[2] == '\xe9' || rest[2] == '\xeb';
+  return rest.starts_with("\x0f\x01\xca\xfc") || rest.starts_with("\x0f\x1f\x00\xfc"sv);
+}
+
+template <bool all_blocks>
 void on_translation(uint64_t /*plugin*/, Block* block) {
-  qemu_plugin_register_vcpu_tb_exec_cb(block, on_block, 0, nullptr);
+  if (all_blocks || enters_interrupt(block)) qemu_plugin_register_vcpu_tb_exec_cb(block, on_block, 0, nullptr);
   // VMRUN ends its block.
   Instruction* last = qemu_plugin_tb_get_insn(block, qemu_plugin_tb_n_insns(block) - 1);
   if (std::string_view(qemu_plugin_insn_data(last), qemu_plugin_insn_size(last)) == vmrun) {
@@ -56,7 +77,7 @@ void on_translation(uint64_t /*plugin*/, Block* block) {
 
 extern "C" const int qemu_plugin_version = 1;
 
-extern "C" int qemu_plugin_install(uint64_t plugin, const void* /*info*/, int /*argc*/, char** /*argv*/) {
-  qemu_plugin_register_vcpu_tb_trans_cb(plugin, on_translation);
+extern "C" int qemu_plugin_install(uint64_t plugin, const void* /*info*/, int argc, char** /*argv*/) {
+  qemu_plugin_register_vcpu_tb_trans_cb(plugin, argc > 0 ? on_translation<true> : on_translation<false>);
   return 0;
 }
