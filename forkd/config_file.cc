@@ -1,4 +1,3 @@
-#include "base/file.h"
 #include "base/toml_text.h"
 #include "forkd/settings.h"
 
@@ -44,8 +43,8 @@ void apply_table(const std::string& path, const toml::table& table, std::vector<
 
 }  // namespace
 
-void read_config_file(const std::string& path, Settings& settings) {
-  apply_table(path, parse_toml(plain_text(read_file(path)), path), {}, settings);
+void apply_config(const std::string& text, const std::string& path, Settings& settings) {
+  apply_table(path, parse_toml(plain_text(text), path), {}, settings);
 }
 
 }  // namespace forkd::daemon

@@ -36,6 +36,7 @@ const std::vector<SettingFlag> setting_flags{
     {"--socket-group", "GROUP", "Lets this group's users connect, each as a tenant", true},
     {"--host", "auto|kvm|emulated", "Where VMs run; auto emulates a host if /dev/kvm cannot run Linux", true},
     {"--metrics", "[HOST:]PORT", "Serves /metrics for Prometheus; a bare port binds to loopback", true},
+    {"--health", "[HOST:]PORT", "Serves /health, which tells only whether the daemon answers", true},
     {"--http", "[HOST:]PORT", "Serves E2B's API to holders of an API key; a bare port binds to loopback", true},
     {"--emulated-memory", "SIZE", "Of the emulated host (default: half of this machine's, up to 16G)", true},
     {"--on-stop", "pause|keep|remove", "What SIGTERM does to running sandboxes (default: pause)"},
@@ -49,7 +50,10 @@ const std::vector<SettingFlag> setting_flags{
 
 struct Invocation {
   Settings settings;
-  std::vector<std::string> inner_arguments;  // That give a daemon on the emulated host the same settings.
+  bool leave_cgroup = false;
+  // These give a daemon on the emulated host the same settings.
+  std::optional<std::string> config_text;
+  std::vector<std::string> inner_arguments;
 };
 
 Invocation parse_flags(CLI::App& app, int argc, char** argv) {
@@ -63,14 +67,16 @@ Invocation parse_flags(CLI::App& app, int argc, char** argv) {
   for (const SettingFlag& flag : setting_flags)
     app.add_option(flag.name)->description(flag.description)->type_name(flag.type);
   app.add_flag("--no-io-uring", no_io_uring, "Reads snapshots with plain reads");
+  app.add_flag("--leave-cgroup", invocation.leave_cgroup,
+               "Moves out of the cgroup that it was started in, and its limits");
   app.add_flag("--gateway", invocation.settings.fleet.gateway, "Runs no VMs, and serves the APIs from a fleet's nodes");
   app.add_flag("--inside-emulated-host", invocation.settings.inside_emulated_host)->group("");
   app.parse(argc, argv);
 
   auto& inner = invocation.inner_arguments;
   if (app.count("--config") > 0) {
-    read_config_file(config, invocation.settings);
-    inner.insert(inner.end(), {"--config", std::filesystem::absolute(config)});
+    invocation.config_text = read_file(config);
+    apply_config(*invocation.config_text, config, invocation.settings);
   }
   for (const SettingFlag& flag : setting_flags) {
     if (app.count(flag.name) == 0) continue;
@@ -116,6 +122,7 @@ int run_emulated(const Invocation& invocation) {
   return emulated::run_daemon({.state_dir = settings.state_dir,
                                .socket_path = settings.socket_path,
                                .daemon_arguments = invocation.inner_arguments,
+                               .config_text = invocation.config_text,
                                .memory_bytes = settings.emulated_memory_bytes});
 }
 
@@ -129,6 +136,7 @@ void turn_off_core_files() {
 }
 
 int run_invocation(const Invocation& invocation) {
+  if (invocation.leave_cgroup) pool::leave_own_group();
   turn_off_core_files();
   const Settings& settings = invocation.settings;
   spdlog::set_level(spdlog::level::from_str(settings.log_level));
@@ -138,6 +146,9 @@ int run_invocation(const Invocation& invocation) {
   const bool emulate = !settings.fleet.gateway && needs_emulation(settings.host);
   if (!settings.metrics_address.empty() && !settings.inside_emulated_host) {
     start_metrics_server(settings.metrics_address, settings.socket_path);
+  }
+  if (!settings.health_address.empty() && !settings.inside_emulated_host) {
+    start_health_server(settings.health_address, settings.socket_path);
   }
   if (!settings.http.address.empty() && !settings.inside_emulated_host) {
     forkd::http::start_server(settings.http, [path = settings.socket_path] { return connect_unix(path); });

@@ -88,6 +88,7 @@ Setters general_setters(Settings& to) {
       {"host", [&](Text text) { to.host = word_from(text, {"auto", "kvm", "emulated"}); }},
       {"log_level", [&](Text text) { to.log_level = word_from(text, {"debug", "info", "warning", "error"}); }},
       {"metrics", [&](Text text) { to.metrics_address = text; }},
+      {"health", [&](Text text) { to.health_address = text; }},
       {"http", [&](Text text) { to.http.address = text; }},
       {"on_stop",
        [&](Text text) {
@@ -140,9 +141,11 @@ Setters pool_option_setters(pool::PoolOptions& to) {
   };
 }
 
-Setters jail_setters(pool::CgroupOptions& to) {
+Setters jail_setters(Settings& settings) {
   constexpr uint32_t least_operations = 10;
+  pool::CgroupOptions& to = settings.cgroups;
   return {
+      {"share_cores", [&](Text text) { settings.share_cores = flag_from(text); }},
       {"cgroup", [&](Text text) { to.parent = filled(text); }},
       {"disk_bytes_per_second", [&](Text text) { to.disk_bytes_per_second = size_from(text, mib); }},
       {"disk_operations_per_second",
@@ -283,7 +286,7 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
   if (table.size() == 3 && table[0] == "fleet" && table[1] == "pools") {
     return pool_setters(settings.fleet.pools[snapshot::canonical_name(table[2])]);
   }
-  if (table == Path{"jail"}) return jail_setters(settings.cgroups);
+  if (table == Path{"jail"}) return jail_setters(settings);
   if (table == Path{"default_quota"}) return quota_setters(settings.default_quota);
   if (table.size() == 2 && table[0] == "tenants") return tenant_setters(settings, table[1]);
   fail(ErrorCode::invalid_argument,

@@ -47,6 +47,7 @@ struct Settings {
   std::string host = "auto";
   std::string log_level = "info";
   std::string metrics_address;
+  std::string health_address;
   OnStop on_stop = OnStop::pause;
   size_t shells_per_shape = 4;
   snapshot::PageServerOptions pages;
@@ -56,6 +57,7 @@ struct Settings {
   pool::HostLimits limits;
   std::chrono::milliseconds idle_after = std::chrono::seconds(30);
   pool::CgroupOptions cgroups;
+  bool share_cores = false;
   network::Settings network;
   forkd::http::Settings http;
   AuditSettings audit;
@@ -68,7 +70,7 @@ struct Settings {
 
 void check_tenant_name(const std::string& name);
 
-// Applies a TOML file. An error names the line and the key.
-void read_config_file(const std::string& path, Settings& settings);
+// Applies the text of a TOML file. An error names the path, the line and the key.
+void apply_config(const std::string& text, const std::string& path, Settings& settings);
 
 }  // namespace forkd::daemon

@@ -3,6 +3,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "base/install_paths.h"
 #include "client/snapshot_history.h"
 #include "snapshot/store/snapshot_writer.h"
@@ -55,6 +57,16 @@ TEST_CASE("/metrics counts what happened, and passes promtool") {
       run_program({sibling_program("promtool"), "check", "metrics"}, response.substr(response.find("\r\n\r\n") + 4));
   CHECK(verdict.output == "");
   CHECK(verdict.status == 0);
+}
+
+TEST_CASE("/health says that the daemon answers, and its port says nothing else") {
+  const Rig rig({.flags = {"--health", "0"}});
+  CHECK_THAT(http_get(rig, "/health"), Catch::StartsWith("HTTP/1.1 200") && Catch::EndsWith("\r\n\r\nok\n"));
+  CHECK_THAT(http_get(rig, "/metrics"), Catch::StartsWith("HTTP/1.1 404"));
+  std::filesystem::rename(rig.daemon.socket_path(), rig.daemon.socket_path() + ".away");
+  CHECK_THAT(http_get(rig, "/health"),
+             Catch::StartsWith("HTTP/1.1 503") && Catch::EndsWith("\r\n\r\nThe daemon does not answer.\n"));
+  std::filesystem::rename(rig.daemon.socket_path() + ".away", rig.daemon.socket_path());
 }
 
 TEST_CASE("A mistake in the configuration is reported with its line and key") {

@@ -19,6 +19,11 @@ variable "socket" {
   default = "/run/forkd/forkd.sock"
 }
 
+variable "metrics_ip" {
+  description = "Where /metrics listens, with no authentication. 0.0.0.0 opens it to the network."
+  default     = "127.0.0.1"
+}
+
 variable "config" {
   description = "More of forkd's configuration, as TOML with dotted keys: registries, pools, tenants and limits."
   default     = ""
@@ -40,6 +45,7 @@ job "forkd-node" {
   group "forkd" {
     network {
       port "fleet" {}
+      port "health" {}
       port "metrics" {}
     }
 
@@ -60,11 +66,11 @@ job "forkd-node" {
       provider = "nomad"
       port     = "fleet"
 
-      # It answers only while the daemon does.
+      # It answers only while the daemon does, and tells nothing else.
       check {
         type     = "http"
-        port     = "metrics"
-        path     = "/metrics"
+        port     = "health"
+        path     = "/health"
         interval = "10s"
         timeout  = "5s"
 
@@ -83,7 +89,11 @@ job "forkd-node" {
         command = var.forkd
         args = [
           "--config", "${NOMAD_SECRETS_DIR}/forkd.toml", "--host", "kvm", "--state-dir", var.state_dir,
-          "--socket", var.socket, "--metrics", "${NOMAD_ADDR_metrics}",
+          "--socket", var.socket, "--health", "${NOMAD_ADDR_health}",
+          "--metrics", "${var.metrics_ip}:${NOMAD_PORT_metrics}",
+          # The task's cgroup would hold all VMs and caches to the memory below, and Nomad kills whatever the daemon
+          # leaves there: the sandboxes of one that crashed, or that had no room or time to pause them.
+          "--leave-cgroup",
         ]
       }
 
@@ -104,11 +114,10 @@ job "forkd-node" {
       kill_signal  = "SIGTERM"
       kill_timeout = "10m"
 
-      # For the daemon alone, where forkd can put VMs in cgroups of their own.
+      # These only count for placement. The daemon takes what the machine has free, unless limits.memory says less.
       resources {
-        cpu        = 500
-        memory     = 512
-        memory_max = -1
+        cpu    = 500
+        memory = 512
       }
     }
   }
