@@ -42,6 +42,19 @@ systemctl kill --kill-whom main --signal KILL forkd
 until forkctl status; do sleep 1; done
 still_the_same
 
+# As needrestart does after an update of the C library.
+if systemctl restart forkd-vms; then exit 1; fi
+still_the_same
+
+# A daemon that ends without having paused its sandboxes, as on a full disk, leaves them to the next, with their caps.
+systemctl kill --kill-whom main --signal USR2 forkd
+while systemctl is-active forkd; do sleep 1; done
+systemctl stop forkd-vms
+systemctl daemon-reload
+systemctl start forkd
+still_the_same
+[[ $(<"/sys/fs/cgroup$(cut -d : -f 3 "/proc/$vmm/cgroup")/cpu.max") == '50000 100000' ]]
+
 # As in a shutdown.
 systemctl stop forkd-vms
 [[ ! -e /proc/$vmm ]]
@@ -51,3 +64,4 @@ systemctl start forkd
 dpkg --purge forkd
 [[ ! -e /usr/lib/forkd && ! -e /etc/forkd && -d /var/lib/forkd/snapshots ]]
 [[ $(systemctl list-units --state active --no-legend 'forkd*') == '' ]]
+[[ $(grep -ls forkd-vms /proc/[0-9]*/cgroup || true) == '' ]]
