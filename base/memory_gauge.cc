@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "base/error.h"
 #include "base/file.h"
 #include "base/number.h"
 #include "base/proc_fields.h"
@@ -40,7 +41,9 @@ uint64_t droppable_bytes(std::string_view counters, bool version_1) {
 MemoryGauge::MemoryGauge(const std::vector<std::string>& groups) : meminfo_(open_file("/proc/meminfo", O_RDONLY)) {
   for (const std::string& folder : groups) {
     const auto open = [&](const char* name) {
-      return Fd(::open(cat(folder, "/", name).c_str(), O_RDONLY | O_CLOEXEC));
+      Fd file(::open(cat(folder, "/", name).c_str(), O_RDONLY | O_CLOEXEC));
+      if (!file && errno != ENOENT && errno != EACCES) fail_errno(errno, cat("open ", name, " in ", folder));
+      return file;
     };
     Group group{.usage = open("memory.usage_in_bytes"), .counters = open("memory.stat")};
     group.version_1 = static_cast<bool>(group.usage);

@@ -64,7 +64,7 @@ bool is_version_2(const std::string& folder) {
 fs::path own_group() {
   const bool unified = is_version_2(std::string(hierarchy));
   const std::string_view label = unified ? "::/" : ":memory:/";
-  const fs::path top = unified ? fs::path(hierarchy) : fs::path(hierarchy) / "memory";
+  fs::path top = unified ? fs::path(hierarchy) : fs::path(hierarchy) / "memory";
   std::istringstream lines(fs::exists("/proc/self/cgroup") ? read_file("/proc/self/cgroup") : "");
   for (std::string line; std::getline(lines, line);) {
     const size_t at = line.find(':');
