@@ -8,6 +8,7 @@ add_library(forkd_base STATIC
   huge_pages.cc
   install_paths.cc
   mapping.cc
+  memory_gauge.cc
   packet_socket.cc
   random.cc
   temp_folder.cc

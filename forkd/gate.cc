@@ -13,6 +13,7 @@ Ticket& Ticket::operator=(Ticket&& other) noexcept {
 
 Ticket::~Ticket() {
   if (holding_ == pool::Holding()) return;
+  gate_->cores_.count_running(tenant_->sharing_group, -int64_t{holding_.running});
   gate_->admission_.release(tenant_->name, holding_);
   gate_->decide();
 }
@@ -22,12 +23,14 @@ Ticket Ticket::split(const pool::Holding& part) {
   return {*gate_, *tenant_, part};
 }
 
-Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools)
-    : admission_(limits), metrics_(metrics), pools_(pools) {
+Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
+           pool::CoreGuard& cores)
+    : admission_(limits), metrics_(metrics), pools_(pools), cores_(cores) {
   spawn(executor, decide_as_time_passes());
 }
 
 void Gate::observe(const pool::HostReading& reading) {
+  cores_.look_again();
   admission_.observe(reading);
   decide();
 }
@@ -60,12 +63,16 @@ Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted,
     call.throw_if_ended();
   }
   if (decision->refusal) refuse(*decision->refusal);
+  cores_.count_running(tenant.sharing_group, wanted.running);
+  Ticket ticket(*this, tenant, wanted);
+  if (const auto refusal = cores_.refusal_for(tenant.sharing_group)) refuse(*refusal);
   pools_.fit_to_host();
-  co_return Ticket(*this, tenant, wanted);
+  co_return ticket;
 }
 
 Ticket Gate::take(const Tenant& tenant, const pool::Holding& holding) {
   admission_.take(tenant.name, holding);
+  cores_.count_running(tenant.sharing_group, holding.running);
   return {*this, tenant, holding};
 }
 

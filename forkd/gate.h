@@ -4,6 +4,7 @@
 #include "forkd/metrics.h"
 #include "forkd/tenants.h"
 #include "pool/admission.h"
+#include "pool/core_guard.h"
 
 namespace forkd::pool {
 class WarmPools;
@@ -38,7 +39,8 @@ class Ticket {
 class Gate {
  public:
   // Has `pools` give way to requests. It is not used before the first enter().
-  Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools);
+  Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
+       pool::CoreGuard& cores);
 
   const pool::Admission& admission() const { return admission_; }
   void observe(const pool::HostReading& reading);
@@ -65,6 +67,7 @@ class Gate {
   pool::Admission admission_;
   Metrics& metrics_;
   pool::WarmPools& pools_;
+  pool::CoreGuard& cores_;
   Clock::time_point freed_by_;  // When the memory of the automatic pools that were last emptied will be free.
   uint64_t last_id_ = 0;
   std::map<uint64_t, Waiter> waiters_;

@@ -52,13 +52,15 @@ Host::Host(const Executor& event_loop, Settings daemon_settings)
       pages(settings.pages),
       workers(worker_count()),
       tenants(settings, workers),
-      gate(executor, within_descriptor_limit(settings.limits), metrics, pools),
+      gate(executor, within_descriptor_limit(settings.limits), metrics, pools, cores),
       cgroups(settings.cgroups, settings.state_dir),
-      shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir),
+      shells(executor, workers, foreground, cgroups, settings.shells_per_shape, settings.state_dir,
+             cores.uses_core_scheduling()),
       launcher(shells, foreground, pages, settings.fleet.listen.empty() ? "" : fleet::node_tag(settings.fleet.name)),
       pools(executor, launcher, foreground, store, pages, workers, gate.admission(),
             {settings.state_dir + "/pools", settings.pools, vms_within_descriptor_limit(),
-             [this](const std::string& tenant) { return tenants.named(tenant).sharing_group; }}) {}
+             [this](const std::string& tenant) { return tenants.named(tenant).sharing_group; },
+             [this](const std::string& group) { return !cores.refusal_for(group); }}) {}
 
 std::vector<proto::HostFeature> Host::features() const {
   const std::string& io_uring_problem = pages.io_uring_problem();
@@ -71,6 +73,7 @@ std::vector<proto::HostFeature> Host::features() const {
               io_uring_problem.empty() ? "" : cat("snapshots are read with plain reads: ", io_uring_problem))};
   for (const auto& layer : shells.host().jail())
     found.push_back(feature("jail layer " + layer.name(), layer.missing_because()));
+  found.push_back(feature("jail layer own cores", cores.problem()));
   found.push_back(feature("jail layer cgroups", cgroups.problem()));
   if (cgroups.problem().empty()) found.push_back(feature("jail layer disk cap", cgroups.disk_problem()));
   return found;

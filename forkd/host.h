@@ -27,6 +27,7 @@ struct Host {
   Metrics metrics;
   Tenants tenants;
   volumes::Catalog volumes{settings.state_dir, workers};
+  pool::CoreGuard cores{settings.share_cores};
   Gate gate;
   pool::Cgroups cgroups;
   pool::Foreground foreground;

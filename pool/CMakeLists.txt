@@ -9,6 +9,7 @@ add_library(forkd_pool STATIC
   capacity.cc
   capture.cc
   cgroups.cc
+  core_guard.cc
   cpu_compatibility.cc
   foreground.cc
   guest_command.cc

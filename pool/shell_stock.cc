@@ -8,13 +8,13 @@
 namespace forkd::pool {
 
 ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
-                       size_t shells_per_shape, std::string disk_folder)
+                       size_t shells_per_shape, std::string disk_folder, bool own_cores)
     : workers_(workers),
       foreground_(foreground),
       cgroups_(cgroups),
       shells_per_shape_(shells_per_shape),
       disk_folder_(std::move(disk_folder)),
-      zygote_(cgroups),
+      zygote_(cgroups, own_cores),
       // Enough to keep every CPU busy, and few enough to fit the zygote's socket.
       builders_(std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 2, 32)) {
   for (size_t count = 0; count < refills_at_once(); ++count) spawn(executor, keep_filled());

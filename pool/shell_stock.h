@@ -22,7 +22,7 @@ class ShellStock {
   static constexpr size_t max_shapes = 8;
 
   ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
-             size_t shells_per_shape, std::string disk_folder);
+             size_t shells_per_shape, std::string disk_folder, bool own_cores = false);
 
   const proto::ZygoteReady& host() const { return zygote_.host(); }
   size_t ready_count() const;

@@ -31,6 +31,7 @@ WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foregrou
       settings_(std::move(settings)),
       demand_(settings_.options) {
   services_.has_room = [this](const WarmPool& pool, const std::string& group) {
+    if (group != snapshot::no_group && !settings_.may_run(group)) return false;
     const snapshot::Snapshot& snapshot = *pool.snapshot();
     return may_park(room(snapshot.description().shape().memory_bytes()),
                     services_.pages.uncached_bytes(snapshot, group), pool.automatic());

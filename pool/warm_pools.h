@@ -18,6 +18,7 @@ class WarmPools {
     PoolOptions options;
     uint32_t max_vms = 0;  // Running and parked together.
     std::function<std::string(const std::string& tenant)> group_of;
+    std::function<bool(const std::string& group)> may_run;  // A VM runs for a moment before it is parked.
   };
 
   // Starts filling the pools that the file lists.

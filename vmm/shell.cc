@@ -15,6 +15,7 @@
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 #include "snapshot/format/disk_reader.h"
+#include "vmm/jail/isolation.h"
 #include "vmm/kick.h"
 #include "vmm/machine.h"
 
@@ -275,6 +276,7 @@ void run_shell(Inheritance& inheritance, const proto::Shape& shape, ShellDescrip
   const int control = descriptors.control.get();
   std::optional<Shell> shell;
   try {
+    if (inheritance.own_cores) take_own_cores();
     shell.emplace(inheritance, shape, control, std::move(descriptors.agent), std::move(descriptors.disk_writes));
     shell->serve();
   } catch (const std::exception& error) {

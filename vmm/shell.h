@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/fd.h"
+#include "base/memory_gauge.h"
 #include "vmm/jail/seccomp.h"
 #include "vmm/kvm/kvm.h"
 
@@ -11,6 +12,8 @@ struct Inheritance {
   Kvm kvm;
   Fd userfaultfd_device;
   SeccompFilter filter;
+  bool own_cores = false;
+  MemoryGauge memory{std::vector<std::string>()};
 };
 
 // The descriptors of SpawnShell.

@@ -38,7 +38,9 @@ pid_t fork_into(int cgroup) {
 
 class Zygote {
  public:
-  explicit Zygote(Fd& socket) : socket_(socket) {
+  Zygote(Fd& socket, const ZygoteOptions& options) : socket_(socket) {
+    inheritance_.own_cores = options.own_cores;
+    inheritance_.memory = MemoryGauge(options.enclosing_groups);
     // Each further arena would cost every VM its own pages.
     ::mallopt(M_ARENA_MAX, 1);
     // A guest's first write to a zero page should cost 4 KiB, not 2 MiB.
@@ -132,12 +134,12 @@ class Zygote {
 
 }  // namespace
 
-void run_zygote(Fd socket) {
+void run_zygote(Fd socket, const ZygoteOptions& options) {
   proto::ZygoteReady ready;
   ready.set_protocol_version(vmm_protocol_version);
   std::optional<Zygote> zygote;
   try {
-    zygote.emplace(socket).enter_jail(ready);
+    zygote.emplace(socket, options).enter_jail(ready);
   } catch (const std::exception& error) {
     *ready.mutable_error() = to_proto(error);
     zygote.reset();
