@@ -1,12 +1,10 @@
 #include "vmm/growth_brake.h"
 
 #include <sys/resource.h>
-#include <unistd.h>
 
-#include <array>
+#include <algorithm>
 
 #include "base/error.h"
-#include "base/proc_fields.h"
 #include "base/units.h"
 #include "vmm/kick.h"
 
@@ -22,16 +20,10 @@ uint64_t page_faults() {
   return usage.ru_minflt + usage.ru_majflt;  // NOLINT(cppcoreguidelines-pro-type-union-access)
 }
 
-uint64_t available_bytes(int meminfo) {
-  // It is the third line.
-  std::array<char, 256> text{};
-  const size_t size = check(::pread(meminfo, text.data(), text.size(), 0), "read /proc/meminfo");
-  return proc_field({text.data(), size}, "MemAvailable") * kib;
-}
-
 }  // namespace
 
-GrowthBrake::GrowthBrake(int meminfo, uint64_t floor_bytes) : meminfo_(meminfo), floor_bytes_(floor_bytes) {
+GrowthBrake::GrowthBrake(const MemoryGauge& memory, uint64_t floor_bytes)
+    : memory_(memory), floor_bytes_(floor_bytes), first_total_bytes_(memory.read().total_bytes) {
   // The first comes later, so that a fork and a short command pay for none.
   kick_on_cpu_time(std::chrono::milliseconds(8), std::chrono::milliseconds(4));
 }
@@ -39,7 +31,10 @@ GrowthBrake::GrowthBrake(int meminfo, uint64_t floor_bytes) : meminfo_(meminfo),
 void GrowthBrake::look() {
   const uint64_t faults = page_faults();
   if (faults - faults_at_last_room_ < faults_between_looks) return;
-  engaged_ = available_bytes(meminfo_) < floor_bytes_;
+  const MemoryLevel level = memory_.read();
+  // A limit that is lowered later lowers the daemon's floor, and a guest must not wait above that.
+  const double shrunk = std::min(1.0, static_cast<double>(level.total_bytes) / static_cast<double>(first_total_bytes_));
+  engaged_ = static_cast<double>(level.available_bytes) < static_cast<double>(floor_bytes_) * shrunk;
   if (!engaged_) faults_at_last_room_ = faults;
 }
 

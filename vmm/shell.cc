@@ -16,6 +16,7 @@
 #include "proto/wire_limits.h"
 #include "snapshot/format/disk_reader.h"
 #include "vmm/growth_brake.h"
+#include "vmm/jail/isolation.h"
 #include "vmm/kick.h"
 #include "vmm/machine.h"
 
@@ -64,7 +65,7 @@ class Shell {
         disk_writes_(std::move(disk_writes)),
         userfaultfd_(make_userfaultfd(inheritance.userfaultfd_device.get())),
         machine_(inheritance.kvm, request.shape(), agent_.get()),
-        brake_(inheritance.meminfo.get(), request.memory_floor_bytes()) {
+        brake_(inheritance.memory, request.memory_floor_bytes()) {
     kick_on_activity(control_);
     kick_on_activity(agent_.get());
     map_own_program();
@@ -294,6 +295,7 @@ void run_shell(Inheritance& inheritance, const proto::SpawnShell& request, Shell
   const int control = descriptors.control.get();
   std::optional<Shell> shell;
   try {
+    if (inheritance.own_cores) take_own_cores();
     shell.emplace(inheritance, request, control, std::move(descriptors.agent), std::move(descriptors.disk_writes));
     shell->serve();
   } catch (const std::exception& error) {

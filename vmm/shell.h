@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/fd.h"
+#include "base/memory_gauge.h"
 #include "proto/vmm.pb.h"
 #include "vmm/jail/seccomp.h"
 #include "vmm/kvm/kvm.h"
@@ -11,8 +12,9 @@ namespace forkd::vmm {
 struct Inheritance {
   Kvm kvm;
   Fd userfaultfd_device;
-  Fd meminfo;
   SeccompFilter filter;
+  bool own_cores = false;
+  MemoryGauge memory{std::vector<std::string>()};
 };
 
 // The descriptors of SpawnShell.
