@@ -88,7 +88,8 @@ void adopt(const proto::JournalEntry& entry, const std::string& group, Host& hos
       pins.erase(entry.id());
     }
     sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
-                                  host.pages, group, host.cgroups.adopt(entry.vm().cgroup()));
+                                  host.pages, group, host.cgroups.adopt(entry.vm().cgroup()),
+                                  host.gate.admission().capacity().memory_floor_bytes());
     sandbox->volumes.attach_after_adoption(*sandbox->vm);
     // The old daemon's calls are gone, and it may have left the guest frozen.
     pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);

@@ -64,7 +64,7 @@ Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const
 
 std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
                               const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
-                              const std::string& group, std::unique_ptr<VmCgroup> cgroup) {
+                              const std::string& group, std::unique_ptr<VmCgroup> cgroup, uint64_t memory_floor_bytes) {
   if (record.vmm_protocol_version() > vmm_protocol_version ||
       record.region_plan_version() != snapshot::region_plan_version) {
     fail(ErrorCode::unsupported, "it belongs to a version of forkd that this one cannot take over from");
@@ -85,6 +85,7 @@ std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const 
   }
   proto::VmmRequest request;
   request.mutable_adopt()->set_nonce(vm->adoption_nonce_.emplace(random_u64()));
+  request.mutable_adopt()->set_memory_floor_bytes(memory_floor_bytes);
   vm->tell(request);
   return vm;
 }

@@ -28,7 +28,8 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // Takes over the VM of an earlier daemon, which started from `base`. Throws if it cannot be served.
   static std::shared_ptr<Vm> adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
                                    const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
-                                   const std::string& group, std::unique_ptr<VmCgroup> cgroup);
+                                   const std::string& group, std::unique_ptr<VmCgroup> cgroup,
+                                   uint64_t memory_floor_bytes);
 
   Vm(const Executor& executor, Workers& workers, Fd control, Fd agent, Fd disk_writes,
      std::unique_ptr<VmCgroup> cgroup);

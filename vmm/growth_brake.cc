@@ -22,10 +22,15 @@ uint64_t page_faults() {
 
 }  // namespace
 
-GrowthBrake::GrowthBrake(const MemoryGauge& memory, uint64_t floor_bytes)
-    : memory_(memory), floor_bytes_(floor_bytes), first_total_bytes_(memory.read().total_bytes) {
+GrowthBrake::GrowthBrake(const MemoryGauge& memory, uint64_t floor_bytes) : memory_(memory) {
+  set_floor(floor_bytes);
   // The first comes later, so that a fork and a short command pay for none.
   kick_on_cpu_time(std::chrono::milliseconds(8), std::chrono::milliseconds(4));
+}
+
+void GrowthBrake::set_floor(uint64_t floor_bytes) {
+  floor_bytes_ = floor_bytes;
+  first_total_bytes_ = memory_.read().total_bytes;
 }
 
 void GrowthBrake::look() {

@@ -146,6 +146,7 @@ class Shell {
       case proto::VmmRequest::kAdopt:
         release_saved();
         if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
+        brake_.set_floor(request.adopt().memory_floor_bytes());
         reply.set_adopted(request.adopt().nonce());
         break;
       case proto::VmmRequest::kPause:
