@@ -88,7 +88,7 @@ void check_layer(const proto::BundledLayer& layer, uint64_t pages, BlobSizes& si
   require_of_bundle(layer.bytes() >= snapshot::layer_header_bytes &&
                         layer.bytes() <= snapshot::layer_header_bytes + (pages * snapshot::max_stored_chunk_bytes),
                     "a layer has an impossible size");
-  uint64_t reached = 0;
+  uint64_t reached = 0, carried = 0;
   for (const proto::LayerPiece& piece : layer.pieces()) {
     uint64_t bytes = 0;
     for (const proto::ByteRange& range : piece.ranges()) {
@@ -101,8 +101,11 @@ void check_layer(const proto::BundledLayer& layer, uint64_t pages, BlobSizes& si
       bytes += range.bytes();
     }
     check_blob(piece.blob(), std::max<uint64_t>(bytes, 1), bytes, sizes);
+    carried += bytes;
   }
   require_of_bundle(reached != 0, "a layer lacks its header");
+  // Holes take no time to send, but they do to hash.
+  require_of_bundle(carried * least_layer_share >= layer.bytes(), "a layer is mostly holes");
 }
 
 void check_bundled(const proto::BundledSnapshot& bundled, BlobSizes& sizes) {

@@ -17,6 +17,9 @@ constexpr uint32_t bundle_version = 2;
 constexpr std::string_view blank_id = "0000000000000000";
 // It crosses the daemon's socket in one frame.
 constexpr size_t max_bundle_bytes = 3 * mib;
+// At least one part in this many of a layer travels. It keeps its length, holes included, and the receiver's quota is
+// charged for that.
+constexpr uint64_t least_layer_share = 4;
 // Of a blob, in one frame.
 constexpr size_t transfer_piece_bytes = 1 * mib;
 

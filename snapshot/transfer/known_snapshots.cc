@@ -56,8 +56,8 @@ std::optional<KnownSnapshots::Match> KnownSnapshots::compare(const snapshot::Sna
   Match match{.layer = layer, .file = file};
   const Ranges readable = readable_ranges(stored.index(space))[number];
   for (const proto::LayerPiece& piece : bundled.pieces()) {
-    // Whoever has the digest of a whole file has had all of it.
-    bool has = readable.covers(piece) || piece.blob().bytes() == layer.bytes();
+    // A layer of format version 1 is one piece, with its overwritten pages.
+    bool has = readable.covers(piece) || (for_administrator_ && piece.blob().bytes() == layer.bytes());
     if (has) {
       const auto [verdict, added] = has_piece_.try_emplace({name, serialize_stably(piece)});
       if (added && (hashed_bytes_[name] += piece.blob().bytes()) <= most_readings * layer.bytes()) {

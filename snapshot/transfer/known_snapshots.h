@@ -28,7 +28,7 @@ class KnownSnapshots {
 
   // `owner` is empty for a public name.
   KnownSnapshots(snapshot::Store& store, std::string_view owner)
-      : store_(store), records_(store.records_known_to(owner)) {}
+      : store_(store), records_(store.records_known_to(owner)), for_administrator_(owner.empty()) {}
 
   // Null if there is none.
   SnapshotPtr find_equal(const proto::BundledSnapshot& bundled);
@@ -46,6 +46,7 @@ class KnownSnapshots {
 
   snapshot::Store& store_;
   std::vector<std::shared_ptr<const snapshot::Record>> records_;
+  bool for_administrator_;
   // These are by the name of a file, and the last also by a piece in full.
   std::map<std::string, bool> intact_;
   std::map<std::string, uint64_t> hashed_bytes_;

@@ -15,8 +15,6 @@ using snapshot::Space;
 
 // Which layers travel. Of the others, the pages that are still read join the remnants.
 std::vector<bool> choose_layers(const snapshot::Snapshot& stored, Space space, const std::vector<uint16_t>& used) {
-  // A layer keeps its length, holes included, and the receiver's quota is charged for that.
-  constexpr uint64_t least_share = 4;
   const snapshot::Index& index = stored.index(space);
   std::vector<uint64_t> bytes(index.layers);
   bool has_remnants = false;
@@ -28,7 +26,7 @@ std::vector<bool> choose_layers(const snapshot::Snapshot& stored, Space space, c
   std::vector<bool> chosen;
   for (const proto::Layer& layer : stored.record()->layers(space)) {
     const uint64_t live = bytes[chosen.size()];
-    chosen.push_back(live != 0 && live * least_share >= layer.bytes() - snapshot::layer_header_bytes);
+    chosen.push_back(live != 0 && live * least_layer_share >= layer.bytes() - snapshot::layer_header_bytes);
   }
   if (has_remnants && std::cmp_equal(std::count(chosen.begin(), chosen.end(), true), snapshot::max_layers)) {
     chosen[std::ranges::min_element(bytes) - bytes.begin()] = false;

@@ -160,7 +160,10 @@ TEST_CASE("An import confirms no guess about a page that the names here cannot r
     piece.mutable_ranges(0)->set_bytes(snapshot::layer_header_bytes);
     piece.add_ranges()->set_offset(offset);
     piece.mutable_ranges(1)->set_bytes(1);
-    guess.replace(layer, file.substr(0, snapshot::layer_header_bytes) + file[offset]);
+    piece.add_ranges()->set_offset(40 * page_bytes);
+    piece.mutable_ranges(2)->set_bytes(60 * page_bytes);
+    guess.replace(layer, file.substr(0, snapshot::layer_header_bytes) + file[offset] +
+                             file.substr(40 * page_bytes, 60 * page_bytes));
     const IncomingSnapshot incoming(stores.first, guess.bundle, "tenant");
     // Nor does a piece that matches open the rest of the layer.
     CHECK(refuses(ErrorCode::damaged, "beyond its layer", [&] { guess.deliver(stores.first); }));
@@ -168,6 +171,12 @@ TEST_CASE("An import confirms no guess about a page that the names here cannot r
   };
   CHECK(is_confirmed(20 * page_bytes));
   CHECK_FALSE(is_confirmed(page_bytes));
+
+  // Nor about the whole file.
+  const Parcel whole(root.snapshot);
+  const IncomingSnapshot incoming(stores.first, whole.bundle, "tenant");
+  const std::string& digest = whole.bundle.snapshot().memory().layers(0).pieces(0).blob().digest();
+  CHECK(std::ranges::count(incoming.missing(), digest, &transfer::ListedBlob::digest) == 1);
 }
 
 TEST_CASE("A snapshot with as many layers as there can be still travels with its remnants") {
@@ -206,6 +215,7 @@ TEST_CASE("A hostile bundle is refused before any data") {
   CHECK(is_refused("impossible size", [&](Bundled& it) { layer(it)->set_bytes(UINT64_MAX); }));
   CHECK(is_refused("impossible size", [&](Bundled& it) { layer(it)->set_bytes(0); }));
   CHECK(is_refused("impossible size", [&](Bundled& it) { blob(it)->set_bytes(100); }));
+  CHECK(is_refused("mostly holes", [&](Bundled& it) { layer(it)->set_bytes(5 * layer(it)->bytes()); }));
   CHECK(is_refused("two sizes", [&](Bundled& it) { blob(it)->set_digest(it.memory().index().digest()); }));
   CHECK(is_refused("lie beyond", [&](Bundled& it) { range(it)->set_bytes(UINT64_MAX); }));
   CHECK(is_refused("overlap", [&](Bundled& it) { *layer(it)->add_pieces() = layer(it)->pieces(0); }));
