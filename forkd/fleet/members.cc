@@ -108,10 +108,12 @@ Task<> Members::follow_node(NodePtr node) {
 Task<> Members::refresh_ledger(std::shared_ptr<LedgerLink> ledger) {
   for (size_t turn = 0; !ledger->broken(); ++turn) {
     proto::LedgerRequest request;
-    if (const std::vector<NodePtr> nodes = all(); !nodes.empty() && nodes[turn % nodes.size()]->up) {
-      const proto::NodeReport& report = nodes[turn % nodes.size()]->report;
-      request.mutable_replace()->set_node(report.name());
-      *request.mutable_replace()->mutable_names() = report.names();
+    if (const std::vector<NodePtr> nodes = all(); !nodes.empty() && !nodes[turn % nodes.size()]->tag.empty()) {
+      const Node& node = *nodes[turn % nodes.size()];
+      // One that is down may have got further names after its last report.
+      proto::NodeNames& names = node.up ? *request.mutable_replace() : *request.mutable_add();
+      names.set_node(node.report.name());
+      *names.mutable_names() = node.report.names();
     }
     co_await ledger->ask(std::move(request));
     co_await sleep_for(std::chrono::milliseconds(500));

@@ -33,6 +33,10 @@ Task<> NameLock::acquire(daemon::Call& call) {
     co_await sleep_for(std::chrono::milliseconds(1 + (random_u64() % longest_pause_ms)));
   }
   require_enough();
+  // The ledgers may not have heard yet of what a node reported last.
+  for (const NodePtr& node : members_.all()) {
+    if (!node->up && std::ranges::count(node->report.names(), name_) != 0) holders_.insert(node->name());
+  }
 }
 
 Task<bool> NameLock::lock_in(Ledgers ledgers) {
@@ -51,10 +55,13 @@ Task<bool> NameLock::lock_in(Ledgers ledgers) {
 }
 
 void NameLock::require_enough() const {
-  const size_t nodes = members_.all().size();
-  if (!held_.empty() && 2 * held_.size() >= nodes) return;
-  fail(ErrorCode::unavailable, "the gateway reaches only ", held_.size(), " of ", nodes,
-       " nodes, and needs half of them for a volume's name or an idempotency key; try again later");
+  const std::vector<NodePtr> nodes = members_.all();
+  if (2 * held_.size() > nodes.size()) return;
+  // Two halves of a fleet must not both go on.
+  if (!held_.empty() && 2 * held_.size() == nodes.size() && std::ranges::count(held_, nodes.front()->ledger) != 0)
+    return;
+  fail(ErrorCode::unavailable, "the gateway reaches only ", held_.size(), " of ", nodes.size(),
+       " nodes, which is too few to give out a volume's name or an idempotency key; try again later");
 }
 
 void NameLock::require_unused(const std::vector<NodePtr>& answered, std::string_view what) const {
