@@ -19,7 +19,7 @@ DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Turnsti
 
 DiskLedger::Reservation::~Reservation() {
   ledger_.reserved_bytes_ -= bytes_;
-  ledger_.released_.notify_all();
+  ledger_.changed_.notify_all();
 }
 
 DiskSpace DiskLedger::space() const {
@@ -38,9 +38,17 @@ uint64_t DiskLedger::room_bytes(Spender spender) const {
 }
 
 Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t bytes, Spender spender) {
-  const auto first = co_await line_.enter();
+  const bool for_daemon = spender == Spender::daemon;
+  const auto first = co_await (for_daemon ? daemons_line_ : tenants_line_).enter();
+  if (for_daemon) daemon_waits_ = true;
+  const OnExit served([&] {
+    if (for_daemon) daemon_waits_ = false;
+    changed_.notify_all();
+  });
   auto pass = co_await writers_.enter();
-  while (reserved_bytes_ > 0 && reserved_bytes_ + bytes > room_bytes(spender)) co_await released_.wait();
+  while ((daemon_waits_ && !for_daemon) || (reserved_bytes_ > 0 && reserved_bytes_ + bytes > room_bytes(spender))) {
+    co_await changed_.wait();
+  }
   co_return std::make_unique<Reservation>(*this, bytes, std::move(pass));
 }
 

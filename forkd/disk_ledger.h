@@ -38,18 +38,21 @@ class DiskLedger {
   // What is free above that floor, measured now.
   uint64_t room_bytes(Spender spender) const;
 
-  // Serves requests in their order of arrival. `bytes` is the most that the writer can need, and compression often
-  // makes it less. So a request that does not fit is granted too, once there is no other, and may then fail.
+  // Serves requests in their order of arrival, but the daemon's ahead of tenants'. `bytes` is the most that the writer
+  // can need, and compression often makes it less. So a request that does not fit is granted too, once there is no
+  // other, and may then fail.
   Task<std::unique_ptr<Reservation>> reserve(uint64_t bytes, Spender spender);
 
  private:
   std::string folder_;
   const volumes::Catalog& volumes_;
   const pool::Capacity& capacity_;
-  Turnstile line_{1};
+  Turnstile tenants_line_{1};
+  Turnstile daemons_line_{1};
+  bool daemon_waits_ = false;
   Turnstile writers_;
   uint64_t reserved_bytes_ = 0;
-  Notifier released_;
+  Notifier changed_;
 };
 
 }  // namespace forkd::daemon

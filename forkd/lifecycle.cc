@@ -162,11 +162,15 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
   const bool emergency = cause == proto::Sandbox::MEMORY;
   const bool flushes = sandbox->volumes.has_writable() && !emergency;
   std::string problem;
+  Turnstile::Pass waking;
   sandbox->volumes.mark_leaving();
   while (flushes && sandbox->pausing) co_await sandbox->turn.enter();
   if (flushes && sandbox->state() == proto::Sandbox::PAUSED && sandbox->unready && !sandbox->removed) {
-    // Its memory may hold writes that its volumes lack.
+    // Its memory may hold writes that its volumes lack. It takes no admission, which could refuse it for good.
+    waking = co_await sandbox->tenant.last_wakings.enter();
+    if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
     try {
+      if (const auto refusal = host_.cores.refusal_for(sandbox->tenant.sharing_group)) throw Refusal(*refusal);
       co_await wake(sandbox, host_.gate.take(sandbox->tenant, sandbox->residence_holding()));
     } catch (const Error& error) {
       problem = unflushed_because(error);

@@ -6,12 +6,27 @@
 #include <unistd.h>
 
 #include "pool/victims.h"
+#include "snapshot/store/cache.h"
 
 namespace forkd::daemon {
 namespace {
 
-uint64_t memory_held(const SandboxPtr& sandbox) {
-  return sandbox->description.private_memory_bytes();
+// What each holds of its own, and an equal share of each cache that it maps: a resumed sandbox has nearly all there.
+std::vector<pool::Resident> as_residents(const std::vector<SandboxPtr>& sandboxes) {
+  using Caches = std::vector<std::shared_ptr<snapshot::Cache>>;
+  const auto caches_of = [](const SandboxPtr& each) {
+    return each->vm->image() != nullptr ? each->vm->image()->caches() : Caches();
+  };
+  std::map<std::shared_ptr<snapshot::Cache>, uint64_t> users;
+  for (const SandboxPtr& each : sandboxes) {
+    for (const auto& cache : caches_of(each)) ++users[cache];
+  }
+  std::vector<pool::Resident> residents;
+  for (const SandboxPtr& each : sandboxes) {
+    residents.push_back({each->tenant.name, each->description.private_memory_bytes()});
+    for (const auto& cache : caches_of(each)) residents.back().bytes += cache->bytes() / users.at(cache);
+  }
+  return residents;
 }
 
 }  // namespace
@@ -46,7 +61,9 @@ void MemoryRelief::pause_largest_idle() {
                 [&](const SandboxPtr& each) { return Clock::now() - each->last_active < host_.settings.idle_after; });
   if (idle.empty()) return;
   pausing_idle_ = true;
-  spawn(host_.executor, pause_idle(std::ranges::max(idle, {}, memory_held)));
+  const std::vector<pool::Resident> residents = as_residents(idle);
+  const auto largest = std::ranges::max_element(residents, {}, &pool::Resident::bytes);
+  spawn(host_.executor, pause_idle(idle[largest - residents.begin()]));
 }
 
 Task<> MemoryRelief::pause_idle(SandboxPtr sandbox) {
@@ -71,17 +88,16 @@ void MemoryRelief::evict_next() {
 
   std::vector<SandboxPtr> running = table_.running();
   std::erase_if(running, [&](const SandboxPtr& each) { return leaving_.contains(each); });
-  std::vector<pool::Resident> residents;
-  residents.reserve(running.size());
-  for (const SandboxPtr& each : running) {
-    residents.push_back({each->tenant.name, memory_held(each), !unpausable_.contains(each->id())});
+  std::vector<pool::Resident> residents = as_residents(running);
+  for (size_t index = 0; index < running.size(); ++index) {
+    residents[index].can_be_paused = !unpausable_.contains(running[index]->id());
   }
   const std::optional<size_t> chosen = pool::choose_victim(residents);
   if (!chosen) return;
   const SandboxPtr& victim = running[*chosen];
   // Those that are on their way out may yet be enough.
   if (unpausable_.contains(victim->id()) && !leaving_.empty()) return;
-  leaving_[victim] = std::max(memory_held(victim), page_bytes);
+  leaving_[victim] = std::max(residents[*chosen].bytes, page_bytes);
   spawn(host_.executor, evict(victim));
 }
 

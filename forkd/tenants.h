@@ -27,6 +27,7 @@ struct Tenant {
   pool::Quota quota;
   // Keeps one tenant's burst from filling the line for shells.
   Turnstile launches;
+  Turnstile last_wakings{1};  // Of paused sandboxes that run once more, to write out their volumes as they are removed.
   size_t calls = 0;
   size_t connections = 0;  // Of its guests.
   Turnstile lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.

@@ -11,7 +11,7 @@ namespace forkd::pool {
 // A running sandbox, on a host that is out of memory.
 struct Resident {
   std::string_view tenant;
-  uint64_t private_bytes = 0;
+  uint64_t bytes = 0;
   bool can_be_paused = true;  // Until that has been tried, and has failed.
 };
 

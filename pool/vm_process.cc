@@ -18,10 +18,11 @@
 namespace forkd::pool {
 namespace {
 
-std::string read_if_alive(pid_t pid, std::string_view file) {
+std::string read_if_alive(pid_t pid, std::string_view file, bool must_know = false) {
   try {
     return read_file(cat("/proc/", pid, "/", file));
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::exhausted && must_know) throw;
     return "";
   }
 }
@@ -64,7 +65,7 @@ bool same_file(const proto::FileIdentity& left, const proto::FileIdentity& right
 
 uint64_t start_ticks_of(pid_t pid) {
   constexpr int start_time = 22;
-  return stat_field(read_if_alive(pid, "stat"), start_time);
+  return stat_field(read_if_alive(pid, "stat", true), start_time);
 }
 
 uint64_t page_faults_of(pid_t pid) {

@@ -69,7 +69,8 @@ void SnapshotWriter::add_disk_chunk(const proto::DiskChunk& chunk) {
   });
 }
 
-std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDescription& description, Purpose purpose) {
+std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDescription& description, Purpose purpose,
+                                                       uint64_t room_bytes) {
   auto snapshot = abandon_on_failure([&] {
     const bool has_memory = !description.machine_state().empty();
     const uint32_t stated_pages = whole_pages(description.shape().memory_bytes(), max_memory_bytes, Space::memory);
@@ -95,7 +96,8 @@ std::shared_ptr<const Snapshot> SnapshotWriter::finish(const proto::SnapshotDesc
       return (root && root->record()->files.contains(layer.name())) ||
              (purpose == Purpose::commit ? names.owning : names.listing) != 0;
     };
-    for (const Space space : both_spaces) writer(space).compact(stays, purpose != Purpose::pause);
+    for (const Space space : both_spaces)
+      writer(space).compact(stays, purpose != Purpose::pause, room_bytes / both_spaces.size());
 
     for (auto& layer : writer(Space::memory).finish(memory_pages, root.get())) {
       *manifest.add_memory_layers() = std::move(layer);

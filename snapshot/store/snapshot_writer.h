@@ -42,9 +42,10 @@ class SnapshotWriter {
   void add_disk_chunk(const proto::DiskChunk& chunk);
 
   // The snapshot has no name yet. Without a machine state it has only a disk. A page outside the sizes in
-  // `description`, or one given twice, is ErrorCode::invalid_argument.
+  // `description`, or one given twice, is ErrorCode::invalid_argument. Compaction takes no more than `room_bytes`, and
+  // leaves the rest to a later snapshot.
   std::shared_ptr<const Snapshot> finish(const proto::SnapshotDescription& description,
-                                         Purpose purpose = Purpose::pause);
+                                         Purpose purpose = Purpose::pause, uint64_t room_bytes = UINT64_MAX);
 
   // A snapshot with the contents and the parent of `fresh`, in which those pages of description.working_set that
   // `fresh` added lie together. It shares no memory layer that `fresh` added, so that goes when `fresh` does.

@@ -193,7 +193,7 @@ std::vector<uint64_t> SpaceWriter::live_bytes_by_layer() const {
   return bytes;
 }
 
-void SpaceWriter::compact(const std::function<bool(const StoredFile&)>& stays, bool quick) {
+void SpaceWriter::compact(const std::function<bool(const StoredFile&)>& stays, bool quick, uint64_t room_bytes) {
   constexpr uint64_t negligible_bytes = 16 * kib, least_quick_bytes = 1 * mib;
   apply_changes();
   const std::vector<uint64_t> live = live_bytes_by_layer();
@@ -203,7 +203,7 @@ void SpaceWriter::compact(const std::function<bool(const StoredFile&)>& stays, b
     if (mostly_dead && !stays(*base_->layers(space_)[layer])) wasteful.push_back(layer);
   }
   std::ranges::sort(wasteful, {}, [&](uint16_t layer) { return live[layer]; });
-  uint64_t allowed = quick ? std::max(live.back(), least_quick_bytes) : UINT64_MAX;
+  uint64_t allowed = quick ? std::min(std::max(live.back(), least_quick_bytes), room_bytes) : room_bytes;
   for (const uint16_t layer : wasteful) {
     if (live[layer] > allowed) return;
     allowed -= live[layer];

@@ -32,8 +32,9 @@ class SpaceWriter {
   void repack(const proto::WorkingSet& first);
 
   // Copies what is still needed out of each inherited layer that is mostly overwritten, unless it `stays` on disk
-  // anyway. If this is to be `quick`, it copies no more than has been added, or 1 MiB.
-  void compact(const std::function<bool(const StoredFile&)>& stays, bool quick);
+  // anyway. If this is to be `quick`, it copies no more than has been added, or 1 MiB. It never copies more than
+  // `room_bytes`.
+  void compact(const std::function<bool(const StoredFile&)>& stays, bool quick, uint64_t room_bytes);
 
   // Returns the layers in index order. The files stay until the writer goes, by when someone else claims them.
   std::vector<proto::Layer> finish(uint32_t pages, const Snapshot* root);

@@ -127,6 +127,22 @@ TEST_CASE("A sandbox that times out over its tenant's quota stands frozen until 
   }
 }
 
+TEST_CASE("A pause leaves out the compaction that it has no room for") {
+  if (!can_mount()) return;
+  SmallRig rig(128 * mib, {.config = "limits.disk_reserve = '1M'"});
+  const std::string id = rig.create();
+  rig.write(id, 0, 40 * pages_per_mib, 1);
+  rig.admin().pause(id);
+  rig.admin().resume(id);
+  rig.write(id, 0, 24 * pages_per_mib, 2);
+  const std::string sum = rig.checksum(id, 0, 40 * pages_per_mib);
+  rig.disk->fill(30 * mib);
+  rig.admin().pause(id);
+  CHECK(rig.admin().inspect(id).stored_bytes() > 60 * mib);
+  rig.admin().resume(id);
+  CHECK(rig.checksum(id, 0, 40 * pages_per_mib) == sum);
+}
+
 TEST_CASE("A commit stops at the disk's reserve, and a paused sandbox resumes inside it") {
   if (!can_mount()) return;
   SmallRig rig(64 * mib, {.config = "limits.disk_reserve = '16M'"});

@@ -2,6 +2,16 @@
 #include "tests/daemon/rig.h"
 
 namespace forkd::test {
+namespace {
+
+proto::SandboxOptions with_volume(const std::string& name) {
+  proto::SandboxOptions options;
+  options.add_volumes()->set_name(name);
+  options.mutable_volumes(0)->set_path("/work");
+  return options;
+}
+
+}  // namespace
 
 TEST_CASE("A guest that does not answer is paused and resumed all the same") {
   Rig rig;
@@ -33,6 +43,23 @@ TEST_CASE("A stop pauses guests that do not answer, and cuts short the commits t
   CHECK(rig.state(id) == Sandbox::PAUSED);
 }
 
+TEST_CASE("A stop finishes a removal that waits for its guest") {
+  Rig rig({.flags = {"--on-stop", GENERATE("pause", "keep")}});
+  client::create_volume(rig.admin().connection(), "work", 16 * mib);
+  const Sandbox sandbox = rig.admin().create("probe", with_volume("work"));
+  send_signal(static_cast<pid_t>(sandbox.vmm_pid()), SIGSTOP);
+  proto::Request removal;
+  removal.mutable_remove()->set_id(sandbox.id());
+  rig.admin().connection().start(removal);
+  rig.admin().status();
+  send_signal(rig.daemon.pid(), SIGTERM);
+  EVENTUALLY(rig.daemon.log().find("stopping") != std::string::npos);
+  send_signal(static_cast<pid_t>(sandbox.vmm_pid()), SIGCONT);
+  CHECK(rig.daemon.stop(0) == 0);
+  rig.start();
+  CHECK(rig.admin().list_sandboxes().empty());
+}
+
 TEST_CASE("A guest that was paused before it had written out its volumes gets to do so when it is removed") {
   const auto with_memory = [](std::string_view memory) {
     return Setup{.config = cat("limits.host_reserve = '2M'\nlimits.memory = '", memory, "'"),
@@ -40,10 +67,7 @@ TEST_CASE("A guest that was paused before it had written out its volumes gets to
   };
   Rig rig(with_memory("1G"));
   client::create_volume(rig.admin().connection(), "work", 16 * mib);
-  proto::SandboxOptions options;
-  options.add_volumes()->set_name("work");
-  options.mutable_volumes(0)->set_path("/work");
-  const std::string id = rig.admin().create("probe", options).id();
+  const std::string id = rig.admin().create("probe", with_volume("work")).id();
   rig.write(id, 0, 8 * pages_per_mib, 1);
   const bool in_a_hurry = GENERATE(true, false);
   if (in_a_hurry) {

@@ -46,7 +46,8 @@ TEST_CASE("A shortage costs spares first, then pauses an idle sandbox, which res
 TEST_CASE("With nothing idle, a severe shortage pauses the largest sandbox alone") {
   Rig rig(memory_limit("1G", "1h"));
   const std::string modest = rig.create();
-  // The hog's cache stays behind when it goes, and would by itself count as a severe shortage.
+  rig.write(modest, 0, 12 * pages_per_mib, 3);
+  // Most of the hog's memory is its cache, which stays behind when it goes, and would by itself be a severe shortage.
   rig.publish("large", 64 * pages_per_mib, 1);
   const std::string hog = rig.create("large");
   rig.write(hog, 64 * pages_per_mib, 8 * pages_per_mib, 2);
