@@ -5,6 +5,7 @@ add_library(forkd_base STATIC
   file.cc
   folders.cc
   frame.cc
+  holes.cc
   huge_pages.cc
   install_paths.cc
   mapping.cc

@@ -10,6 +10,7 @@ add_library(forkd_vmm STATIC
   devices/serial.cc
   devices/virtio_mmio.cc
   devices/virtqueue.cc
+  devices/volume_disk.cc
   devices/vsock.cc
   guest_memory.cc
   jail/isolation.cc
@@ -25,7 +26,7 @@ add_library(forkd_vmm STATIC
   shell.cc
   vcpu_threads.cc
   zygote.cc)
-target_link_libraries(forkd_vmm PUBLIC forkd_snapshot_format forkd_proto seccomp)
+target_link_libraries(forkd_vmm PUBLIC forkd_snapshot_format forkd_proto Boost::headers seccomp)
 
 # Static, so that each shell copies few mappings when it is forked and needs no file in its jail.
 add_executable(forkd-vmm main.cc)

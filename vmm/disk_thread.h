@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <thread>
@@ -8,12 +9,12 @@
 
 namespace forkd::vmm {
 
-// Runs `work` at least once after each wake().
+// Runs `work` at least once after each wake(), and again after `retry_interval` for as long as it returns true.
 class DiskThread {
  public:
-  explicit DiskThread(std::function<void()> work)
-      : thread_([this, job = std::move(work)] {
-          while (wait()) job();
+  DiskThread(std::function<bool()> work, std::chrono::milliseconds retry_interval)
+      : retry_interval_(retry_interval), thread_([this, job = std::move(work)] {
+          for (bool retry = false; wait(retry);) retry = job();
         }) {
     // A thread makes calls while it starts that the jail will not allow.
     auto shared = shared_.lock();
@@ -39,14 +40,20 @@ class DiskThread {
     bool ending = false;
   };
 
-  bool wait() {
+  bool wait(bool retry) {
     auto shared = shared_.lock();
     if (!std::exchange(shared->started, true)) changed_.notify_all();
-    changed_.wait(shared.native(), [&] { return shared->woken || shared->ending; });
+    const auto wanted = [&] { return shared->woken || shared->ending; };
+    if (retry) {
+      changed_.wait_for(shared.native(), retry_interval_, wanted);
+    } else {
+      changed_.wait(shared.native(), wanted);
+    }
     shared->woken = false;
     return !shared->ending;
   }
 
+  std::chrono::milliseconds retry_interval_;
   Locked<Shared> shared_;
   std::condition_variable changed_;
   std::thread thread_;

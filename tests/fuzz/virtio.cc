@@ -35,6 +35,7 @@ enum Kind : uint8_t {
   clone,
   restore,  // What a hostile snapshot has in place of the chosen device's state.
   repeat,   // The step before.
+  hold_growth,
 };
 enum Member : uint8_t { queue = 1, descriptor, address, length, flags, next, contents, value };
 
@@ -63,11 +64,13 @@ class Machine {
         return;
       case submit:
         offer(members);
-        return guest_->board.serve_disk();
+        guest_->board.serve_disk();
+        return;
       case access_register:
       case access_port:
         access(action.kind, members);
-        return guest_->board.serve_disk();
+        guest_->board.serve_disk();
+        return;
       case poke:
         return guest_->poke(members.number(address).value_or(0), members.bytes(contents));
       case host_sends:
@@ -81,6 +84,8 @@ class Machine {
         return attach_spares();
       case hold_or_release:
         return toggle_hold();
+      case hold_growth:
+        return guest_->board.hold_disk_growth(action.number % 2 == 1);
       case clone:
         return become_clone();
       case restore:
@@ -275,6 +280,10 @@ std::vector<std::string> seeds() {
   const std::string disk_work = disk_request(VIRTIO_BLK_T_OUT, 3, 9 * kib) +
                                 disk_request(VIRTIO_BLK_T_IN, 0, 68 * kib) + disk_request(VIRTIO_BLK_T_FLUSH, 0, 0);
   const std::string hold = step(hold_or_release);
+  const std::string discard =
+      step(submit, readable(virtio_blk_outhdr{.type = VIRTIO_BLK_T_DISCARD}) +
+                       readable(virtio_blk_discard_write_zeroes{.sector = 3, .num_sectors = 40}) +
+                       buffer_of(1, Descriptor::writable));
   proto::VirtioState hostile;
   hostile.add_queues()->set_next_available(1);
   hostile.mutable_vsock()->set_to_guest("stale");
@@ -288,6 +297,9 @@ std::vector<std::string> seeds() {
               disk_work + step(clone) + disk_work,
           step(choose_slot, layout::first_spare_slot) + disk_work + step(attach_volumes) + disk_work +
               step(choose_slot, layout::first_spare_slot + 1) + step(clone) + disk_work + step(attach_volumes),
+          step(choose_slot, layout::block_slot) + disk_work + hold + discard + step(hold_growth, 1) + disk_work + hold +
+              step(clone) + disk_work + step(attach_volumes) + step(choose_slot, layout::first_spare_slot) + disk_work +
+              discard,
           step(choose_slot, layout::rng_slot) + room + step(choose_slot, layout::balloon_slot) +
               step(submit, step(queue, 2) + buffer_of(page_bytes, Descriptor::writable)) +
               step(poke, step(address, 2 * page_bytes) + step(contents, "\1")),

@@ -1,13 +1,16 @@
 #include <fcntl.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_mmio.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <catch2/catch.hpp>
+#include <future>
 #include <random>
 
 #include "base/file.h"
 #include "tests/vmm/fake_guest.h"
+#include "vmm/disk_thread.h"
 #include "vmm/struct_bytes.h"
 
 namespace forkd::test {
@@ -51,9 +54,31 @@ struct Disk {
     REQUIRE(request(VIRTIO_BLK_T_IN, offset / sector, {{buffer, length, Descriptor::writable}}) == VIRTIO_BLK_S_OK);
     return guest.peek(buffer, length);
   }
+  int discard(uint64_t offset, uint64_t length) {
+    const virtio_blk_discard_write_zeroes range{.sector = offset / sector,
+                                                .num_sectors = static_cast<uint32_t>(length / sector)};
+    guest.poke(buffer, vmm::struct_bytes(range));
+    return request(VIRTIO_BLK_T_DISCARD, 0, {{buffer, sizeof range}});
+  }
+  // Offers a write to the first block, with buffers of its own, and returns the address of its status.
+  uint64_t start_write(const std::string& block) {
+    const uint64_t own_status = guest.place("?");
+    driver.submit(
+        0, {{guest.place(vmm::struct_bytes(virtio_blk_outhdr{.type = VIRTIO_BLK_T_OUT})), sizeof(virtio_blk_outhdr)},
+            {guest.place(block), page_bytes},
+            {own_status, 1, Descriptor::writable}});
+    return own_status;
+  }
+  uint64_t stored_bytes() const {
+    struct stat about{};
+    check(::fstat(file.get(), &about), "examine the writes");
+    return about.st_blocks * S_BLKSIZE;
+  }
   // The disk as the daemon would put it together from a held copy.
   std::string contents_of(const proto::SavedVm& saved) const {
     std::string all = base;
+    for (const auto& run : saved.discarded())
+      all.replace(run.first() * page_bytes, run.count() * page_bytes, run.count() * page_bytes, '\0');
     for (const auto& run : saved.disk()) {
       const auto part = std::span(all).subspan(run.blocks().first() * page_bytes, run.blocks().count() * page_bytes);
       read_at(file.get(), std::as_writable_bytes(part), run.first_slot() * page_bytes, "the held copy");
@@ -106,7 +131,9 @@ TEST_CASE_METHOD(Disk, "requests beyond the disk, for part of a sector or of unk
   // Its offset in bytes wraps to zero.
   CHECK(request(VIRTIO_BLK_T_OUT, uint64_t{1} << 55, {{buffer, page_bytes}}) == VIRTIO_BLK_S_IOERR);
   CHECK(request(VIRTIO_BLK_T_DISCARD, 0, {{buffer, page_bytes}}) == VIRTIO_BLK_S_UNSUPP);
+  CHECK(discard(disk_size - page_bytes, 2 * page_bytes) == VIRTIO_BLK_S_IOERR);
   CHECK(file_size(file.get()) == 0);
+  CHECK((read() == base));
 }
 
 TEST_CASE_METHOD(Disk, "a disk request without header or status, or of unbounded size, stops the guest") {
@@ -119,20 +146,94 @@ TEST_CASE_METHOD(Disk, "a disk request without header or status, or of unbounded
   CHECK_THAT(failure_with({{header, 16}, {buffer, gib, Descriptor::writable}}), Catch::Contains("at once"));
 }
 
-TEST_CASE("a full host disk fails the write, and the guest carries on") {
+TEST_CASE("a write waits while the host's disk is full, lets others pass, and is served in a restored guest") {
   Disk disk(open_file("/dev/full", O_RDWR));
-  CHECK(disk.write(0, noise(page_bytes, 1)) == VIRTIO_BLK_S_IOERR);
+  const std::string block = noise(page_bytes, 1);
+  const uint64_t status = disk.start_write(block);
+  CHECK(disk.guest.board.serve_disk());
   CHECK((disk.read() == Disk::base));
+  disk.guest.board.pause_disks();
+  CHECK(disk.guest.peek(status, 1) == "?");
+
+  FakeGuest clone(disk.guest, disk.guest.save());
+  const Fd roomy = make_memory_file("writes");
+  clone.board.attach_disk(vmm::OverlayDisk(duplicate(roomy.get()), {}), disk_size);
+  clone.board.resume_disks();
+  CHECK(clone.disk_wakes == 1);
+  CHECK_FALSE(clone.board.serve_disk());
+  CHECK(clone.peek(status, 1)[0] == VIRTIO_BLK_S_OK);
+  CHECK((read_file(cat("/proc/self/fd/", roomy.get())) == block));
+  disk.driver.guest = &clone;
+  CHECK(disk.driver.completed(0) == 2);
 }
 
-TEST_CASE_METHOD(Disk, "held copies stay as they were under writes, and taking many does not grow the file for ever") {
+TEST_CASE_METHOD(Disk, "a held disk takes writes that need no room, and a paused one serves nothing") {
+  REQUIRE(write(page_bytes, noise(page_bytes, 1)) == VIRTIO_BLK_S_OK);
+  guest.board.hold_disk_growth(true);
+  const uint64_t waiting = start_write(noise(page_bytes, 2));
+  CHECK(write(page_bytes, noise(page_bytes, 3)) == VIRTIO_BLK_S_OK);
+  CHECK(stored_bytes() == page_bytes);
+
+  guest.board.pause_disks();
+  guest.board.hold_disk_growth(false);
+  CHECK_FALSE(guest.board.serve_disk());
+  CHECK(guest.peek(waiting, 1) == "?");
+  guest.disk_wakes = 0;
+  guest.board.resume_disks();
+  CHECK(guest.disk_wakes == 1);
+  guest.board.serve_disk();
+  CHECK(guest.peek(waiting, 1)[0] == VIRTIO_BLK_S_OK);
+  CHECK((read(0, 2 * page_bytes) == noise(page_bytes, 2) + noise(page_bytes, 3)));
+}
+
+TEST_CASE_METHOD(Disk, "a guest cannot have more requests wait than its queue holds") {
+  guest.board.hold_disk_growth(true);
+  const auto flood = [&] {
+    for (int count = 0; count <= FakeDriver::queue_size; ++count) write(0, noise(page_bytes, 1));
+  };
+  CHECK_THAT(failure_of(ErrorCode::guest_failed, flood), Catch::Contains("still waiting"));
+}
+
+TEST_CASE("the disk thread tries again without being woken") {
+  std::promise<void> third_try;
+  int tries = 0;
+  const auto work = [&] {
+    if (++tries == 3) third_try.set_value();
+    return tries < 3;
+  };
+  vmm::DiskThread thread(work, std::chrono::milliseconds(1));
+  thread.wake();
+  CHECK(third_try.get_future().wait_for(std::chrono::minutes(1)) == std::future_status::ready);
+}
+
+TEST_CASE_METHOD(Disk, "discarded blocks read as zeros and take no room, once no held copy needs them") {
+  const std::string written = noise(8 * page_bytes, 1);
+  REQUIRE(write(0, written) == VIRTIO_BLK_S_OK);
+  // From the middle of a written block to the middle of one of the snapshot's.
+  CHECK(discard(3 * page_bytes + sector, 9 * page_bytes) == VIRTIO_BLK_S_OK);
+  CHECK(
+      (read() == written.substr(0, 4 * page_bytes) + std::string(8 * page_bytes, '\0') + base.substr(12 * page_bytes)));
+  CHECK(stored_bytes() == 4 * page_bytes);
+
+  proto::SavedVm saved;
+  guest.board.hold_disk(saved);
+  CHECK(discard(0, disk_size) == VIRTIO_BLK_S_OK);
+  CHECK(stored_bytes() == 4 * page_bytes);
+  guest.board.release_disk();
+  guest.board.serve_disk();
+  CHECK(stored_bytes() == 0);
+}
+
+TEST_CASE_METHOD(Disk, "held copies stay as they were under writes and discards, and many do not grow the file") {
   std::minstd_rand random(1);
   std::string expected = base;
   const auto write_some = [&](int count) {
     for (int i = 0; i < count; ++i) {
-      const std::string bytes = noise((1 + random() % 40) * page_bytes, random());
+      std::string bytes = noise((1 + random() % 40) * page_bytes, random());
       const uint64_t offset = random() % (disk_blocks - 39) * page_bytes;
-      REQUIRE(write(offset, bytes) == VIRTIO_BLK_S_OK);
+      const bool discards = random() % 4 == 0;
+      if (discards) std::ranges::fill(bytes, '\0');
+      REQUIRE((discards ? discard(offset, bytes.size()) : write(offset, bytes)) == VIRTIO_BLK_S_OK);
       expected.replace(offset, bytes.size(), bytes);
     }
   };

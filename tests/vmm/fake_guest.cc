@@ -33,7 +33,7 @@ FakeGuest::FakeGuest()
       board({.memory = memory,
              .interrupt = [this](uint32_t gsi) { interrupts.push_back(gsi); },
              .agent_socket = sockets.second.get(),
-             .wake_disk_thread = [] {}}) {}
+             .wake_disk_thread = [this] { ++disk_wakes; }}) {}
 
 FakeGuest::FakeGuest(const FakeGuest& parent, const proto::MachineState& state) : FakeGuest() {
   allocated_ = parent.allocated_;

@@ -57,6 +57,7 @@ TEST_CASE("the seccomp filter kills a process that makes any other call") {
   CHECK(outcome_under_filter([] { return ::open("", O_RDONLY | O_CLOEXEC); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::syscall(SYS_execve, "", nullptr, nullptr); }) == killed_by_filter);
+  CHECK(outcome_under_filter([] { return ::fallocate(no_descriptor, 0, 0, 1); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return map_page(PROT_READ | PROT_EXEC); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::mprotect(nullptr, 0, PROT_EXEC); }) == killed_by_filter);
   CHECK(outcome_under_filter([] { return ::ioctl(no_descriptor, KVM_CREATE_VCPU, 0); }) == killed_by_filter);

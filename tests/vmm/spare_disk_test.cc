@@ -1,12 +1,28 @@
+#include <fcntl.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_mmio.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <catch2/catch.hpp>
 
 #include "base/file.h"
+#include "base/holes.h"
 #include "tests/vmm/fake_guest.h"
 #include "vmm/struct_bytes.h"
+
+namespace {
+int syncs_to_fail = 0;
+}  // namespace
+
+// Stands in for storage that finds itself full only when it writes back, as a thin volume or NFS does.
+extern "C" int fdatasync(int file) {  // NOLINT(readability-inconsistent-declaration-parameter-name)
+  if (syncs_to_fail == 0) return static_cast<int>(::syscall(SYS_fdatasync, file));
+  --syncs_to_fail;
+  errno = ENOSPC;
+  return -1;
+}
 
 namespace forkd::test {
 namespace {
@@ -29,6 +45,10 @@ struct SpareDisk {
     on.poke(status, "?");
     std::vector<Descriptor> chain{{header, sizeof(virtio_blk_outhdr)}, {status, 1, Descriptor::writable}};
     if (type == VIRTIO_BLK_T_OUT) chain.insert(chain.begin() + 1, {data, page_bytes});
+    if (type == VIRTIO_BLK_T_DISCARD) {
+      const virtio_blk_discard_write_zeroes all{.num_sectors = volume_bytes / 512};
+      chain.insert(chain.begin() + 1, {on.place(vmm::struct_bytes(all)), sizeof all});
+    }
     driver.submit(0, chain);
     on.board.serve_disk();
     return on.peek(status, 1)[0];
@@ -62,7 +82,56 @@ TEST_CASE_METHOD(SpareDisk, "a read-only volume takes no write, and cannot be re
   attach(guest, true);
   attach(guest, false);
   CHECK(request(VIRTIO_BLK_T_OUT) == VIRTIO_BLK_S_IOERR);
+  CHECK(request(VIRTIO_BLK_T_DISCARD) == VIRTIO_BLK_S_IOERR);
   CHECK(first_written() == std::string::npos);
+}
+
+TEST_CASE_METHOD(SpareDisk, "a discard frees a volume's written blocks, and leaves those that were only set aside") {
+  const auto allocated = [&] {
+    struct stat about{};
+    check(::fstat(file.get(), &about), "examine the volume");
+    return static_cast<uint64_t>(about.st_blocks) * S_BLKSIZE;
+  };
+  check(::fallocate(file.get(), 0, page_bytes, volume_bytes), "allocate the volume");
+  attach(guest, false);
+  CHECK(request(VIRTIO_BLK_T_DISCARD) == VIRTIO_BLK_S_OK);
+  CHECK(allocated() == volume_bytes);
+  CHECK(request(VIRTIO_BLK_T_OUT, volume_bytes - page_bytes) == VIRTIO_BLK_S_OK);
+  CHECK(request(VIRTIO_BLK_T_DISCARD) == VIRTIO_BLK_S_OK);
+  CHECK(allocated() == volume_bytes - page_bytes);
+  CHECK(first_written() == std::string::npos);
+}
+
+TEST_CASE_METHOD(SpareDisk, "a root disk that waits does not hold up a volume") {
+  guest.board.attach_disk(vmm::OverlayDisk(open_file("/dev/full", O_RDWR), {}), volume_bytes);
+  FakeDriver root(guest, vmm::layout::block_slot, 1);
+  root.submit(0,
+              {{guest.place(vmm::struct_bytes(virtio_blk_outhdr{.type = VIRTIO_BLK_T_OUT})), sizeof(virtio_blk_outhdr)},
+               {data, page_bytes},
+               {guest.place("?"), 1, Descriptor::writable}});
+  attach(guest, false);
+  CHECK(request(VIRTIO_BLK_T_OUT) == VIRTIO_BLK_S_OK);
+  CHECK(root.completed(0) == 0);
+}
+
+TEST_CASE_METHOD(SpareDisk, "a flush waits for room, and never succeeds without the blocks that a failed one was for") {
+  attach(guest, false);
+  REQUIRE(request(VIRTIO_BLK_T_OUT) == VIRTIO_BLK_S_OK);
+  syncs_to_fail = 1;
+  SECTION("which are written again") {
+    const std::array<timespec, 2> long_ago{};
+    check(::futimens(file.get(), long_ago.data()), "set the volume's times");
+    CHECK(request(VIRTIO_BLK_T_FLUSH) == '?');
+    CHECK_FALSE(guest.board.serve_disk());
+    CHECK(guest.peek(status, 1)[0] == VIRTIO_BLK_S_OK);
+    struct stat about{};
+    check(::fstat(file.get(), &about), "examine the volume");
+    CHECK(about.st_mtime != 0);
+  }
+  SECTION("unless the host has dropped them") {
+    punch_hole(file.get(), page_bytes, page_bytes, "the volume");
+    CHECK_THAT(failure_of(ErrorCode::damaged, [&] { request(VIRTIO_BLK_T_FLUSH); }), Catch::Contains("dropped"));
+  }
 }
 
 TEST_CASE_METHOD(SpareDisk, "a restored guest's requests wait for its volume") {

@@ -14,8 +14,15 @@ namespace {
 constexpr uint64_t request_sector_bytes = 512;
 constexpr uint32_t max_segments = 64;
 constexpr uint32_t max_segment_bytes = 256 * kib;
+constexpr uint32_t max_discard_bytes = gib;
 
-constexpr uint64_t block_features = 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE;
+constexpr uint64_t block_features =
+    1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_BLK_SIZE | 1 << VIRTIO_BLK_F_DISCARD;
+
+bool fits(const Block::Request& request, uint64_t sector, uint64_t length) {
+  return sector <= request.disk_bytes / request_sector_bytes && length % request_sector_bytes == 0 &&
+         length <= request.disk_bytes - sector * request_sector_bytes;
+}
 
 uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Disk& disk) {
   const bool reading = header.type == VIRTIO_BLK_T_IN;
@@ -25,9 +32,8 @@ uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Disk&
     guest_fault("it asked its disk for ", length, " bytes at once");
   }
   if (!reading && !disk.writable()) return VIRTIO_BLK_S_IOERR;
-  if (header.sector > request.disk_bytes / request_sector_bytes) return VIRTIO_BLK_S_IOERR;
+  if (!fits(request, header.sector, length)) return VIRTIO_BLK_S_IOERR;
   uint64_t offset = header.sector * request_sector_bytes;
-  if (length % request_sector_bytes != 0 || length > request.disk_bytes - offset) return VIRTIO_BLK_S_IOERR;
 
   std::array<std::byte, 64 * kib> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled before each use
   while (length > 0) {
@@ -45,6 +51,20 @@ uint8_t transfer(Block::Request& request, const virtio_blk_outhdr& header, Disk&
     offset += piece.size();
     length -= piece.size();
   }
+  return VIRTIO_BLK_S_OK;
+}
+
+uint8_t discard(Block::Request& request, Disk& disk) {
+  Buffers& ranges = request.chain.readable;
+  if (ranges.remaining() != sizeof(virtio_blk_discard_write_zeroes)) return VIRTIO_BLK_S_UNSUPP;
+  const auto range = ranges.read_value<virtio_blk_discard_write_zeroes>();
+  if (range.flags != 0) return VIRTIO_BLK_S_UNSUPP;
+  const uint64_t length = range.num_sectors * request_sector_bytes;
+  if (!disk.writable() || length > max_discard_bytes || !fits(request, range.sector, length)) return VIRTIO_BLK_S_IOERR;
+  // A block that is named only in part stays as it is.
+  const uint64_t offset = range.sector * request_sector_bytes;
+  const uint64_t first = (offset + page_bytes - 1) / page_bytes, end = (offset + length) / page_bytes;
+  if (first < end) disk.discard(first, end - first);
   return VIRTIO_BLK_S_OK;
 }
 
@@ -67,17 +87,21 @@ std::string Block::configuration() const {
   return struct_bytes(virtio_blk_config{.capacity = disk_bytes_ / request_sector_bytes,
                                         .size_max = max_segment_bytes,
                                         .seg_max = max_segments,
-                                        .blk_size = page_bytes});
+                                        .blk_size = page_bytes,
+                                        .max_discard_sectors = max_discard_bytes / request_sector_bytes,
+                                        .max_discard_seg = 1,
+                                        .discard_sector_alignment = page_bytes / request_sector_bytes});
 }
 
-std::optional<Block::Request> Block::take() {
+std::optional<Block::Request> Block::take(Among among) {
   Virtqueue* requests = queue(0);
-  auto chain = requests == nullptr ? std::nullopt : requests->pop();
+  if (requests == nullptr) return std::nullopt;
+  auto chain = among == Among::new_requests ? requests->pop() : requests->pop_waiting();
   if (!chain) return std::nullopt;
   return Request{std::move(*chain), disk_bytes_, queue_generation()};
 }
 
-uint32_t Block::serve(Request& request, Disk& disk) {
+std::optional<uint32_t> Block::serve(Request& request, Disk& disk) {
   Buffers& reply = request.chain.writable;
   const uint64_t reply_bytes = reply.remaining();
   if (reply_bytes == 0) guest_fault("a disk request has no room for its status");
@@ -86,6 +110,7 @@ uint32_t Block::serve(Request& request, Disk& disk) {
   uint8_t status = VIRTIO_BLK_S_UNSUPP;
   try {
     if (header.type == VIRTIO_BLK_T_IN || header.type == VIRTIO_BLK_T_OUT) status = transfer(request, header, disk);
+    if (header.type == VIRTIO_BLK_T_DISCARD) status = discard(request, disk);
     if (header.type == VIRTIO_BLK_T_FLUSH) {
       disk.flush();
       status = VIRTIO_BLK_S_OK;
@@ -93,18 +118,24 @@ uint32_t Block::serve(Request& request, Disk& disk) {
   } catch (const Error& error) {
     // A full host disk may pass, so the guest gets to carry on. Anything else stops it, with the cause.
     if (error.code() != ErrorCode::exhausted) throw;
-    status = VIRTIO_BLK_S_IOERR;
+    return std::nullopt;
   }
   reply.skip(reply.remaining() - 1);
   reply.write_value(status);
   return reply_bytes;
 }
 
-void Block::finish(const Request& request, uint32_t written) {
+void Block::finish(const Request& request, std::optional<uint32_t> written) {
   Virtqueue* requests = queue(0);
   if (requests == nullptr || request.queue_generation != queue_generation()) return;
-  requests->push(request.chain, written);
+  if (!written) return requests->leave_waiting(request.chain);
+  requests->push(request.chain, *written);
   announce_used();
+}
+
+bool Block::has_waiting() {
+  const Virtqueue* requests = queue(0);
+  return requests != nullptr && requests->has_waiting();
 }
 
 }  // namespace forkd::vmm

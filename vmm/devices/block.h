@@ -27,10 +27,13 @@ class Block final : public VirtioMmio {
   // For a driver that is running: tells it of the new size, and serves what it has asked for meanwhile.
   void insert(uint64_t bytes);
 
-  std::optional<Request> take();
-  // Returns the bytes written to the guest.
-  static uint32_t serve(Request& request, Disk& disk);
-  void finish(const Request& request, uint32_t written);
+  enum class Among : uint8_t { new_requests, waiting_requests };
+  std::optional<Request> take(Among among);
+  // Returns the bytes written to the guest, or nothing if the host has no room for the request. It then has to wait:
+  // a guest that was told of an error would drop data that its programs count on.
+  static std::optional<uint32_t> serve(Request& request, Disk& disk);
+  void finish(const Request& request, std::optional<uint32_t> written);
+  bool has_waiting();
 
  private:
   void notify(uint32_t /*queue*/) override { wake_(); }

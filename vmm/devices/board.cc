@@ -23,7 +23,8 @@ bool asks_for_soft_off(std::byte sleep_control) {
 }  // namespace
 
 Board::Board(const Wiring& wiring)
-    : serial_([interrupt = wiring.interrupt] { interrupt(layout::serial_gsi); }),
+    : wake_disk_thread_(wiring.wake_disk_thread),
+      serial_([interrupt = wiring.interrupt] { interrupt(layout::serial_gsi); }),
       vsock_(slot_wiring(wiring, layout::vsock_slot), wiring.agent_socket),
       block_(slot_wiring(wiring, layout::block_slot), Block::Flushes::no, wiring.wake_disk_thread),
       rng_(slot_wiring(wiring, layout::rng_slot)),
@@ -34,7 +35,7 @@ Board::Board(const Wiring& wiring)
 }
 
 void Board::attach_disk(OverlayDisk disk, uint64_t bytes) {
-  disk_.lock()->emplace(std::move(disk));
+  disks_.lock()->root.emplace(std::move(disk));
   block_.lock()->set_size(bytes);
 }
 
@@ -92,39 +93,76 @@ void Board::with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& u
   }
 }
 
-void Board::serve_disk() {
-  const auto guard = disk_.lock();
-  std::optional<OverlayDisk>& disk = *guard;
+bool Board::serve_disk() {
+  const auto disks = disks_.lock();
+  if (disks->paused) disks->work_left = true;
+  return !disks->paused && serve_all(*disks);
+}
+
+void Board::pause_disks() {
+  const auto disks = disks_.lock();
+  disks->work_left = serve_all(*disks);
+  disks->paused = true;
+}
+
+void Board::resume_disks() {
+  const auto disks = disks_.lock();
+  disks->paused = false;
+  if (std::exchange(disks->work_left, false)) wake_disk_thread_();
+}
+
+bool Board::serve_all(Disks& disks) {
+  using Among = Block::Among;
+  std::chrono::steady_clock::time_point next_retry;
   for (bool busy = true; busy;) {
-    busy = disk && serve_root(*disk);
-    for (Locked<Spare>& spare : spares_) busy |= serve_spare(spare);
+    // In this loop, since a guest that keeps one disk busy would otherwise leave another waiting for ever.
+    if (const auto now = std::chrono::steady_clock::now(); now >= next_retry) {
+      next_retry = now + disk_retry_interval;
+      while (serve_root(disks, Among::waiting_requests) == Outcome::served) {
+      }
+      for (Locked<Spare>& spare : spares_) {
+        while (serve_spare(spare, Among::waiting_requests) == Outcome::served) {
+        }
+      }
+    }
+    busy = serve_root(disks, Among::new_requests) != Outcome::no_request;
+    for (Locked<Spare>& spare : spares_) busy |= serve_spare(spare, Among::new_requests) != Outcome::no_request;
   }
+  return any_request_waits();
 }
 
-bool Board::serve_root(OverlayDisk& disk) {
-  auto request = block_.lock()->take();
-  if (!request) return false;
+Board::Outcome Board::serve_root(Disks& disks, Block::Among among) {
+  if (!disks.root) return Outcome::no_request;
+  OverlayDisk& disk = *disks.root;
   if (disk_released_.exchange(false)) disk.release();
-  const uint32_t written = Block::serve(*request, disk);
+  auto request = block_.lock()->take(among);
+  if (!request) return Outcome::no_request;
+  disk.allow_growth(!growth_held_);
+  const auto written = Block::serve(*request, disk);
   block_.lock()->finish(*request, written);
-  return true;
+  return written ? Outcome::served : Outcome::waits;
 }
 
-bool Board::serve_spare(Locked<Spare>& spare) {
+Board::Outcome Board::serve_spare(Locked<Spare>& spare, Block::Among among) {
   std::optional<Block::Request> request;
   Disk* disk = &no_volume_;
   {
     const auto held = spare.lock();
     std::optional<VolumeDisk>& volume = held->volume;
     // A restored guest's requests stay in its queue until the daemon knows that it is to live, and attaches the volume.
-    if (!volume && held->block.size() != 0) return false;
+    if (!volume && held->block.size() != 0) return Outcome::no_request;
     if (volume) disk = &*volume;
-    request = held->block.take();
+    request = held->block.take(among);
   }
-  if (!request) return false;
-  const uint32_t written = Block::serve(*request, *disk);
+  if (!request) return Outcome::no_request;
+  const auto written = Block::serve(*request, *disk);
   spare.lock()->block.finish(*request, written);
-  return true;
+  return written ? Outcome::served : Outcome::waits;
+}
+
+bool Board::any_request_waits() {
+  return block_.lock()->has_waiting() ||
+         std::ranges::any_of(spares_, [](Locked<Spare>& spare) { return spare.lock()->block.has_waiting(); });
 }
 
 void Board::save(proto::MachineState& state) {
@@ -146,14 +184,30 @@ void Board::restore(const proto::MachineState& state) {
   for (int spare = layout::first_spare_slot; spare < state.virtio_size(); ++spare) {
     spares_[spare - layout::first_spare_slot].lock()->block.set_size(state.virtio(spare).volume_bytes());
   }
+  disks_.lock()->work_left = any_request_waits();
 }
 
 void Board::hold_disk(proto::SavedVm& saved) {
-  const auto guard = disk_.lock();
-  std::optional<OverlayDisk>& disk = *guard;
+  const auto disks = disks_.lock();
+  for (Locked<Spare>& spare : spares_) {
+    // A restored VMM would not know which blocks the host has yet to take.
+    const auto held = spare.lock();
+    if (std::optional<VolumeDisk>& volume = held->volume) volume->rewrite_after_failed_sync();
+  }
+  std::optional<OverlayDisk>& disk = disks->root;
   if (!disk) return;
   if (disk_released_.exchange(false)) disk->release();
   disk->hold(saved);
+}
+
+void Board::release_disk() {
+  disk_released_ = true;
+  wake_disk_thread_();
+}
+
+void Board::hold_disk_growth(bool held) {
+  growth_held_ = held;
+  wake_disk_thread_();
 }
 
 }  // namespace forkd::vmm

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -28,6 +29,8 @@ class Board final : public Bus {
     std::function<void()> wake_disk_thread;  // It is to call serve_disk().
   };
 
+  static constexpr std::chrono::milliseconds disk_retry_interval{250};
+
   explicit Board(const Wiring& wiring);
 
   void attach_disk(OverlayDisk disk, uint64_t bytes);
@@ -41,17 +44,24 @@ class Board final : public Bus {
   void pump_agent_socket() { vsock_.lock()->pump(); }
   std::chrono::steady_clock::time_point first_answer() { return vsock_.lock()->first_sent(); }
   void forget_first_answer() { vsock_.lock()->forget_first_sent(); }
-  // Returns once the disks' queues are empty, and no other thread has a request in hand.
-  void serve_disk();
+  // Returns once the disks' queues are empty, and no other thread has a request in hand. True if some requests wait
+  // for room on the host: call again after disk_retry_interval.
+  bool serve_disk();
+  // With the vCPUs stopped: serves what can be served, and then leaves the guest's memory alone until resume_disks().
+  void pause_disks();
+  // Before the vCPUs run, also after restore().
+  void resume_disks();
   std::string console() { return serial_.lock()->log(); }
 
-  // With the vCPUs stopped and the disk served.
+  // With the vCPUs stopped and the disks paused.
   void save(proto::MachineState& state);
   void restore(const proto::MachineState& state);
   void hold_disk(proto::SavedVm& saved);
 
-  // Never waits for the disk, which a running guest can keep busy for as long as it likes.
-  void release_disk() { disk_released_ = true; }
+  // These never wait for the disk, which a running guest can keep busy for as long as it likes.
+  void release_disk();
+  // While held, a write that would make the root disk's file grow waits, as on a full disk.
+  void hold_disk_growth(bool held);
 
  private:
   struct Spare {
@@ -62,11 +72,22 @@ class Board final : public Bus {
     std::optional<VolumeDisk> volume;  // Set once.
   };
 
-  // Each serves one request, and says whether there was one.
-  bool serve_root(OverlayDisk& disk);
-  bool serve_spare(Locked<Spare>& spare);
+  struct Disks {
+    std::optional<OverlayDisk> root;
+    bool paused = false;
+    bool work_left = false;  // For resume_disks() to wake the thread for.
+  };
+
+  enum class Outcome : uint8_t { no_request, served, waits };
+
+  bool serve_all(Disks& disks);
+  // Each takes on one request.
+  Outcome serve_root(Disks& disks, Block::Among among);
+  Outcome serve_spare(Locked<Spare>& spare, Block::Among among);
+  bool any_request_waits();
   void with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use);
 
+  std::function<void()> wake_disk_thread_;
   Locked<Serial> serial_;
   Locked<Vsock> vsock_;
   Locked<Block> block_;
@@ -75,9 +96,10 @@ class Board final : public Bus {
   std::deque<Locked<Spare>> spares_;
   VolumeDisk no_volume_;
   // Held while any disk is served, and taken before block_ and spares_.
-  Locked<std::optional<OverlayDisk>> disk_;
-  // Whoever next uses disk_ passes this on to it.
+  Locked<Disks> disks_;
+  // Whoever next uses the root disk passes these on to it.
   std::atomic<bool> disk_released_ = false;
+  std::atomic<bool> growth_held_ = false;
 };
 
 }  // namespace forkd::vmm

@@ -6,7 +6,8 @@
 
 namespace forkd::vmm {
 
-// What is behind a block device. Transfers are of whole blocks, inside the disk.
+// What is behind a block device. Transfers are of whole blocks, inside the disk. If the host has no room
+// for a call, it throws ErrorCode::exhausted, and can be repeated later.
 class Disk {
  public:
   virtual ~Disk() = default;
@@ -15,6 +16,8 @@ class Disk {
   virtual void read(uint32_t first_block, std::span<std::byte> blocks) = 0;
   // If this throws, each block holds its old or its new contents.
   virtual void write(uint32_t first_block, std::span<const std::byte> blocks) = 0;
+  // The guest no longer needs these blocks, so the host need not store them.
+  virtual void discard(uint32_t first_block, uint32_t count) = 0;
   // Makes all earlier writes durable, if the disk outlives the VM.
   virtual void flush() {}
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "base/holes.h"
 #include "base/units.h"
 
 namespace forkd::vmm {
@@ -16,6 +18,30 @@ void OverlayDisk::assign(uint32_t block, uint32_t slot) {
   if (is_new) group->second.fill(no_slot);
   const uint32_t old = std::exchange(group->second[block % group_blocks], slot);
   if (old != no_slot) retired_slots_.push_back(old);
+  if (is_discarded(block)) discarded_.reset(block);
+}
+
+void OverlayDisk::free_slots(std::vector<uint32_t> slots) {
+  std::ranges::sort(slots);
+  for (size_t first = 0, end = 0; first < slots.size(); first = end) {
+    while (end < slots.size() && slots[end] - slots[first] == end - first) ++end;
+    try {
+      punch_hole(file_.get(), slots[first] * page_bytes, (end - first) * page_bytes, "the sandbox's disk");
+    } catch (const Error& error) {
+      // Splitting an extent can take a block. The slots then keep theirs until they are used again.
+      if (error.code() != ErrorCode::exhausted) throw;
+    }
+  }
+  // Falling, so that write() takes them from the back in rising order and runs of blocks stay together.
+  spare_slots_.insert(spare_slots_.end(), slots.rbegin(), slots.rend());
+}
+
+uint32_t OverlayDisk::spare_run_length(uint32_t limit) const {
+  uint32_t count = 0;
+  for (auto slot = spare_slots_.rbegin(); count < limit && slot != spare_slots_.rend(); ++slot, ++count) {
+    if (*slot != spare_slots_.back() + count) break;
+  }
+  return count;
 }
 
 uint32_t OverlayDisk::run_length(uint32_t first_block, uint32_t limit) const {
@@ -24,6 +50,7 @@ uint32_t OverlayDisk::run_length(uint32_t first_block, uint32_t limit) const {
   for (; count < limit; ++count) {
     const uint32_t slot = slot_of(first_block + count);
     if (slot != (first_slot == no_slot ? no_slot : first_slot + count) || is_held(slot) != is_held(first_slot)) break;
+    if (is_discarded(first_block + count) != is_discarded(first_block)) break;
   }
   return count;
 }
@@ -32,7 +59,9 @@ void OverlayDisk::read(uint32_t first_block, std::span<std::byte> blocks) {
   while (!blocks.empty()) {
     const uint32_t count = run_length(first_block, blocks.size() / page_bytes);
     const auto run = blocks.first(count * page_bytes);
-    if (const uint32_t slot = slot_of(first_block); slot == no_slot) {
+    if (is_discarded(first_block)) {
+      std::ranges::fill(run, std::byte{0});
+    } else if (const uint32_t slot = slot_of(first_block); slot == no_slot) {
       base_(first_block, run);
     } else {
       read_at(file_.get(), run, slot * page_bytes, "the sandbox's disk");
@@ -47,12 +76,13 @@ void OverlayDisk::write(uint32_t first_block, std::span<const std::byte> blocks)
     uint32_t count = run_length(first_block, blocks.size() / page_bytes);
     uint32_t slot = slot_of(first_block);
     const bool moves = slot == no_slot || is_held(slot);
+    if (moves && !may_grow_) fail(ErrorCode::exhausted, "the sandbox's disk may not grow now");
     const bool reuses = moves && !spare_slots_.empty();
-    if (reuses) count = 1;
+    if (reuses) count = spare_run_length(count);
     if (moves) slot = reuses ? spare_slots_.back() : slot_count_;
 
     write_at(file_.get(), blocks.first(count * page_bytes), slot * page_bytes, "the sandbox's disk");
-    if (reuses) spare_slots_.pop_back();
+    if (reuses) spare_slots_.resize(spare_slots_.size() - count);
     if (moves && !reuses) slot_count_ += count;
     for (uint32_t i = 0; moves && i < count; ++i) assign(first_block + i, slot + i);
     first_block += count;
@@ -60,7 +90,36 @@ void OverlayDisk::write(uint32_t first_block, std::span<const std::byte> blocks)
   }
 }
 
+void OverlayDisk::discard(uint32_t first_block, uint32_t count) {
+  const uint32_t end = first_block + count;
+  if (discarded_.size() <= end) discarded_.resize(end + 1);
+  discarded_.set(first_block, count, true);
+
+  std::vector<uint32_t> freed;
+  auto group = slots_.lower_bound(first_block / group_blocks);
+  while (group != slots_.end() && group->first * group_blocks < end) {
+    auto& [number, slots] = *group;
+    const uint32_t start = number * group_blocks;
+    for (uint32_t block = std::max(first_block, start); block < std::min(end, start + group_blocks); ++block) {
+      const uint32_t slot = std::exchange(slots[block - start], no_slot);
+      if (slot != no_slot) (is_held(slot) ? retired_slots_ : freed).push_back(slot);
+    }
+    group = std::ranges::count(slots, no_slot) == group_blocks ? slots_.erase(group) : std::next(group);
+  }
+  free_slots(std::move(freed));
+}
+
 void OverlayDisk::hold(proto::SavedVm& saved) {
+  // A bit is set where a run starts, and just after it.
+  const boost::dynamic_bitset<> edges = discarded_ ^ (discarded_ << 1);
+  for (size_t first = edges.find_first(); first < edges.size();) {
+    const size_t end = edges.find_next(first);
+    proto::PageRun& blocks = *saved.add_discarded();
+    blocks.set_first(first);
+    blocks.set_count(end - first);
+    first = edges.find_next(end);
+  }
+
   held_.assign(slot_count_, true);
   for (const uint32_t slot : spare_slots_) held_[slot] = false;
   proto::WrittenRun* run = nullptr;
@@ -83,10 +142,7 @@ void OverlayDisk::hold(proto::SavedVm& saved) {
 
 void OverlayDisk::release() {
   held_.clear();
-  // Falling, so that write() takes them from the back in rising order and runs of blocks stay together.
-  std::ranges::sort(retired_slots_, std::greater{});
-  spare_slots_.insert(spare_slots_.end(), retired_slots_.begin(), retired_slots_.end());
-  retired_slots_.clear();
+  free_slots(std::exchange(retired_slots_, {}));
 }
 
 }  // namespace forkd::vmm

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <boost/dynamic_bitset.hpp>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -18,6 +19,7 @@ namespace forkd::vmm {
 // The file is a row of slots, given out in the order of writing. That makes a point-in-time copy free: while one is
 // held, a write goes to a new slot and leaves the old one for the daemon to read. Old slots are used again after
 // the release, so the file never exceeds twice the blocks written, however many copies are taken one after another.
+// A slot that nothing needs is a hole in the file.
 class OverlayDisk final : public Disk {
  public:
   using BaseReader = std::function<void(uint64_t first_block, std::span<std::byte> blocks)>;
@@ -26,8 +28,13 @@ class OverlayDisk final : public Disk {
 
   void read(uint32_t first_block, std::span<std::byte> blocks) override;
   void write(uint32_t first_block, std::span<const std::byte> blocks) override;
+  // The blocks then read as zeros.
+  void discard(uint32_t first_block, uint32_t count) override;
 
-  // Lists the written blocks, whose slots then stay as they are until release().
+  // Without growth, a write that needs a new slot fails as it would on a full disk.
+  void allow_growth(bool allowed) { may_grow_ = allowed; }
+
+  // Lists the discarded blocks and the written ones, whose slots then stay as they are until release().
   void hold(proto::SavedVm& saved);
   void release();
 
@@ -37,14 +44,20 @@ class OverlayDisk final : public Disk {
 
   uint32_t slot_of(uint32_t block) const;
   bool is_held(uint32_t slot) const { return slot < held_.size() && held_[slot]; }
+  bool is_discarded(uint32_t block) const { return block < discarded_.size() && discarded_[block]; }
   void assign(uint32_t block, uint32_t slot);
-  // How many of at most `limit` blocks lie in consecutive slots, or are all unwritten. Either all of these
-  // slots are held or none is.
+  void free_slots(std::vector<uint32_t> slots);
+  // How many of at most `limit` spare slots, from the last backwards, follow each other in the file.
+  uint32_t spare_run_length(uint32_t limit) const;
+  // How many of at most `limit` blocks lie in consecutive slots, are all discarded, or are all the
+  // snapshot's. Either all of these slots are held or none is.
   uint32_t run_length(uint32_t first_block, uint32_t limit) const;
 
   Fd file_;
   BaseReader base_;
   std::map<uint32_t, std::array<uint32_t, group_blocks>> slots_;
+  boost::dynamic_bitset<> discarded_;  // By block. The last bit is never set.
+  bool may_grow_ = true;
   uint32_t slot_count_ = 0;
   std::vector<bool> held_;               // By slot.
   std::vector<uint32_t> retired_slots_;  // Only the held copy needs them.

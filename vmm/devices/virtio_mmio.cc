@@ -208,6 +208,7 @@ void VirtioMmio::restore(const proto::VirtioState& state) {
     // From here on the queue itself counts.
     setup.clear_next_available();
     setup.clear_next_used();
+    setup.clear_waiting();
   }
 }
 

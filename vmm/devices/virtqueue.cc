@@ -76,6 +76,8 @@ Virtqueue::Virtqueue(const GuestMemory& memory, const proto::VirtqueueState& sta
       ring_area(memory, state.available(), ring_entries_offset + size_ * sizeof(uint16_t), VRING_AVAIL_ALIGN_SIZE);
   used_ = ring_area(memory, state.used(), ring_entries_offset + size_ * sizeof(vring_used_elem), VRING_USED_ALIGN_SIZE);
   if (overlap(used_, available_)) guest_fault("the two rings of a virtqueue overlap");
+  if (std::cmp_greater(state.waiting_size(), size_)) guest_fault("more requests wait than its virtqueue holds");
+  waiting_.assign(state.waiting().begin(), state.waiting().end());
 }
 
 std::optional<Chain> Virtqueue::pop() {
@@ -124,6 +126,18 @@ void Virtqueue::push(const Chain& chain, uint32_t written) {
   pushed_ = true;
 }
 
+void Virtqueue::leave_waiting(const Chain& chain) {
+  if (waiting_.size() == size_) guest_fault("it offered a request again that was still waiting");
+  waiting_.push_back(chain.head);
+}
+
+std::optional<Chain> Virtqueue::pop_waiting() {
+  if (waiting_.empty()) return std::nullopt;
+  const uint16_t head = waiting_.front();
+  waiting_.erase(waiting_.begin());
+  return read_chain(head);
+}
+
 bool Virtqueue::take_interrupt() {
   return std::exchange(pushed_, false) &&
          (shared_field<uint16_t>(available_, ring_flags_offset).load() & VRING_AVAIL_F_NO_INTERRUPT) == 0;
@@ -132,6 +146,7 @@ bool Virtqueue::take_interrupt() {
 void Virtqueue::save(proto::VirtqueueState& state) const {
   state.set_next_available(next_available_);
   state.set_next_used(next_used_);
+  state.mutable_waiting()->Assign(waiting_.begin(), waiting_.end());
 }
 
 }  // namespace forkd::vmm

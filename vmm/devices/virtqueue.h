@@ -65,6 +65,12 @@ class Virtqueue {
 
   std::optional<Chain> pop();
   void push(const Chain& chain, uint32_t written);
+
+  // A request that cannot be served yet stays the device's, also across a snapshot. Later ones may overtake it.
+  void leave_waiting(const Chain& chain);
+  std::optional<Chain> pop_waiting();
+  bool has_waiting() const { return !waiting_.empty(); }
+
   // Whether anything was pushed since the last call, and the driver wants to hear of it.
   bool take_interrupt();
 
@@ -80,6 +86,7 @@ class Virtqueue {
   std::span<std::byte> used_;
   uint16_t next_available_;
   uint16_t next_used_;
+  std::vector<uint16_t> waiting_;  // Heads, the oldest first.
   bool pushed_ = false;
 };
 

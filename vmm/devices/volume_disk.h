@@ -1,10 +1,8 @@
 #pragma once
 
-#include <unistd.h>
+#include <map>
 
-#include "base/error.h"
 #include "base/fd.h"
-#include "base/units.h"
 #include "proto/vmm.pb.h"
 #include "vmm/devices/disk.h"
 
@@ -20,20 +18,26 @@ class VolumeDisk final : public Disk {
       : file_(std::move(file)), offset_(place.offset()), writable_(!place.read_only()) {}
 
   bool writable() const override { return writable_; }
-  void read(uint32_t first_block, std::span<std::byte> blocks) override {
-    read_at(file_.get(), blocks, offset_ + first_block * page_bytes, "a volume");
-  }
-  void write(uint32_t first_block, std::span<const std::byte> blocks) override {
-    write_at(file_.get(), blocks, offset_ + first_block * page_bytes, "a volume");
-  }
-  void flush() override {
-    if (writable_) check(::fdatasync(file_.get()), "sync a volume");
-  }
+  void read(uint32_t first_block, std::span<std::byte> blocks) override;
+  void write(uint32_t first_block, std::span<const std::byte> blocks) override;
+  void discard(uint32_t first_block, uint32_t count) override;
+  void flush() override;
+
+  // After a sync has failed, Linux takes the blocks that it could not write for clean, and the next sync succeeds
+  // without them. This writes them again, so that any later sync, the daemon's too, tells the truth.
+  void rewrite_after_failed_sync();
 
  private:
+  uint64_t position_of(uint64_t block) const;
+
   Fd file_;
   uint64_t offset_ = 0;
   bool writable_ = false;
+  std::map<uint32_t, uint64_t> unsynced_;  // A hash of each block that was written since the last good sync.
+  bool must_rewrite_ = false;
+  // Part of the file that is known to store nothing. It spares a trim from searching the same stretch many times.
+  uint64_t empty_start_ = 0;
+  uint64_t empty_end_ = 0;
 };
 
 }  // namespace forkd::vmm
