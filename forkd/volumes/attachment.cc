@@ -52,15 +52,18 @@ bool Attachment::has_writable() const {
   return !writable().empty();
 }
 
-uint64_t Attachment::writable_bytes() const {
+Task<uint64_t> Attachment::writable_bytes(Workers& workers) const {
+  const std::vector<VolumePtr> volumes = writable();
   uint64_t bytes = 0;
-  for (const VolumePtr& volume : writable()) bytes += volume->stored_bytes();
-  return bytes;
+  co_await workers.run([&] {
+    for (const VolumePtr& volume : volumes) bytes += measure_volume_data(volume->path);
+  });
+  co_return bytes;
 }
 
 uint64_t Attachment::copied_bytes() const {
   uint64_t bytes = 0;
-  for (const VolumePtr& volume : writable()) bytes += volume->is_copy() ? volume->stored_bytes() : 0;
+  for (const VolumePtr& volume : writable()) bytes += volume->is_copy() ? volume->allocated_bytes() : 0;
   return bytes;
 }
 

@@ -18,7 +18,7 @@ class Attachment {
   bool has_writable() const;
   uint64_t size_bytes(size_t slot) const { return leases_[slot].volume().header.size_bytes(); }
   // What the host stores for the writable ones, and for those that are a branch's copies.
-  uint64_t writable_bytes() const;
+  Task<uint64_t> writable_bytes(Workers& workers) const;
   uint64_t copied_bytes() const;
 
   // For a branch: the same read-only volumes, and drafts in place of the others, which copy_from() fills.

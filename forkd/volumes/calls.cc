@@ -43,10 +43,13 @@ Task<proto::Volume> VolumeCall::make(const proto::CreateVolumeRequest& request, 
   const VolumePtr volume = draft->shared_volume();
 
   Fd file;
+  bool allocated = false;
   co_await host.workers.run([&] {
     file = make_volume_file(host.volumes.folder(), volume->header);
     if (!importing) format_volume_file(file.get(), size);
+    allocated = allocate_volume_file(file.get());
   });
+  if (allocated) host.volumes.note_allocated(*volume);
   if (importing) co_await receive_data(file.get(), size);
   co_await host.workers.run([&] {
     check(::fsync(file.get()), "sync volume ", volume->name);
@@ -55,7 +58,7 @@ Task<proto::Volume> VolumeCall::make(const proto::CreateVolumeRequest& request, 
   });
   volume->lasting = true;
   draft.reset();
-  co_return Catalog::describe(caller, *volume);
+  co_return co_await host.volumes.describe(caller, volume);
 }
 
 Task<> VolumeCall::receive_data(int file, uint64_t size_bytes) const {
@@ -84,7 +87,9 @@ Task<> VolumeCall::send_data(const proto::VolumeRef& request) const {
   const Fd file = co_await held.open();
   const uint64_t size = held.volume().header.size_bytes();
   proto::Reply reply;
-  *reply.mutable_volume() = Catalog::describe(caller, held.volume());
+  // Measuring it also makes its holes show.
+  proto::Volume description = co_await host.volumes.describe(caller, held.shared_volume());
+  *reply.mutable_volume() = std::move(description);
 
   for (uint64_t offset = 0;;) {
     call.send(std::exchange(reply, {}));
@@ -120,7 +125,8 @@ Task<> serve_volume_call(daemon::Host& host, const daemon::SandboxTable& table, 
   proto::Reply reply;
   reply.mutable_done();
   if (request.has_list_volumes()) {
-    *reply.mutable_volumes() = host.volumes.list(caller);
+    proto::VolumeList listed = co_await host.volumes.list(caller);
+    *reply.mutable_volumes() = std::move(listed);
   } else if (request.has_remove_volume()) {
     co_await work.remove(request.remove_volume());
   } else if (request.has_export_volume()) {

@@ -37,6 +37,7 @@ Catalog::Catalog(const std::string& state_dir, Workers& workers) : folder_(state
     volume.lasting = true;
     try {
       volume.header = read_volume_header(volume.path);
+      measure(volume);
     } catch (const Error& error) {
       volume.problem = printable(error.what());
       spdlog::warn("{}", volume.problem);
@@ -71,6 +72,7 @@ void Catalog::drop(const Volume& volume) {
     ::unlink(volume.path.c_str());
     workers_.discard(std::move(file));
   }
+  unallocated_bytes_ -= volume.unallocated_bytes;
   volumes_.erase(Key(volume.tenant, volume.name));
 }
 
@@ -83,28 +85,33 @@ std::vector<VolumePtr> Catalog::owned_by(const std::string& tenant) const {
   return owned;
 }
 
-proto::Volume Catalog::describe(const daemon::Tenant& caller, const Volume& volume) {
+Task<proto::Volume> Catalog::describe(const daemon::Tenant& caller, VolumePtr volume) const {
+  uint64_t stored_bytes = 0;
+  co_await workers_.run([&] { stored_bytes = measure_volume_data(volume->path); });
   proto::Volume description;
-  description.set_name(volume.tenant == caller.name ? volume.name : cat(volume.tenant, "@", volume.name));
-  description.set_size_bytes(volume.header.size_bytes());
-  description.set_stored_bytes(volume.stored_bytes());
-  description.set_created_unix_ns(volume.header.created_unix_ns());
-  description.set_problem(volume.problem);
-  for (const Claim& claim : volume.claims) {
+  description.set_name(volume->tenant == caller.name ? volume->name : cat(volume->tenant, "@", volume->name));
+  description.set_size_bytes(volume->header.size_bytes());
+  description.set_stored_bytes(stored_bytes);
+  description.set_created_unix_ns(volume->header.created_unix_ns());
+  description.set_problem(volume->problem);
+  for (const Claim& claim : volume->claims) {
     if (!claim.granted) continue;
     claim.access == Access::write ? description.set_writer(claim.holder) : description.add_readers(claim.holder);
   }
-  return description;
+  co_return description;
 }
 
-proto::VolumeList Catalog::list(const daemon::Tenant& caller) const {
-  proto::VolumeList visible;
+Task<proto::VolumeList> Catalog::list(const daemon::Tenant& caller) const {
+  std::vector<VolumePtr> visible;
   for (const auto& [key, volume] : volumes_) {
-    if (volume->lasting && !volume->is_copy() && (caller.admin || key.first == caller.name)) {
-      *visible.add_volumes() = describe(caller, *volume);
-    }
+    if (volume->lasting && !volume->is_copy() && (caller.admin || key.first == caller.name)) visible.push_back(volume);
   }
-  return visible;
+  proto::VolumeList descriptions;
+  for (const VolumePtr& volume : visible) {
+    proto::Volume description = co_await describe(caller, volume);
+    *descriptions.add_volumes() = std::move(description);
+  }
+  co_return descriptions;
 }
 
 VolumePtr Catalog::find(const daemon::Tenant& caller, const std::string& name) const {
@@ -114,6 +121,7 @@ VolumePtr Catalog::find(const daemon::Tenant& caller, const std::string& name) c
 }
 
 Lease Catalog::line_up(VolumePtr volume, Claim claim) {
+  if (claim.access == Access::write && !volume->is_copy()) watch(volume);
   return {std::move(volume), std::move(claim), [this](const Volume& ended) { drop(ended); }};
 }
 
@@ -127,6 +135,7 @@ Lease Catalog::draft(const daemon::Tenant& caller, const std::string& name, uint
   VolumePtr volume = add(key);
   volume->header.set_size_bytes(size_bytes);
   volume->header.set_created_unix_ns(unix_time_ns());
+  set_unallocated(*volume, size_bytes);
   return line_up(std::move(volume), {.access = Access::write, .holder = "its creation", .granted = true});
 }
 
@@ -155,18 +164,33 @@ void Catalog::drop_copies_unless(const std::function<bool(const std::string&)>& 
 uint64_t Catalog::charged_bytes(const std::string& tenant) const {
   uint64_t bytes = 0;
   for (const VolumePtr& volume : owned_by(tenant)) {
-    bytes += volume->is_copy() ? volume->stored_bytes() : volume->header.size_bytes();
+    bytes += volume->is_copy() ? volume->allocated_bytes() : volume->header.size_bytes();
   }
   return bytes;
 }
 
-uint64_t Catalog::unwritten_bytes() const {
-  uint64_t bytes = 0;
-  for (const auto& [key, volume] : volumes_) {
-    const uint64_t size = volume->header.size_bytes();
-    if (!volume->is_copy()) bytes += size - std::min(size, volume->stored_bytes());
+void Catalog::set_unallocated(Volume& volume, uint64_t bytes) {
+  unallocated_bytes_ += bytes - std::exchange(volume.unallocated_bytes, bytes);
+}
+
+void Catalog::measure(Volume& volume) {
+  const uint64_t size = volume.header.size_bytes();
+  if (volume.lasting && !volume.is_copy()) set_unallocated(volume, size - std::min(size, volume.allocated_bytes()));
+}
+
+void Catalog::watch(const VolumePtr& volume) {
+  if (!std::exchange(volume->watched, true)) watched_.emplace_back(Clock::now() + std::chrono::seconds(1), volume);
+}
+
+uint64_t Catalog::unwritten_bytes() {
+  for (const auto now = Clock::now(); !watched_.empty() && watched_.front().first <= now;) {
+    const VolumePtr volume = std::move(watched_.front().second);
+    watched_.pop_front();
+    volume->watched = false;
+    measure(*volume);
+    if (std::ranges::count(volume->claims, Access::write, &Claim::access) > 0) watch(volume);
   }
-  return bytes;
+  return unallocated_bytes_;
 }
 
 }  // namespace forkd::volumes

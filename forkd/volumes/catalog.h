@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -18,8 +19,8 @@ class Catalog {
   Catalog(const std::string& state_dir, Workers& workers);
 
   const std::string& folder() const { return folder_; }
-  proto::VolumeList list(const daemon::Tenant& caller) const;
-  static proto::Volume describe(const daemon::Tenant& caller, const Volume& volume);
+  Task<proto::VolumeList> list(const daemon::Tenant& caller) const;
+  Task<proto::Volume> describe(const daemon::Tenant& caller, VolumePtr volume) const;
 
   VolumePtr find(const daemon::Tenant& caller, const std::string& name) const;
   Lease line_up(VolumePtr volume, Claim claim);
@@ -33,8 +34,11 @@ class Catalog {
 
   // Against its quota: its volumes at their full size, and its branches' copies at what they store.
   uint64_t charged_bytes(const std::string& tenant) const;
-  // What the host must still be able to store, for all volumes to fill up.
-  uint64_t unwritten_bytes() const;
+  // What the host must still be able to store for all volumes to fill up, beyond the blocks that their files have.
+  // It looks only at the volumes that have a writer, and at each of those at most once a second.
+  uint64_t unwritten_bytes();
+  // For a draft, whose file has no name yet.
+  void note_allocated(Volume& volume) { set_unallocated(volume, 0); }
 
  private:
   using Key = std::pair<std::string, std::string>;  // Tenant and name.
@@ -43,10 +47,15 @@ class Catalog {
   VolumePtr add(const Key& key);
   std::vector<VolumePtr> owned_by(const std::string& tenant) const;
   void drop(const Volume& volume);
+  void set_unallocated(Volume& volume, uint64_t bytes);
+  void measure(Volume& volume);
+  void watch(const VolumePtr& volume);
 
   std::string folder_;
   Workers& workers_;
   std::map<Key, VolumePtr> volumes_;
+  uint64_t unallocated_bytes_ = 0;                               // Of all in volumes_.
+  std::deque<std::pair<Clock::time_point, VolumePtr>> watched_;  // By the time of the next look.
 };
 
 }  // namespace forkd::volumes

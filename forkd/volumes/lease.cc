@@ -7,10 +7,11 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "forkd/call.h"
+#include "forkd/volumes/volume_file.h"
 
 namespace forkd::volumes {
 
-uint64_t Volume::stored_bytes() const {
+uint64_t Volume::allocated_bytes() const {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 ? status.st_blocks * S_BLKSIZE : 0;
 }
@@ -71,6 +72,7 @@ bool Lease::try_lock(int file) const {
 Fd Lease::open_without_waiting() const {
   if (!volume_->problem.empty()) fail(ErrorCode::damaged, "volume ", volume_->name, " is unusable: ", volume_->problem);
   Fd file = open_file(volume_->path, claim_->access == Access::write ? O_RDWR : O_RDONLY);
+  turn_off_read_ahead(file.get());
   try_lock(file.get());
   return file;
 }

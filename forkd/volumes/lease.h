@@ -26,7 +26,8 @@ struct Claim {
 struct Volume {
   // A branch's copy has a name that starts with a dot, which no client can use.
   bool is_copy() const { return name.starts_with('.'); }
-  uint64_t stored_bytes() const;
+  // What its file takes of the host's disk. For a copy, that is what it stores.
+  uint64_t allocated_bytes() const;
 
   std::string tenant;
   std::string name;
@@ -35,7 +36,9 @@ struct Volume {
   std::string problem;
   // Otherwise it is being made or removed: no client can find it, and it goes with its last lease.
   bool lasting = false;
-  std::list<Claim> claims;  // In the order of their turns.
+  uint64_t unallocated_bytes = 0;  // As the catalog last saw it.
+  bool watched = false;            // Whether the catalog will look again.
+  std::list<Claim> claims;         // In the order of their turns.
   Notifier changed;
 };
 

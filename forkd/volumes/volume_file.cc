@@ -1,6 +1,9 @@
 #include "forkd/volumes/volume_file.h"
 
 #include <fcntl.h>
+#include <linux/fiemap.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +13,7 @@
 #include "base/child.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/holes.h"
 #include "proto/wire_limits.h"
 #include "snapshot/format/checked_file.h"
 
@@ -25,9 +29,9 @@ struct Extent {
 
 // Empty if only a hole follows.
 Extent next_extent(int file, off_t from) {
-  const off_t start = ::lseek(file, from, SEEK_DATA);
-  if (start < 0 && errno == ENXIO) return {};
-  check(start, "find a volume's data");
+  const uint64_t found = next_data(file, from, "a volume");
+  if (found == no_more_data) return {};
+  const auto start = static_cast<off_t>(found);
   return {start, check(::lseek(file, start, SEEK_HOLE), "find a volume's holes")};
 }
 
@@ -38,6 +42,14 @@ Fd make_volume_file(const std::string& folder, const proto::VolumeHeader& header
   check(::ftruncate(file.get(), static_cast<off_t>(blocks_offset + header.size_bytes())), "size a volume");
   write_at(file.get(), bytes_of(snapshot::wrap_checked(volume_type, header.SerializeAsString())), 0, "a volume");
   return file;
+}
+
+bool allocate_volume_file(int file) {
+  const uint64_t bytes = file_size(file);
+  if (retry_interrupted([&] { return ::fallocate(file, 0, 0, static_cast<off_t>(bytes)); }) == 0) return true;
+  const int cause = errno;
+  if (cause == EOPNOTSUPP) return false;
+  fail_errno(cause, cat("set ", format_size(bytes - blocks_offset), " of the host's disk aside for the volume"));
 }
 
 void format_volume_file(int file, uint64_t size_bytes) {
@@ -54,6 +66,8 @@ void format_volume_file(int file, uint64_t size_bytes) {
 
 Fd copy_volume_file(const std::string& path, const std::string& folder) {
   const Fd source = open_file(path, O_RDONLY);
+  turn_off_read_ahead(source.get());
+  forget_cached_zeros(source.get());
   Fd copy = open_unnamed_file(folder);
   check(::ftruncate(copy.get(), static_cast<off_t>(file_size(source.get()))), "size the copy of a volume");
   for (Extent extent = next_extent(source.get(), 0); extent.end > 0; extent = next_extent(source.get(), extent.start)) {
@@ -69,9 +83,42 @@ void name_volume_file(int file, const std::string& path) {
         path);
 }
 
+void turn_off_read_ahead(int file) {
+  ::posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);
+}
+
+void forget_cached_zeros(int file) {
+  constexpr uint32_t batch = 128;
+  alignas(fiemap) std::array<std::byte, sizeof(fiemap) + batch * sizeof(fiemap_extent)> space{};
+  auto* map = reinterpret_cast<fiemap*>(space.data());
+  for (map->fm_extent_count = batch;;) {
+    map->fm_length = FIEMAP_MAX_OFFSET - map->fm_start;
+    if (::ioctl(file, FS_IOC_FIEMAP, map) < 0 || map->fm_mapped_extents == 0) return;
+    for (const fiemap_extent& extent : std::span(&map->fm_extents[0], map->fm_mapped_extents)) {
+      map->fm_start = extent.fe_logical + extent.fe_length;
+      if ((extent.fe_flags & FIEMAP_EXTENT_UNWRITTEN) == 0) continue;
+      // What was written there but has yet to reach the disk stays.
+      ::posix_fadvise(file, static_cast<off_t>(extent.fe_logical), static_cast<off_t>(extent.fe_length),
+                      POSIX_FADV_DONTNEED);
+    }
+  }
+}
+
+uint64_t measure_volume_data(const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return 0;
+  forget_cached_zeros(file.get());
+  uint64_t bytes = 0;
+  for (Extent extent = next_extent(file.get(), 0); extent.end > 0; extent = next_extent(file.get(), extent.end)) {
+    bytes += extent.end - extent.start;
+  }
+  return bytes;
+}
+
 proto::VolumeHeader read_volume_header(const std::string& path) {
   constexpr size_t length_offset = 16, envelope_bytes = 32;
   const Fd file = open_file(path, O_RDONLY);
+  turn_off_read_ahead(file.get());
   std::array<std::byte, blocks_offset> page{};
   read_at(file.get(), page, 0, path);
   uint64_t length = 0;

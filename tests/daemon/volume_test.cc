@@ -1,6 +1,7 @@
 // Leases and the files of volumes. The probe guest mounts nothing; tests/linux has the cases that need a file system.
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 
@@ -251,6 +252,38 @@ TEST_CASE_METHOD(VolumeRig, "A volume goes through a pipe unchanged, and a damag
   CHECK(shell("$forkctl volume export none work.zst").status == 125);
   CHECK(files() == 2);
   CHECK(shell("$forkctl volume import work.zst bad && $forkctl volume rm bad copy").status == 0);
+}
+
+TEST_CASE_METHOD(VolumeRig, "A volume's blocks are set aside, but only those that were written count as stored") {
+  const auto allocated = [](const std::filesystem::path& file) {
+    struct stat status{};
+    check(::stat(file.c_str(), &status), "examine a volume");
+    return static_cast<uint64_t>(status.st_blocks) * S_BLKSIZE;
+  };
+  REQUIRE(shell("$forkctl volume export work - | $forkctl volume import - copy").status == 0);
+  // Reading puts the empty blocks into the host's cache, where they look like data.
+  read_file(path());
+  admin().branch(hold("work"));
+  REQUIRE(files() == 3);
+  for (const auto& file : std::filesystem::directory_iterator(daemon.state_dir() + "/volumes")) {
+    const bool is_branchs = file.path().filename().native().starts_with("admin@.");
+    CHECK((is_branchs ? allocated(file) < mib : allocated(file) >= small_volume_bytes));
+  }
+  read_file(path());
+  for (const proto::Volume& volume : client::list_volumes(admin().connection())) CHECK(volume.stored_bytes() < mib);
+}
+
+TEST_CASE_METHOD(VolumeRig, "Blocks that a volume's file lacks stay promised to it") {
+  // Such a file takes no room, and is promised more than the host has.
+  proto::VolumeHeader header;
+  header.set_size_bytes(admin().status().available_disk_bytes() * 2 / mib * mib);
+  const Fd file = open_file(path(), O_WRONLY);
+  write_at(file.get(), bytes_of(snapshot::wrap_checked({"FORKDVOL", 1}, header.SerializeAsString())), 0, "a volume");
+  check(::ftruncate(file.get(), static_cast<off_t>(page_bytes + header.size_bytes())), "size a volume");
+  start();
+  CHECK_FAILS(add("more"), exhausted, "left for you");
+  client::remove_volume(admin().connection(), "work");
+  CHECK_NOTHROW(add("more"));
 }
 
 TEST_CASE_METHOD(VolumeRig, "A damaged volume is listed, refused and removed") {
