@@ -20,7 +20,9 @@ add_library(forkd_agent STATIC
   launch.cc
   module_index.cc
   output_tail.cc
+  own_leftovers.cc
   reaper.cc
+  set_aside.cc
   stream.cc
   stub_resolver.cc
   tcp_stream.cc)
@@ -32,10 +34,15 @@ target_link_libraries(forkd_guest_boot PUBLIC forkd_agent)
 
 add_executable(forkd-init
   cgroup_workload.cc
+  command_cgroups.cc
   disk_quota.cc
+  free_pages.cc
+  freed_objects.cc
   interception.cc
+  kernel_leftovers.cc
   main.cc
   memory_overlay.cc
+  own_heap.cc
   path_boundaries.cc
   privileges.cc
   renewal.cc

@@ -10,6 +10,7 @@
 #include "guest-init/file_stream.h"
 #include "guest-init/freezer.h"
 #include "guest-init/hosts_file.h"
+#include "guest-init/own_leftovers.h"
 #include "guest-init/tcp_stream.h"
 
 namespace forkd::guest {
@@ -17,12 +18,14 @@ namespace {
 
 class Agent {
  public:
-  Agent(Fd socket, Workload& workload, ClonedState& cloned_state, Clock::duration freeze_limit, EgressSockets egress)
+  Agent(Fd socket, Workload& workload, ClonedState& cloned_state, Leftovers& leftovers, Clock::duration freeze_limit,
+        EgressSockets egress)
       : workload_(workload),
         cloned_state_(cloned_state),
+        leftovers_(leftovers),
         link_(std::move(socket)),
         link_watch_(loop_, Watch::For::reading, [this] { on_readable(); }),
-        freezer_(loop_, link_, workload, cloned_state, freeze_limit),
+        freezer_(loop_, link_, workload, cloned_state, freeze_limit, [this] { scrub(); }),
         egress_(loop_, streams_, std::move(egress)) {
     link_watch_.start(link_.socket());
   }
@@ -40,6 +43,8 @@ class Agent {
         log_line(exception.what());
       }
       streams_.destroy_retired();
+      // Here, no frame that has handled a request is in use.
+      if (std::exchange(scrubbed_, false)) wipe_stack_and_registers();
     }
   }
 
@@ -64,10 +69,14 @@ class Agent {
         link_.send_done(stream);
         break;
       case proto::HostMessage::kFreeze:
-        freezer_.freeze(stream, message.freeze().sync());
+        freezer_.freeze(stream, message.freeze());
+        break;
+      case proto::HostMessage::kListUnusedPages:
+        list_unused_pages(stream, message.list_unused_pages());
         break;
       case proto::HostMessage::kThaw:
         cloned_state_.set_clock(message.thaw().unix_time_ns());
+        detached_.take_ended_back();
         freezer_.thaw();
         link_.send_done(stream);
         break;
@@ -144,6 +153,23 @@ class Agent {
     link_.send(stream, message);
   }
 
+  void scrub() {
+    detached_.set_ended_aside();
+    leftovers_.wipe();
+    scrubbed_ = true;
+  }
+
+  void list_unused_pages(uint64_t stream, const proto::ListUnusedPages& request) {
+    if (request.first_frame() == 0) unused_pages_ = leftovers_.list_unused_pages(detached_.set_ended_aside());
+    proto::GuestMessage message;
+    message.set_last(true);
+    const size_t start = std::min<size_t>(request.first_frame() / 8, unused_pages_.size());
+    message.set_unused_pages(
+        unused_pages_.substr(start, std::min<size_t>((request.count() + 7) / 8, data_chunk_bytes)));
+    if (start + message.unused_pages().size() == unused_pages_.size()) std::string().swap(unused_pages_);
+    link_.send(stream, message);
+  }
+
   // All that makes a clone its own machine. If a step fails, the workload stays frozen.
   void renew(const proto::Renew& request) {
     if (request.entropy().size() < min_renew_entropy_bytes) {
@@ -153,6 +179,7 @@ class Agent {
 
     streams_.forget_all();
     freezer_.forget();
+    detached_.take_ended_back();
     if (!request.keep_identity()) changes_.stop();
     // First, because the identity is drawn from it.
     cloned_state_.reseed(request.entropy());
@@ -164,6 +191,9 @@ class Agent {
 
   Workload& workload_;
   ClonedState& cloned_state_;
+  Leftovers& leftovers_;
+  bool scrubbed_ = false;
+  std::string unused_pages_;  // Until the host has read to its end.
   // Held, so that commands still start after one of them has removed it.
   Fd null_device_ = open_file("/dev/null", O_RDWR);
   EventLoop loop_;
@@ -180,10 +210,10 @@ class Agent {
 
 }  // namespace
 
-void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, std::chrono::milliseconds freeze_limit,
-                EgressSockets egress) {
+void serve_host(Fd socket, Workload& workload, ClonedState& cloned_state, Leftovers& leftovers,
+                std::chrono::milliseconds freeze_limit, EgressSockets egress) {
   set_signals_for_launches();
-  Agent(std::move(socket), workload, cloned_state, freeze_limit, std::move(egress)).run();
+  Agent(std::move(socket), workload, cloned_state, leftovers, freeze_limit, std::move(egress)).run();
 }
 
 }  // namespace forkd::guest

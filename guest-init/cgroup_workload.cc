@@ -1,17 +1,14 @@
 #include "guest-init/cgroup_workload.h"
 
 #include <fcntl.h>
-#include <linux/sched.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -72,49 +69,26 @@ Fd mount_workload_as_root() {
   return made;
 }
 
-// Unlike a move after the fork, this takes no global lock and waits for no RCU grace period.
-pid_t fork_into(int cgroup) {
-  clone_args arguments{.flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = static_cast<uint64_t>(cgroup)};
-  return static_cast<pid_t>(::syscall(SYS_clone3, &arguments, sizeof arguments));
-}
-
-}  // namespace
-
-CgroupWorkload::CgroupWorkload() {
+Fd make_workload() {
   // With nsdelegate, commands can neither change /workload's own settings nor move the agent into it.
   mount_filesystem("cgroup2", cgroup_root, cgroup_mount_flags, "nsdelegate");
   enable_controllers();
   check(::mkdir(workload_file("").c_str(), 0755), "create the workload's cgroup");
   limit_workload();
-  folder_ = open_file(workload_file(""), O_RDONLY | O_DIRECTORY);
-  freeze_ = open_file(workload_file("cgroup.freeze"), O_WRONLY);
-  events_ = open_file(workload_file("cgroup.events"), O_RDONLY);
-  namespace_ = mount_workload_as_root();
-  make_leaf();
+  return open_file(workload_file(""), O_RDONLY | O_DIRECTORY);
 }
 
-void CgroupWorkload::make_leaf() {
-  std::string name = "commands";
-  for (int number = 2; ::mkdirat(folder_.get(), name.c_str(), 0755) < 0; ++number) {
-    if (errno != EEXIST) fail_errno(errno, "create a cgroup for commands");
-    name = cat("commands-", number);
-  }
-  leaf_ =
-      Fd(check(::openat(folder_.get(), name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "open the cgroup ", name));
-}
+}  // namespace
 
-pid_t CgroupWorkload::fork() {
+CgroupWorkload::CgroupWorkload()
+    : folder_(make_workload()),
+      freeze_(open_file(workload_file("cgroup.freeze"), O_WRONLY)),
+      events_(open_file(workload_file("cgroup.events"), O_RDONLY)),
+      namespace_(mount_workload_as_root()) {}
+
+Workload::Forked CgroupWorkload::fork() {
   freeze_cgroup(frozen_);
-  pid_t pid = fork_into(leaf_.get());
-  if (pid < 0 && errno != EAGAIN && errno != ENOMEM) {
-    // A command has removed the leaf, or made it an inner node, which can hold no process.
-    make_leaf();
-    pid = fork_into(leaf_.get());
-  }
-  if (pid < 0 && errno == EAGAIN) {
-    fail(ErrorCode::exhausted, "cannot start a command, because the sandbox has as many processes as it can hold");
-  }
-  return check(pid, "start a process");
+  return leaves_.fork();
 }
 
 void CgroupWorkload::confine() {
@@ -137,7 +111,7 @@ void CgroupWorkload::lift_boundaries() {
 
 void CgroupWorkload::set_frozen(bool frozen) {
   if (frozen == frozen_) return;
-  if (!frozen) volumes_.carry_on();
+  frozen ? leaves_.collect() : volumes_.carry_on();
   if (!frozen || has_event("populated 1")) freeze_cgroup(frozen);
   frozen_ = frozen;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/fd.h"
+#include "guest-init/command_cgroups.h"
 #include "guest-init/disk_quota.h"
 #include "guest-init/machine.h"
 #include "guest-init/path_boundaries.h"
@@ -12,7 +13,7 @@ namespace forkd::guest {
 //
 //   /                    the agent
 //   /workload            frozen and limited as a whole, and all that commands see at /sys/fs/cgroup
-//   /workload/commands   where commands start
+//   /workload/commands   where a command starts, as do `commands-2` and so on
 //
 // /workload is the root of the commands' cgroup namespace. Whatever cgroups a container runtime makes therefore lie
 // below it, and since it holds no process itself, the runtime can enable controllers for them.
@@ -21,7 +22,7 @@ class CgroupWorkload final : public Workload {
   // Mounts /sys/fs/cgroup.
   CgroupWorkload();
 
-  pid_t fork() override;
+  Forked fork() override;
   void confine() override;
   void prepare(const proto::Prepare& request) override;
   void lift_boundaries() override;
@@ -30,7 +31,6 @@ class CgroupWorkload final : public Workload {
   bool all_frozen() override;
 
  private:
-  void make_leaf();
   bool has_event(std::string_view line) const;
   void freeze_cgroup(bool frozen);
 
@@ -38,7 +38,7 @@ class CgroupWorkload final : public Workload {
   Fd freeze_;
   Fd events_;
   Fd namespace_;
-  Fd leaf_;
+  CommandCgroups leaves_{folder_.get()};
   bool frozen_ = false;
   bool cgroup_frozen_ = false;  // An empty one is left alone, which spares each clone the thaw.
   VolumeMounts volumes_;

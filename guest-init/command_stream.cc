@@ -60,6 +60,7 @@ CommandStream::CommandStream(const Services& services, uint64_t number, const pr
       summary_(summarise(command)),
       detached_(command.detach() || command.detachable()),
       leaves_at_start_(command.detach()),
+      spares_descendants_(command.detachable()),
       has_terminal_(command.has_terminal()),
       input_(services.loop, std::move(stdio.ours.input), guarded([this] { flush_input(); })),
       outputs_{{{proto::Data::STDOUT, std::move(stdio.ours.output),
@@ -76,12 +77,12 @@ CommandStream::CommandStream(const Services& services, uint64_t number, const pr
 
 CommandStream::~CommandStream() {
   if (wait_status_) return;
-  signal_group(SIGKILL);
+  cut_short();
   reaper_.forget(launch_.pid);
 }
 
 proto::DetachedCommand CommandStream::describe() const {
-  proto::DetachedCommand description = summary_;
+  proto::DetachedCommand description = aside_ ? aside_->summary() : summary_;
   description.set_pid(launch_.pid);
   description.set_open_stdin(input_.is_open());
   description.set_attached(has_readers());
@@ -97,6 +98,7 @@ void CommandStream::attach(uint64_t number, const proto::AttachRequest& request)
     fail(ErrorCode::conflict, "the standard input of command ", launch_.pid, " is not open: attach without it");
   }
   input_.change_sender(open_stdin);
+  take_back();
   reconnect(number);
   guarded([this] {
     proto::GuestMessage message;
@@ -182,8 +184,34 @@ void CommandStream::kill(uint32_t signal) const {
 
 void CommandStream::on_evicted() {
   settled_ = true;
-  tail_.reset();
+  drop_words_and_output();
+  aside_.reset();
   if (!has_readers() && !outputs_[0].source && !outputs_[1].source) retire();
+}
+
+void CommandStream::drop_words_and_output() {
+  // Clear() would keep the strings' memory as it is.
+  proto::DetachedCommand().Swap(&summary_);
+  tail_.reset();
+}
+
+std::span<std::byte> CommandStream::set_aside() {
+  if (!aside_) {
+    aside_.emplace(summary_, tail_);
+    drop_words_and_output();
+  }
+  return aside_->pages();
+}
+
+bool CommandStream::take_back() {
+  if (!aside_) return true;
+  const bool intact = aside_->intact();
+  if (intact) {
+    summary_ = aside_->summary();
+    tail_ = aside_->tail();
+  }
+  aside_.reset();
+  return intact;
 }
 
 void CommandStream::on_message(const proto::HostMessage& message) {
@@ -205,7 +233,7 @@ void CommandStream::on_message(const proto::HostMessage& message) {
 }
 
 void CommandStream::on_abort() {
-  if (!detached_) signal_group(SIGKILL);
+  if (!detached_) cut_short();
   // Whoever attaches next may have more input.
   if (!detached_ || !started_) input_.close();
   advance();
@@ -251,6 +279,7 @@ void CommandStream::queue_end_of_input() {
 }
 
 void CommandStream::on_exit() {
+  launch_.tree.reset();
   timeout_.stop();
   terminal_slave_.reset();
   input_.close();
@@ -261,7 +290,7 @@ void CommandStream::on_exit() {
 
 void CommandStream::on_timeout() {
   timed_out_ = true;
-  signal_group(SIGKILL);
+  cut_short();
 }
 
 void CommandStream::on_stragglers_due() {
@@ -295,6 +324,7 @@ void CommandStream::read_output(Output& output) {
       for (SideStream* sharer : sharers_) sharer->send_data(output.channel, bytes);
       if (output.owed_bytes) *output.owed_bytes -= size;
     } else if (detached_ && !settled_) {
+      take_back();
       if (!tail_) tail_.emplace();
       tail_->append(output.channel, bytes);
     }
@@ -315,6 +345,13 @@ void CommandStream::signal_group(int number) const {
   if (::kill(-launch_.pid, number) < 0) ::kill(launch_.pid, number);
 }
 
+void CommandStream::cut_short() const {
+  signal_group(SIGKILL);
+  // What a command leaves running when it ends by itself is meant to run. E2B's programs count on that at a timeout
+  // too.
+  if (launch_.tree && !spares_descendants_) launch_.tree->kill();
+}
+
 proto::Exit CommandStream::exit_from(int wait_status) const {
   const uint32_t signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
   proto::Exit exit;
@@ -331,6 +368,8 @@ void CommandStream::send_exit(const proto::Exit& exit) {
   send(message);
   while (!sharers_.empty()) sharers_.front()->finish(message);
   if (is_listed()) detached_commands_.remove(launch_.pid);
+  // This object stays for as long as a background child holds the output.
+  if (outputs_[0].source || outputs_[1].source) drop_words_and_output();
   settled_ = true;
 }
 

@@ -9,6 +9,7 @@
 #include "guest-init/launch.h"
 #include "guest-init/output_tail.h"
 #include "guest-init/reaper.h"
+#include "guest-init/set_aside.h"
 #include "guest-init/side_stream.h"
 
 namespace forkd::guest {
@@ -35,6 +36,10 @@ class CommandStream final : public Stream {
   void steer(uint64_t number, const proto::SteerRequest& request);
   void kill(uint32_t signal) const;
   void on_evicted();
+  // For one that has ended: moves its words and output to pages that a snapshot can leave out, and returns those.
+  std::span<std::byte> set_aside();
+  // False in a clone of such a snapshot.
+  bool take_back();
 
  private:
   struct Output {
@@ -69,9 +74,11 @@ class CommandStream final : public Stream {
   bool admit_steered_input();
   void read_output(Output& output);
   void signal_group(int number) const;
+  void cut_short() const;
   proto::Exit exit_from(int wait_status) const;
   void send_exit(const proto::Exit& exit);
   void replay_tail();
+  void drop_words_and_output();
   bool is_listed() const { return detached_ && started_ && !settled_; }
   void update_listing();
   // Brings the watches in line with the state, and ends the stream and then the object when their time has come.
@@ -83,6 +90,7 @@ class CommandStream final : public Stream {
   proto::DetachedCommand summary_;
   bool detached_;
   bool leaves_at_start_;
+  bool spares_descendants_;
   bool started_ = false;
   // Its status has been delivered, or is no longer kept.
   bool settled_ = false;
@@ -94,6 +102,7 @@ class CommandStream final : public Stream {
   bool input_in_mid_line_ = false;
   std::array<Output, 2> outputs_;
   std::optional<OutputTail> tail_;
+  std::optional<SetAside> aside_;
   SideStream::List sharers_;
   SideStream::List steerers_;
 

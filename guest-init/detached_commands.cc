@@ -41,6 +41,19 @@ void DetachedCommands::evict(uint32_t pid) {
   command.on_evicted();
 }
 
+std::vector<std::span<std::byte>> DetachedCommands::set_ended_aside() {
+  std::vector<std::span<std::byte>> pages;
+  pages.reserve(ended_.size());
+  for (const uint32_t pid : ended_) pages.push_back(find(pid).set_aside());
+  return pages;
+}
+
+void DetachedCommands::take_ended_back() {
+  for (size_t index = ended_.size(); index-- > 0;) {
+    if (!find(ended_[index]).take_back()) evict(ended_[index]);
+  }
+}
+
 CommandStream& DetachedCommands::find(uint32_t pid) const {
   const auto found = commands_.find(pid);
   if (found == commands_.end()) {

@@ -2,6 +2,8 @@
 
 #include <deque>
 #include <map>
+#include <span>
+#include <vector>
 
 #include "proto/command.pb.h"
 
@@ -19,6 +21,11 @@ class DetachedCommands {
   void add(uint32_t pid, CommandStream& command);
   void note_ended(uint32_t pid);
   void remove(uint32_t pid);
+
+  // For a scrub. Returns the pages that now hold all that is kept of the commands that have ended.
+  std::vector<std::span<std::byte>> set_ended_aside();
+  // Undoes that. In a clone, whose snapshot left those pages out, it forgets the commands.
+  void take_ended_back();
 
   CommandStream& find(uint32_t pid) const;
   // As many as fit in one message.

@@ -9,6 +9,7 @@
 #include "guest-init/console.h"
 #include "guest-init/file_operations.h"
 #include "guest-init/host_link.h"
+#include "guest-init/own_leftovers.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 
@@ -57,6 +58,8 @@ proto::GuestMessage outcome_of(const proto::FileRequest& request) {
 [[noreturn]] void run_worker(const proto::FileRequest& request, int socket, Workload& workload) noexcept {
   try {
     ::prctl(PR_SET_NAME, "forkd-files");
+    // A watch can last into a snapshot, with its copy of the agent's stack.
+    if (request.has_watch()) wipe_stack_and_registers();
     // This needs the agent's descriptors.
     workload.confine();
     check(::dup2(socket, worker_socket), "move a descriptor");
@@ -72,7 +75,7 @@ proto::GuestMessage outcome_of(const proto::FileRequest& request) {
 
 FileWorker start_file_worker(const proto::FileRequest& request, Workload& workload) {
   auto [ours, theirs] = make_packet_socket_pair();
-  const pid_t pid = workload.fork();
+  const pid_t pid = workload.fork().pid;
   if (pid == 0) run_worker(request, theirs.get(), workload);
   return {.pid = pid, .socket = std::move(ours)};
 }

@@ -11,12 +11,13 @@ namespace forkd::guest {
 // Freezes and thaws the workload, and answers Freeze without holding up the loop.
 class Freezer {
  public:
-  // A freeze that takes longer than `limit` is undone, and answered with TIMEOUT.
-  Freezer(EventLoop& loop, HostLink& link, Workload& workload, ClonedState& cloned_state, Clock::duration limit);
+  // A freeze with `sync` that takes longer than `limit` is undone, and answered with TIMEOUT.
+  Freezer(EventLoop& loop, HostLink& link, Workload& workload, ClonedState& cloned_state, Clock::duration limit,
+          Callback scrub);
 
   // Each ends a Freeze that is still unanswered with CANCELLED.
   // With `sync`, the root file system is written out once all is frozen, and the clones' renewal is prepared.
-  void freeze(uint64_t stream, bool sync);
+  void freeze(uint64_t stream, const proto::Freeze& request);
   void thaw();
 
   // Thaws, if this is the stream of an unanswered Freeze.
@@ -26,15 +27,17 @@ class Freezer {
 
  private:
   void poll();
+  void finish(uint64_t stream);
   void overtake();
 
   HostLink& link_;
   Workload& workload_;
   ClonedState& cloned_state_;
   Clock::duration limit_;
+  Callback scrub_;
   Timer timer_;
   std::optional<uint64_t> waiting_;
-  bool sync_ = false;
+  proto::Freeze request_;
   Clock::time_point began_;
 };
 

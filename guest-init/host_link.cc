@@ -1,5 +1,7 @@
 #include "guest-init/host_link.h"
 
+#include <cstring>
+
 #include "base/error.h"
 #include "base/packet_socket.h"
 #include "proto/errors.h"
@@ -15,9 +17,10 @@ bool HostLink::receive(proto::HostMessage& message) {
   const Packet packet = receive_packet(socket_.get(), {incoming_.get(), max_agent_message_bytes}, Wait::no);
   if (packet.outcome == Transfer::closed) closed_ = true;
   if (packet.outcome != Transfer::done) return false;
-  if (!message.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()))) {
-    fail(ErrorCode::invalid_argument, "dropped a malformed message from the host");
-  }
+  const bool parsed = message.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()));
+  // Both buffers last into snapshots.
+  ::explicit_bzero(incoming_.get(), packet.bytes.size());
+  if (!parsed) fail(ErrorCode::invalid_argument, "dropped a malformed message from the host");
   return true;
 }
 
@@ -28,6 +31,7 @@ void HostLink::send(uint64_t stream, proto::GuestMessage& message) {
   // wire and reports EAGAIN, with no way to learn how much went. The wait depends on no command's reader: the host
   // takes each message as it comes, and each stream's window bounds what it has to hold.
   if (send_packet(socket_.get(), outgoing_, Wait::yes) == Transfer::closed) closed_ = true;
+  ::explicit_bzero(outgoing_.data(), outgoing_.size());
 }
 
 void HostLink::send_done(uint64_t stream) {

@@ -202,9 +202,9 @@ void assume_account(const Account& account) {
 Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload) {
   validate_command(command);
   Pipe report = make_pipe();
-  const pid_t pid = workload.fork();
+  auto [pid, tree] = workload.fork();
   if (pid == 0) run_child(command, stdio, report.write_end.get(), workload);
-  return {.pid = pid, .report = std::move(report.read_end)};
+  return {.pid = pid, .tree = std::move(tree), .report = std::move(report.read_end)};
 }
 
 LaunchReport read_launch_report(int report) {

@@ -19,6 +19,7 @@ namespace forkd::guest {
 
 struct Launch {
   pid_t pid = -1;
+  std::unique_ptr<ProcessTree> tree;
   Fd report;  // Turns readable once the program runs, or has turned out not to.
 };
 

@@ -3,22 +3,39 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace forkd::proto {
 class Prepare;
 }  // namespace forkd::proto
 
-// What the agent asks of the machine around it. Tests stand in for both, and so run it as an ordinary process.
+// What the agent asks of the machine around it. Tests stand in for it, and so run it as an ordinary process.
 namespace forkd::guest {
+
+// A child of the agent with all that it starts, whatever session or parent those get. They run on without this object.
+class ProcessTree {
+ public:
+  virtual ~ProcessTree() = default;
+
+  virtual void kill() = 0;
+};
 
 // All processes but the agent.
 class Workload {
  public:
   virtual ~Workload() = default;
 
+  struct Forked {
+    pid_t pid = -1;
+    std::unique_ptr<ProcessTree> tree;
+  };
+
   // As fork(2), but the child belongs to the workload from its first instruction.
-  virtual pid_t fork() = 0;
+  virtual Forked fork() = 0;
   // In that child, while it is still root: takes on the workload's view of the machine.
   virtual void confine() = 0;
 
@@ -45,6 +62,18 @@ class ClonedState {
   virtual void forget_preparation() = 0;
   // Sets the host name, and draws a new machine ID and boot ID.
   virtual void replace_identity(std::string_view hostname) = 0;
+};
+
+// What the kernel and the root disk still hold of all that was freed or deleted.
+class Leftovers {
+ public:
+  virtual ~Leftovers() = default;
+
+  // With the workload frozen and the disk written out. Free pages are left to the host, which drops them untouched.
+  virtual void wipe() = 0;
+  // A bit for each physical page, the lowest first. It is set for the free ones, and for the agent's that are
+  // `unwanted`.
+  virtual std::string list_unused_pages(const std::vector<std::span<std::byte>>& unwanted) = 0;
 };
 
 }  // namespace forkd::guest

@@ -24,6 +24,7 @@
 #include "guest-init/cgroup_workload.h"
 #include "guest-init/console.h"
 #include "guest-init/interception.h"
+#include "guest-init/kernel_leftovers.h"
 #include "guest-init/modules.h"
 #include "guest-init/renewal.h"
 #include "guest-init/root_tree.h"
@@ -80,7 +81,8 @@ void run_guest() {
   EgressSockets egress = intercept_egress();
   Renewal renewal;
   CgroupWorkload workload;
-  serve_host(connect_to_host(), workload, renewal, max_freeze_time, std::move(egress));
+  KernelLeftovers leftovers;
+  serve_host(connect_to_host(), workload, renewal, leftovers, max_freeze_time, std::move(egress));
   log_line("the host closed the connection");
 }
 

@@ -10,6 +10,7 @@
 #include <array>
 #include <climits>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <ranges>
 #include <set>
@@ -58,6 +59,29 @@ void hide_path(const std::string& path) {
   // Not even root can open a device on a mount that allows none.
   if (!S_ISDIR(status.st_mode)) return cover_read_only(path, "/dev/null");
   check(::mount("hidden", path.c_str(), "tmpfs", MS_RDONLY, "mode=0"), "hide ", printable(path));
+}
+
+// The path, and the other hard links to it if it is a file. Only those need a search.
+Paths names_of(const std::string& path) {
+  namespace fs = std::filesystem;
+  Paths names{path};
+  struct stat file{}, other{};
+  if (::stat(path.c_str(), &file) < 0 || S_ISDIR(file.st_mode) || file.st_nlink == 1) return names;
+  const auto on_same_disk = [&](const fs::path& place) {
+    return ::lstat(place.c_str(), &other) == 0 && other.st_dev == file.st_dev;
+  };
+  fs::path top = path;
+  while (top != "/" && on_same_disk(top.parent_path())) top = top.parent_path();
+  std::error_code ended;
+  fs::recursive_directory_iterator entry(top, ended);
+  for (; entry != end(entry) && names.size() < file.st_nlink; entry.increment(ended)) {
+    if (!on_same_disk(entry->path())) {
+      entry.disable_recursion_pending();
+    } else if (other.st_ino == file.st_ino) {
+      names.insert(entry->path());
+    }
+  }
+  return names;
 }
 
 void make_all_else_read_only(const Paths& writable) {
@@ -131,7 +155,7 @@ void PathBoundaries::set(const proto::Prepare& request) {
     writable.insert({"/proc", "/dev/pts"});
     for (const auto& volume : request.volumes()) writable.insert(locate(volume.path(), "allow writes to"));
   }
-  for (const std::string& path : request.hide()) hidden.insert(locate(path, "hide"));
+  for (const std::string& path : request.hide()) hidden.merge(names_of(locate(path, "hide")));
   if (hidden.contains("/")) fail(ErrorCode::invalid_argument, "the root folder cannot be hidden");
   ruleset_ = make_ruleset();
   namespace_ = make_namespace(writable, hidden);

@@ -2,10 +2,14 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
+
+// This needs sys/mount.h ahead of it.
+#include <linux/fs.h>
 
 #include <algorithm>
 #include <chrono>
@@ -106,6 +110,11 @@ void mount_filesystem(const char* type, const std::string& target, unsigned long
   check(::mount(type, target.c_str(), type, flags, options), "mount ", type, " on ", target);
 }
 
+void trim_filesystem(int folder, const std::string& path) {
+  fstrim_range all{.len = UINT64_MAX};
+  check(::ioctl(folder, FITRIM, &all), "trim ", printable(path));
+}
+
 void make_missing_folders(const std::string& path) {
   for (size_t end = 0; end != std::string::npos;) {
     end = path.find('/', end + 1);
@@ -135,7 +144,8 @@ void switch_to_root_disk() {
   wait_for_root_device();
   ensure_folder(disk);
   // Access times, and zeroing inode tables in the background, would have each clone write blocks of its own.
-  check(::mount(root_device, disk.c_str(), "ext4", MS_NOATIME, "noinit_itable"), "mount ", root_device, " as ext4");
+  check(::mount(root_device, disk.c_str(), "ext4", MS_NOATIME, "noinit_itable,discard"), "mount ", root_device,
+        " as ext4");
   check(::umount2("/dev", MNT_DETACH), "unmount the initramfs's /dev");
 
   // The running program keeps its pages, which no shortage of memory can evict.

@@ -19,6 +19,9 @@ void mount_system_folders();
 
 void mount_filesystem(const char* type, const std::string& target, unsigned long flags, const char* options);
 
+// Discards all free blocks of the file system that `folder` is in.
+void trim_filesystem(int folder, const std::string& path);
+
 // Creates the folder and those above it, unless something has that path.
 void make_missing_folders(const std::string& path);
 

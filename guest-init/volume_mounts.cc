@@ -16,6 +16,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "guest-init/console.h"
 #include "guest-init/memory_overlay.h"
 #include "guest-init/root_tree.h"
 #include "proto/agent.pb.h"
@@ -49,7 +50,8 @@ bool needs_recovery(const std::string& device) {
 }
 
 void mount_ext4(const std::string& device, const std::string& path, unsigned long flags) {
-  if (::mount(device.c_str(), path.c_str(), "ext4", flags | MS_NOATIME | MS_NODEV, "errors=remount-ro") == 0) return;
+  const char* options = (flags & MS_RDONLY) != 0 ? "errors=remount-ro" : "errors=remount-ro,discard";
+  if (::mount(device.c_str(), path.c_str(), "ext4", flags | MS_NOATIME | MS_NODEV, options) == 0) return;
   const int cause = errno;
   fail(cause == ENOTDIR ? ErrorCode::invalid_argument : ErrorCode::damaged, "cannot mount a volume on ",
        printable(path), ": ", cause == EINVAL ? "it holds no sound ext4 file system" : std::strerror(cause));
@@ -79,6 +81,20 @@ Fd mount_for_writing(const std::string& device, const std::string& path) {
   return root;
 }
 
+// The kernel discards a deleted file's blocks only some time after the journal has the deletion, and the journal keeps
+// the file's name. Nothing that the volume's user wrote depends on this.
+void discard_deleted_files(int root, const std::string& path) {
+  // EXT4_IOC_CHECKPOINT and its flag, which older headers lack.
+  constexpr unsigned long checkpoint = _IOW('f', 43, uint32_t);
+  const uint32_t discard_journal = 1;
+  try {
+    check(::ioctl(root, checkpoint, &discard_journal), "empty the journal of ", printable(path));
+    trim_filesystem(root, path);
+  } catch (const Error& error) {
+    log_line(error.what());
+  }
+}
+
 }  // namespace
 
 void VolumeMounts::mount_missing(const proto::Prepare& request) {
@@ -104,8 +120,10 @@ void VolumeMounts::flush(bool last) {
   frozen_ = frozen_ || last;
   std::string failures;
   for (const Writable& volume : writable_) {
+    int result = ::syncfs(volume.root.get());
+    if (result == 0) discard_deleted_files(volume.root.get(), volume.path);
     // Freezing leaves it as unmounting would, even with files open. It is busy if it is frozen already.
-    const int result = last ? ::ioctl(volume.root.get(), FIFREEZE, 0) : ::syncfs(volume.root.get());
+    if (result == 0 && last) result = ::ioctl(volume.root.get(), FIFREEZE, 0);
     if (result == 0 || errno == EBUSY) continue;
     failures += cat(failures.empty() ? "" : "; ", printable(volume.path), ": ", std::strerror(errno));
   }

@@ -20,12 +20,14 @@
 namespace forkd::test {
 namespace {
 
-class JournalledMachine final : public guest::Workload, public guest::ClonedState {
+class JournalledMachine final : public guest::Workload, public guest::ClonedState, public guest::Leftovers {
  public:
   explicit JournalledMachine(const TempDir& folder)
-      : stuck_(folder / "stuck"), journal_(open_file(folder / "journal", O_WRONLY | O_CREAT)) {}
+      : stuck_(folder / "stuck"),
+        is_clone_(folder / "clone"),
+        journal_(open_file(folder / "journal", O_WRONLY | O_CREAT)) {}
 
-  pid_t fork() override { return check(::fork(), "fork"); }
+  Forked fork() override { return {check(::fork(), "fork"), std::make_unique<Tree>(*this)}; }
   void confine() override {}
   void prepare(const proto::Prepare& /*request*/) override { note("prepare"); }
   void lift_boundaries() override {}
@@ -42,10 +44,29 @@ class JournalledMachine final : public guest::Workload, public guest::ClonedStat
   void forget_preparation() override {}
   void replace_identity(std::string_view hostname) override { note(cat("identity ", hostname)); }
 
+  void wipe() override { note("wipe"); }
+  std::string list_unused_pages(const std::vector<std::span<std::byte>>& unwanted) override {
+    // What a snapshot does to them.
+    if (std::filesystem::exists(is_clone_)) {
+      for (const auto pages : unwanted) std::ranges::fill(pages, std::byte{0});
+    }
+    return "bits";
+  }
+
  private:
+  class Tree final : public guest::ProcessTree {
+   public:
+    explicit Tree(JournalledMachine& machine) : machine_(machine) {}
+    void kill() override { machine_.note("kill tree"); }
+
+   private:
+    JournalledMachine& machine_;
+  };
+
   void note(std::string_view line) { write_all(journal_.get(), bytes_of(cat(line, "\n")), "the journal"); }
 
   std::string stuck_;
+  std::string is_clone_;
   Fd journal_;
 };
 
@@ -64,7 +85,7 @@ void end_descendants() {
     // A descriptor that would survive exec, for commands not to inherit.
     const Fd stray(check(::fcntl(STDERR_FILENO, F_DUPFD, 10), "duplicate a descriptor"));
     JournalledMachine machine(folder);
-    guest::serve_host(std::move(socket), machine, machine, freeze_limit);
+    guest::serve_host(std::move(socket), machine, machine, machine, freeze_limit);
     end_descendants();
   } catch (const std::exception& exception) {
     guest::log_line(exception.what());

@@ -21,9 +21,9 @@ proto::HostMessage renew_request() {
   return message;
 }
 
-proto::HostMessage freeze_request() {
+proto::HostMessage freeze_request(bool sync = false) {
   proto::HostMessage message;
-  message.mutable_freeze();
+  message.mutable_freeze()->set_sync(sync);
   return message;
 }
 
@@ -79,7 +79,7 @@ TEST_CASE_METHOD(Control, "After a renewal, a command that was stalled carries o
 
 TEST_CASE_METHOD(Control, "Freeze is answered only once all is frozen, and the agent serves meanwhile") {
   make_freezes_stick();
-  Call& freeze = host.open(freeze_request());
+  Call& freeze = host.open(freeze_request(true));
   CHECK(host.run(script("echo served")).output == "served\n");
   CHECK_FALSE(freeze.ended);
   std::filesystem::remove(folder / "stuck");
@@ -88,18 +88,50 @@ TEST_CASE_METHOD(Control, "Freeze is answered only once all is frozen, and the a
   CHECK(journal() == "freeze\nclock 43\nthaw\n");
 }
 
-TEST_CASE("A freeze that never completes is undone") {
+TEST_CASE("A process that is stuck in the kernel fails only a freeze that has to write the disk out") {
   Control agent(std::chrono::milliseconds(20));
   agent.make_freezes_stick();
-  CHECK(agent.ask(freeze_request()).error.value().code() == proto::Error::TIMEOUT);
-  CHECK(agent.journal() == "freeze\nthaw\n");
+  CHECK(agent.ask(freeze_request()).done);
+  CHECK(agent.ask(freeze_request(true)).error.value().code() == proto::Error::TIMEOUT);
+  CHECK(agent.journal() == "freeze\nfreeze\nthaw\n");
+}
+
+TEST_CASE_METHOD(Control, "A timeout kills all that a command started, unless the command is one of E2B's") {
+  const bool detachable = GENERATE(false, true);
+  CHECK(host.run(script("true")).exit.value().status() == 0);
+  proto::Command command = script("exec sleep 300");
+  command.set_timeout_ms(10);
+  command.set_detachable(detachable);
+  CHECK(host.run(command).exit.value().timed_out());
+  CHECK(journal() == (detachable ? "" : "kill tree\n"));
+}
+
+TEST_CASE_METHOD(Control, "After a scrub, only the sandbox itself still has its ended commands") {
+  const bool is_clone = GENERATE(false, true);
+  if (is_clone) open_file(folder / "clone", O_WRONLY | O_CREAT);
+  proto::Command command = script("echo out; echo err >&2");
+  command.set_detach(true);
+  proto::HostMessage attach, scrub, list;
+  attach.mutable_attach()->set_pid(host.run(command).pid.value());
+  host.wait_until([&] { return !host.announced_ends.empty(); });
+
+  scrub.mutable_freeze()->set_scrub(true);
+  list.mutable_list_unused_pages()->set_count(32);
+  CHECK_FALSE(ask(scrub).error);
+  CHECK_THAT(host.list_commands().commands(0).command_line(), Catch::Contains("echo out"));
+  CHECK_FALSE(ask(list).error);
+  CHECK(journal() == "freeze\nwipe\n");
+  REQUIRE(ask(is_clone ? renew_request() : thaw_request()).done);
+  CHECK(host.list_commands().commands().empty() == is_clone);
+  const Call& attached = ask(attach);
+  CHECK(attached.output + attached.errors == (is_clone ? "" : "out\nerr\n"));
 }
 
 TEST_CASE_METHOD(Control, "A freeze under way gives way to Cancel and to Thaw") {
   make_freezes_stick();
-  const Call& cancelled = host.open(freeze_request());
+  const Call& cancelled = host.open(freeze_request(true));
   host.cancel(cancelled);
-  const Call& overtaken = host.open(freeze_request());
+  const Call& overtaken = host.open(freeze_request(true));
   CHECK(ask(thaw_request()).done);
   CHECK_FALSE(cancelled.ended);
   CHECK(overtaken.error.value().code() == proto::Error::CANCELLED);
