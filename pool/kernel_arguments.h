@@ -17,6 +17,8 @@ constexpr std::string_view base_kernel_arguments =
     "lsm=landlock,lockdown,yama,bpf psi=0 "
     // Objects of one kind then lie in one page, and not in any of eight.
     "slab_max_order=0 "
+    // A commit's scrub counts on it: memory that is in use holds nothing of its last user's.
+    "init_on_alloc=1 "
     // A huge page would turn a clone's one-byte write into 2 MiB of private memory.
     "transparent_hugepage=madvise "
     // Report free memory from 128 KiB up; the default of 2 MiB leaves much of it behind.

@@ -82,19 +82,21 @@ TEST_CASE("hidden paths hold by themselves, and one that is missing is refused",
   CHECK_THROWS_WITH(api().create(base_golden(), options), Catch::Contains("cannot hide /etc/shaddow"));
 }
 
-TEST_CASE("neither a snapshot's service nor a branch leads to a hidden path", "[boundary]") {
+TEST_CASE("no service of the snapshot, hard link or branch leads to a hidden path", "[boundary]") {
   const std::string as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups ";
   const Guest golden(base_golden());
-  const std::string service =
-      golden.shell("mkdir -p /srv/a/b; echo x >/srv/a/b/f; " + as_nobody + "sleep 999 >/dev/null 2>&1 & echo $!");
+  const std::string service = golden.shell(
+      "mkdir -p /srv/a/b; echo x >/srv/a/b/f; mkdir /run/a; echo x >/run/a/key; ln /run/a/key /run/link; " + as_nobody +
+      "sleep 999 >/dev/null 2>&1 & echo $!");
   const std::string through_service = cat(as_nobody, "cat /proc/", service, "/root/srv/a/b/f\n");
   REQUIRE(eventually([&] { return !golden.shell(try_each, through_service).empty(); }));
   const Commit commit(golden);
 
   proto::SandboxOptions options;
   options.add_hide("/srv/a/b");
+  options.add_hide("/run/a/key");
   const Guest guest(api().create(commit.name(), options));
-  CHECK(guest.shell(try_each, through_service).empty());
+  CHECK(guest.shell(try_each, through_service + "cat /run/link\n").empty());
   guest.shell("mv /srv/a /moved; mkdir -p /srv/a/b");
   CHECK(guest.branch().shell(try_each, "cat /moved/b/f\n").empty());
 }

@@ -52,6 +52,34 @@ TEST_CASE("a background child neither holds a command up nor cuts its output sho
   CHECK(guest.shell("cat /proc/$(cat /tmp/pid)/comm") == "sleep");
 }
 
+TEST_CASE("a timeout or a cancelled call ends all that its command started, and nothing else", "[agent]") {
+  const Guest guest(one_vcpu_golden());
+  const auto sleepers = [&] { return guest.shell("cat /proc/[0-9]*/comm 2>/dev/null | grep -cx sleep || :"); };
+  const std::string scatter = "setsid sleep 300 & (setsid sh -c 'sleep 300 &' &); sleep 300";
+  guest.shell("setsid sleep 300 >/dev/null 2>&1 &");
+
+  std::optional<UnreadCommand> cancelled(std::in_place, guest, std::vector<std::string>{"sh", "-c", scatter});
+  REQUIRE(eventually([&] { return sleepers() == "4"; }));
+  cancelled.reset();
+  CHECK(eventually([&] { return sleepers() == "1"; }));
+
+  proto::Command timed = client::make_command({"sh", "-c", scatter});
+  timed.set_timeout_ms(2000);
+  CHECK(api().exec(guest.id(), timed).timed_out());
+  CHECK(eventually([&] { return sleepers() == "1"; }));
+}
+
+TEST_CASE("a sandbox whose root file system is frozen can be branched, paused and thawed", "[agent]") {
+  const Guest guest(one_vcpu_golden());
+  guest.shell("fsfreeze -f /; echo late >/root/file 2>/dev/null & until grep -q ') D' /proc/$!/stat; do :; done");
+  const Guest branch = guest.branch();
+  api().pause(guest.id());
+  api().resume(guest.id());
+  for (const Guest* each : {&guest, &branch}) {
+    CHECK(each->shell("fsfreeze -u /; until test -s /root/file; do :; done; cat /root/file") == "late");
+  }
+}
+
 void check_stalled_reader(uint64_t stream_bytes) {
   constexpr uint64_t allowance = 8 * mib;
   const Guest guest(one_vcpu_golden());

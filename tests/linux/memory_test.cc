@@ -52,6 +52,24 @@ TEST_CASE("a child that changed 10 MiB stores under 30 MiB") {
   CHECK(stored < 30 * mib);
 }
 
+TEST_CASE("a deleted file gives its blocks back to the host, and is in no later snapshot", "[discard]") {
+  const Guest guest(one_vcpu_golden());
+  const auto written = [&] { return api().inspect(guest.id()).written_disk_bytes(); };
+  guest.shell("tool emit 8 1 >/tmp/brief; sync");
+  REQUIRE(written() >= 8 * mib);
+  guest.shell("rm /tmp/brief");
+  CHECK(written() < mib);
+
+  // This file came with the snapshot.
+  const std::string block = guest.shell(
+      R"(perl -e 'open F, "/usr/local/bin/tool"; $FIBMAP = 1; $n = pack "i", 0; ioctl F, $FIBMAP, $n; print unpack "i", $n')");
+  const std::string count_data =
+      "dd if=/dev/vda iflag=direct bs=4K count=1 status=none skip=" + block + " | tr -d '\\0' | wc -c";
+  REQUIRE(guest.shell(count_data) != "0");
+  CHECK(guest.shell("rm /usr/local/bin/tool; " + count_data) == "0");
+  CHECK(guest.branch().shell(count_data) == "0");
+}
+
 TEST_CASE("a guest that fills and frees 300 MiB gives at least 80% back", "[.long]") {
   constexpr uint64_t filled_mib = 300;
   const Guest guest(one_vcpu_golden());

@@ -86,6 +86,17 @@ TEST_CASE("what was fsynced survives a crash, for readers too, and no reader can
   tamper();
 }
 
+TEST_CASE("a volume's export holds neither the contents nor the name of a deleted file", "[volume][discard]") {
+  const ScratchVolume volume;
+  const std::string gone = random_id(), kept = random_id();
+  in_volume(volume.writer(), cat("echo ", kept, " >kept; yes ", gone, " | head -c 4M >", gone, "; sync; rm ", gone));
+  const std::string blocks = volume.blocks();
+  CHECK(blocks.find(kept) != std::string::npos);
+  CHECK(blocks.find(gone) == std::string::npos);
+  CHECK(blocks.size() < mib);
+  CHECK(in_volume(volume.writer(), "cat kept") == kept);
+}
+
 TEST_CASE("a branch in the middle of writes gets a volume of its own", "[volume]") {
   const ScratchVolume volume;
   {

@@ -122,7 +122,7 @@ TEST_CASE_METHOD(Project, "a changed file or step reruns only what follows, and 
 TEST_CASE_METHOD(Project, "a secret on the disk, a service that ends and one that is never ready fail a build",
                  "[.long]") {
   const std::string secret = "secret-" + random_id();
-  CHECK_THAT(build("app", "[[step]]\nrun = 'tail -n 1 /run/secrets/TOKEN >/leak; sync; rm /leak'\nsecrets = ['TOKEN']",
+  CHECK_THAT(build("app", "[[step]]\nrun = 'tail -n 1 /run/secrets/TOKEN >/leak'\nsecrets = ['TOKEN']",
                    {"--secret", "TOKEN=its first line\n" + secret})
                  .err,
              Contains("step 1 (line 4) failed: a secret has been written to the disk"));
