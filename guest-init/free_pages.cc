@@ -64,6 +64,10 @@ class SmallCaches {
 // A CPU that frees many blocks of several pages in a row empties its cache for their zone. Each of these packets is
 // one.
 void empty_own_cache() {
+  {
+    // A CPU also holds on to a batch of pages that are on their way to the LRU lists. Any unmapping has it let go.
+    const Mapping brief(page_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
+  }
   constexpr int packets = 64, buffer_bytes = 2 * mib;
   const std::string zeros(12 * kib, '\0');
   const auto [sender, receiver] = make_packet_socket_pair();
@@ -71,7 +75,18 @@ void empty_own_cache() {
   for (int count = 0; count < packets; ++count) send_packet(sender.get(), zeros, Wait::no);
 }
 
-void empty_caches() {
+// Filling a cache writes to the kernel's records of many pages, which each clone would otherwise have to copy.
+void fill_own_cache() {
+  constexpr size_t bytes = 512 * kib;
+  // There is a list for the pages of processes, and one for the kernel's.
+  const Mapping movable(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE);
+  const Pipe unmovable = make_pipe();
+  set_nonblocking(unmovable.write_end.get());
+  ::fcntl(unmovable.write_end.get(), F_SETPIPE_SZ, bytes / 2);
+  [[maybe_unused]] const ssize_t written = ::write(unmovable.write_end.get(), movable.bytes().data(), bytes);
+}
+
+void on_each_cpu(void (*work)()) {
   cpu_set_t all{};
   check(::sched_getaffinity(0, sizeof all, &all), "list the CPUs");
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
@@ -79,24 +94,18 @@ void empty_caches() {
     cpu_set_t one{};
     CPU_SET(cpu, &one);
     if (::sched_setaffinity(0, sizeof one, &one) < 0) continue;
-    {
-      // A CPU also holds on to a batch of pages that are on their way to the LRU lists. Any unmapping has it let go.
-      const Mapping brief(page_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
-    }
-    empty_own_cache();
+    work();
   }
   check(::sched_setaffinity(0, sizeof all, &all), "return to all CPUs");
 }
 
-}  // namespace
-
-void mark_free_pages(std::string& bits) {
+void mark_with_empty_caches(std::string& bits) {
   const Fd flags = open_file("/proc/kpageflags", O_RDONLY);
   std::array<uint64_t, page_bytes / sizeof(uint64_t)> entries{};
   const SmallCaches small;
   // Any allocation can refill a cache, or hide pages for a moment, so those that one pass misses get another.
   for (int pass = 0; pass < 2; ++pass) {
-    empty_caches();
+    on_each_cpu(empty_own_cache);
     for (uint64_t frame = 0;;) {
       const size_t size =
           check(::pread(flags.get(), entries.data(), sizeof entries, static_cast<off_t>(frame * sizeof frame)),
@@ -108,6 +117,13 @@ void mark_free_pages(std::string& bits) {
       }
     }
   }
+}
+
+}  // namespace
+
+void mark_free_pages(std::string& bits) {
+  mark_with_empty_caches(bits);
+  on_each_cpu(fill_own_cache);
 }
 
 // Documentation/admin-guide/mm/pagemap.rst
