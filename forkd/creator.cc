@@ -146,7 +146,8 @@ Task<pool::SnapshotPtr> Creator::capture_parent(Order& order, SandboxPtr parent)
   }
   if (!parent->volumes.has_writable()) co_return co_await lifecycle_.capture(order.call, order.tenant, parent);
 
-  co_await require_room_for_volumes(host_, table_, order.tenant, order.count * parent->volumes.writable_bytes());
+  const uint64_t volume_bytes = co_await parent->volumes.writable_bytes(host_.workers);
+  co_await require_room_for_volumes(host_, table_, order.tenant, order.count * volume_bytes);
   const volumes::Attachment& first = order.shares.front().volumes;
   pool::SnapshotPtr snapshot = co_await lifecycle_.capture(order.call, order.tenant, parent, &first);
   for (size_t index = 1; index < order.count; ++index) {

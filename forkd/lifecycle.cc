@@ -31,6 +31,7 @@ pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
          format_size(max_secret_bytes));
   }
   return {.sync = true,
+          .scrub = true,
           .settle = request.record_working_set(),
           .disk_only = request.disk_only(),
           .secrets = {request.secrets().begin(), request.secrets().end()}};

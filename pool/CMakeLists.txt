@@ -23,6 +23,7 @@ add_library(forkd_pool STATIC
   secret_scan.cc
   shell_stock.cc
   start_trace.cc
+  unused_pages.cc
   vm.cc
   vm_process.cc
   warm_pool.cc

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "pool/process_memory.h"
 #include "pool/secret_scan.h"
+#include "pool/unused_pages.h"
 #include "snapshot/format/description.h"
 #include "snapshot/store/snapshot_writer.h"
 
@@ -31,7 +32,12 @@ proto::SavedVm read_saved_vm(int file, const proto::SnapshotDescription& base) {
     valid = valid && run.blocks().first() >= next_block;
     next_block = uint64_t{run.blocks().first()} + run.blocks().count();
   }
-  if (!valid || next_block > base.disk_bytes() / page_bytes) {
+  uint64_t next_discarded = 0;
+  for (const auto& run : saved.discarded()) {
+    valid = valid && run.first() >= next_discarded;
+    next_discarded = uint64_t{run.first()} + run.count();
+  }
+  if (!valid || std::max(next_block, next_discarded) > base.disk_bytes() / page_bytes) {
     fail(ErrorCode::guest_failed, "the VMM saved a malformed state");
   }
   return saved;
@@ -59,12 +65,33 @@ std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::W
   return taken;
 }
 
-void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
-                  const proto::SnapshotDescription& description) {
+// Calls clear(page, zeros) for each page of the range that the base stores.
+template <typename Clear>
+void clear_stored(const snapshot::Index& base, uint64_t first, uint64_t count, Clear clear) {
+  static constexpr std::array<std::byte, page_bytes> zeros{};
+  for (const snapshot::Extent& extent : snapshot::extents_from(base.extents, first)) {
+    if (extent.first >= first + count) break;
+    const uint64_t end = std::min<uint64_t>(extent.end(), first + count);
+    for (uint64_t page = std::max<uint64_t>(extent.first, first); page < end; ++page) clear(page, zeros);
+  }
+}
+
+void write_memory(snapshot::SnapshotWriter& writer, const snapshot::Snapshot& base, const ProcessMemory& memory,
+                  const std::vector<bool>& unused) {
+  const proto::SnapshotDescription& description = base.description();
   std::vector<std::byte> buffer(pages_per_copy * page_bytes);
   // Any other page is still the base's, and reading it could fault it in.
   const auto is_anonymous = [](PageUse use) { return use == PageUse::written || use == PageUse::shared; };
   std::vector<PageUse> others = memory.page_uses(description.shape().memory_bytes());
+  for (size_t page = 0; page < unused.size(); ++page) {
+    if (unused[page]) others[page] = PageUse::untouched;
+  }
+  if (!unused.empty() && base.has_memory()) {
+    clear_stored(base.index(snapshot::Space::memory), 0, unused.size(),
+                 [&](uint64_t page, std::span<const std::byte> zeros) {
+                   if (unused[page]) writer.add_memory(page, zeros);
+                 });
+  }
   std::vector<PageUse> working_set = take_working_set(others, description.working_set());
   // Together and first, so that a cold start of the child reads them from few chunks.
   for (const auto* uses : {&working_set, &others}) {
@@ -78,7 +105,7 @@ void write_memory(snapshot::SnapshotWriter& writer, const ProcessMemory& memory,
 }
 
 SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const ProcessMemory& memory, int disk_writes,
-                          const proto::SavedVm& saved, const CaptureOptions& options) {
+                          const proto::SavedVm& saved, const std::vector<bool>& unused, const CaptureOptions& options) {
   using Inherit = snapshot::SnapshotWriter::Inherit;
   snapshot::SnapshotWriter writer(store, base, options.disk_only ? Inherit::disk : Inherit::all);
   proto::SnapshotDescription description = base->description();
@@ -89,7 +116,7 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
     description.clear_working_set();
   } else {
     description.set_machine_state(saved.machine_state());
-    write_memory(writer, memory, description);
+    write_memory(writer, *base, memory, unused);
     // The child's kernel will give its next command other pages.
     description.mutable_working_set()->clear_command_reads();
     description.mutable_working_set()->clear_command_writes();
@@ -103,6 +130,10 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
       scan.add(text_of(blocks));
       writer.add_disk(run.blocks().first() + done, blocks);
     });
+  }
+  for (const auto& run : saved.discarded()) {
+    clear_stored(base->index(snapshot::Space::disk), run.first(), run.count(),
+                 [&](uint64_t block, std::span<const std::byte> zeros) { writer.add_disk(block, zeros); });
   }
   return writer.finish(description);
 }
@@ -122,18 +153,30 @@ Task<Captured> capture(std::shared_ptr<Vm> vm, SnapshotPtr base, AfterCapture af
   Captured captured;
   try {
     // Frozen processes cannot use a clone's old identity or entropy before it is renewed.
-    const auto frozen = freeze(*vm, options.sync);
-    co_await frozen.get(agent_answer_limit);
+    const auto frozen = freeze(*vm, options.sync, options.scrub);
+    const proto::GuestMessage frozen_answer = co_await frozen.get(agent_answer_limit);
+    const uint64_t memory_bytes = base->description().shape().memory_bytes();
+    std::vector<bool> unused;
+    proto::VmmEvent earlier;
+    if (frozen_answer.has_scrubbed() && !options.disk_only) {
+      const Fd unneeded_state = make_memory_file("saved-vm");
+      earlier = co_await vm->ask(save, unneeded_state.get());
+      unused = co_await list_unused_pages(*vm, memory_bytes);
+    }
     if (options.settle) co_await sleep_for(settling_time);
     const proto::VmmEvent answer = co_await vm->ask(save, state_file.get());
-    captured.stall_us = answer.saved().stall_us();
+    captured.stall_us = earlier.saved().stall_us() + answer.saved().stall_us();
     if (carry_on) thaw(*vm);
 
     const pid_t source = carry_on ? static_cast<pid_t>(answer.saved().holder_pid()) : vm->pid();
     co_await workers.run([&] {
       const ProcessMemory memory(source, vm->pid(), vm->pidfd());
       const proto::SavedVm saved = read_saved_vm(state_file.get(), base->description());
-      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, options);
+      if (!unused.empty()) {
+        const ProcessMemory before(static_cast<pid_t>(earlier.saved().holder_pid()), vm->pid(), vm->pidfd());
+        keep_written_pages(unused, before, memory);
+      }
+      captured.snapshot = write_changes(store, base, memory, disk_writes->get(), saved, unused, options);
     });
   } catch (const std::exception&) {
     vm->tell(release);

@@ -17,6 +17,7 @@ struct Captured {
 
 struct CaptureOptions {
   bool sync = false;       // Makes the disk whole without the memory.
+  bool scrub = false;      // Leaves out what the guest has freed or deleted. It needs AfterCapture::carry_on.
   bool settle = false;     // Waits for the guest's kernel to go idle, so that its clones inherit no work.
   bool disk_only = false;  // Leaves the memory out.
   // The capture fails with ErrorCode::conflict if the disk's changes hold one of these.

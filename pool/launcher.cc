@@ -173,9 +173,10 @@ AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose) {
   return vm.agent().ask(std::move(request));
 }
 
-AgentLink::Answer freeze(Vm& vm, bool sync) {
+AgentLink::Answer freeze(Vm& vm, bool sync, bool scrub) {
   proto::HostMessage request;
   request.mutable_freeze()->set_sync(sync);
+  request.mutable_freeze()->set_scrub(scrub);
   return vm.agent().ask(std::move(request));
 }
 

@@ -81,7 +81,7 @@ class Launcher {
 AgentLink::Answer renew(Vm& vm, const std::string& id, Purpose purpose);
 // Stops and restarts a guest's processes, by way of its agent. Thawing also sets the wall clock.
 // With `sync`, the frozen guest writes out its root file system.
-AgentLink::Answer freeze(Vm& vm, bool sync = false);
+AgentLink::Answer freeze(Vm& vm, bool sync = false, bool scrub = false);
 AgentLink::Answer thaw(Vm& vm);
 // Stops and restarts the vCPUs and the guest's time.
 Task<> pause_vcpus(Vm& vm);

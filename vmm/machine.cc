@@ -33,13 +33,16 @@ Machine::Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket)
               .agent_socket = agent_socket,
               .wake_disk_thread = [this] { disk_thread_.wake(); }}),
       can_map_ahead_(kvm.can_pre_fault()),
-      disk_thread_([this] {
-        try {
-          board_.serve_disk();
-        } catch (...) {
-          report_failure(std::current_exception());
-        }
-      }),
+      disk_thread_(
+          [this] {
+            try {
+              return board_.serve_disk();
+            } catch (...) {
+              report_failure(std::current_exception());
+              return false;
+            }
+          },
+          Board::disk_retry_interval),
       other_vcpus_(std::span(vcpus_).subspan(1), board_,
                    [this](std::exception_ptr failure) { report_failure(std::move(failure)); }) {
   // What KVM prepares depends on the paging mode, and any guest will be in this one.
@@ -109,6 +112,7 @@ void Machine::load(const proto::MachineState& state, const std::function<void()>
 
 void Machine::start() {
   phase_ = Phase::running;
+  board_.resume_disks();
   other_vcpus_.resume();
 }
 
@@ -122,7 +126,7 @@ void Machine::run() {
 void Machine::pause() {
   other_vcpus_.pause();
   // Each completion raises an interrupt, which must be in KVM's state before that is read.
-  board_.serve_disk();
+  board_.pause_disks();
   throw_reported_failure();
   paused_clock_ = save_clock(vm_, vcpus_);
   phase_ = Phase::paused;

@@ -121,11 +121,14 @@ class Shell {
         return;
       case proto::VmmRequest::kReleaseSaved:
         return release_saved();
+      case proto::VmmRequest::kHoldDisk:
+        return machine_.board().hold_disk_growth(request.hold_disk().held());
       case proto::VmmRequest::kKeep:
         check(::prctl(PR_SET_PDEATHSIG, 0), "outlive the zygote");
         return;
       case proto::VmmRequest::kAdopt:
         release_saved();
+        machine_.board().hold_disk_growth(false);
         if (!machine_.running()) machine_.resume(Machine::PausedTime::skipped);
         reply.set_adopted(request.adopt().nonce());
         break;
@@ -230,7 +233,7 @@ class Shell {
       proto::SavedVm saved;
       const proto::MachineState state = machine_.save();
       machine_.board().hold_disk(saved);
-      if (request.carry_on()) reply.mutable_saved()->set_holder_pid(holder_.emplace().pid());
+      if (request.carry_on()) reply.mutable_saved()->set_holder_pid(holders_.emplace_back().pid());
       saved.set_machine_state(state.SerializeAsString());
       write_at(file, bytes_of(saved.SerializeAsString()), 0, "the saved state");
       const auto stall = std::chrono::steady_clock::now() - start;
@@ -244,7 +247,7 @@ class Shell {
   }
 
   void release_saved() {
-    holder_.reset();
+    holders_.clear();
     machine_.board().release_disk();
   }
 
@@ -258,7 +261,7 @@ class Shell {
   Machine machine_;
   Plan plan_;
   proto::Restore restored_;
-  std::optional<MemoryHolder> holder_;
+  std::vector<MemoryHolder> holders_;
   std::array<char, 2 * page_bytes> request_buffer_{};
 };
 

@@ -16,13 +16,14 @@ forkd_test(linux_test LABEL linux
     mocks.cc
     neighbour_test.cc
     network_test.cc
+    scrub_test.cc
     uniqueness_test.cc
     volume_test.cc
     workspace_test.cc
     workstation_test.cc
   LIBRARIES forkd_own_daemon forkd_emulated
   PROGRAMS forkd-init linux-test-tool)
-target_link_libraries(linux_test PRIVATE forkd_network_policy forkd_test_audit)
+target_link_libraries(linux_test PRIVATE forkd_bundle_store forkd_network_policy forkd_test_audit)
 add_dependencies(linux_test forkctl)
 set_source_files_properties(mocks.cc PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 # It takes the longest, so it starts first.

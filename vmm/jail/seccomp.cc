@@ -64,6 +64,9 @@ SeccompFilter::SeccompFilter() {
   Rules rules;
   // The two sockets, the disks' files, and the files that come with a request.
   rules.allow({SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_close, SYS_fstat});
+  // A guest's discards. Nothing can be allocated this way.
+  rules.allow_if(SYS_fallocate, 1, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE);
+  rules.allow_if(SYS_lseek, 2, SEEK_DATA);
   rules.allow_if(SYS_newfstatat, 3, AT_EMPTY_PATH);
   // Guest memory and the heap. Nothing new becomes executable.
   rules.allow({SYS_brk, SYS_munmap, SYS_mremap});

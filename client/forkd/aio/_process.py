@@ -99,7 +99,7 @@ class Process:
         await self._call.send(proto.Request(resize=proto.TerminalSize(rows=rows, columns=columns)))
 
     async def close(self) -> None:
-        """Kills the command with its process group, if it still runs. One from `attach` is left running."""
+        """Kills the command with all that it started, if it still runs. One from `attach` is left running."""
         await self._call.close()
 
     def _feed(self, source: runtime.Source) -> Callable[[], object]:
