@@ -30,7 +30,7 @@ DiskSpace DiskLedger::space() const {
 
 uint64_t DiskLedger::floor_bytes(Spender spender) const {
   const uint64_t reserve = capacity_.disk_reserve_bytes();
-  return volumes_.unwritten_bytes() + (spender == Spender::tenant ? reserve : std::min(reserve, daemons_floor_bytes));
+  return spender == Spender::tenant ? reserve + volumes_.unwritten_bytes() : std::min(reserve, daemons_floor_bytes);
 }
 
 uint64_t DiskLedger::room_bytes(Spender spender) const {

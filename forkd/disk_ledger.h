@@ -6,7 +6,8 @@
 
 namespace forkd::daemon {
 
-// Who a snapshot is written for. Only the daemon's own pauses may use the disk's reserve.
+// Who a snapshot is written for. Only the daemon's own pauses may use the disk's reserve, and the room that
+// volumes have been promised but do not hold.
 enum class Spender : uint8_t { tenant, daemon };
 
 // What is free on the state folder's disk, and who has been promised a part of it: volumes, and pauses under way.
@@ -27,7 +28,7 @@ class DiskLedger {
   };
 
   // At most `writers` reservations are held at once.
-  DiskLedger(std::string folder, const volumes::Catalog& volumes, const pool::Capacity& capacity, size_t writers)
+  DiskLedger(std::string folder, volumes::Catalog& volumes, const pool::Capacity& capacity, size_t writers)
       : folder_(std::move(folder)), volumes_(volumes), capacity_(capacity), writers_(writers) {}
 
   // Measured now. What volumes have been promised is not available.
@@ -45,7 +46,7 @@ class DiskLedger {
 
  private:
   std::string folder_;
-  const volumes::Catalog& volumes_;
+  volumes::Catalog& volumes_;
   const pool::Capacity& capacity_;
   Turnstile tenants_line_{1};
   Turnstile daemons_line_{1};

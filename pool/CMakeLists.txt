@@ -24,8 +24,10 @@ add_library(forkd_pool STATIC
   secret_scan.cc
   shell_stock.cc
   start_trace.cc
+  unused_pages.cc
   victims.cc
   vm.cc
+  vm_changes.cc
   vm_process.cc
   warm_pool.cc
   warm_pools.cc
