@@ -161,7 +161,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
 
 Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
   const bool emergency = cause == proto::Sandbox::MEMORY;
-  const bool flushes = sandbox->volumes.has_writable() && !emergency;
+  const bool flushes = sandbox->volumes.has_lasting_writes() && !emergency;
   std::string problem;
   Turnstile::Pass waking;
   sandbox->volumes.mark_leaving();

@@ -23,7 +23,7 @@ Task<> get_ready(SandboxPtr sandbox, Lifecycle::StopHook hook, std::shared_ptr<R
     // Frozen processes do not run again before the resume has set their clock.
     std::vector answers{pool::freeze(vm)};
     // It may be removed without ever running again.
-    if (sandbox->volumes.has_writable()) answers.push_back(flush_volumes(vm, false));
+    if (sandbox->volumes.has_lasting_writes()) answers.push_back(flush_volumes(vm, false));
     if (hook) co_await hook(sandbox, false);
     for (const auto& answer : answers) co_await answer.get(pool::agent_patience);
     readiness->ready = true;

@@ -9,7 +9,7 @@ using Problems = std::map<std::string, std::string>;
 
 // A removal can wait a minute and more for such a guest.
 bool needs_guest_to_end(const Sandbox& sandbox) {
-  return sandbox.volumes.has_writable() || sandbox.options.audit_changes();
+  return sandbox.volumes.has_lasting_writes() || sandbox.options.audit_changes();
 }
 
 Task<> put_away(SandboxPtr sandbox, Lifecycle& lifecycle, OnStop on_stop, Problems& problems) {

@@ -48,6 +48,10 @@ std::vector<VolumePtr> Attachment::writable() const {
   return found;
 }
 
+bool Attachment::has_lasting_writes() const {
+  return !std::ranges::all_of(writable(), &Volume::is_copy);
+}
+
 bool Attachment::has_writable() const {
   return !writable().empty();
 }
@@ -123,6 +127,7 @@ void Attachment::attach(pool::Vm& vm, const std::vector<Fd>& files) const {
     proto::VolumeDisk& disk = *request.mutable_attach_volumes()->add_disks();
     disk.set_offset(blocks_offset);
     disk.set_bytes(lease.volume().header.size_bytes());
+    disk.set_private_copy(lease.volume().is_copy());
     disk.set_read_only(lease.claim().access == Access::read);
     descriptors.push_back(files.at(descriptors.size()).get());
   }

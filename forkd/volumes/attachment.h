@@ -16,6 +16,8 @@ class Attachment {
 
   bool empty() const { return leases_.empty(); }
   bool has_writable() const;
+  // Whether it writes to a volume that outlasts it, which a branch's copy does not.
+  bool has_lasting_writes() const;
   uint64_t size_bytes(size_t slot) const { return leases_[slot].volume().header.size_bytes(); }
   // What the host stores for the writable ones, and for those that are a branch's copies.
   Task<uint64_t> writable_bytes(Workers& workers) const;

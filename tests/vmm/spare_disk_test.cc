@@ -32,10 +32,11 @@ constexpr uint64_t volume_bytes = 4 * page_bytes;
 struct SpareDisk {
   SpareDisk() { check(::ftruncate(file.get(), page_bytes + volume_bytes), "size the volume"); }
 
-  void attach(FakeGuest& to, bool read_only) const {
+  void attach(FakeGuest& to, bool read_only, bool private_copy = false) const {
     proto::VolumeDisk place;
     place.set_offset(page_bytes);
     place.set_read_only(read_only);
+    place.set_private_copy(private_copy);
     to.board.attach_volume(0, vmm::VolumeDisk(duplicate(file.get()), place), volume_bytes);
   }
   // The status, or '?' if the request was not served.
@@ -60,6 +61,16 @@ struct SpareDisk {
   FakeDriver driver{guest, vmm::layout::first_spare_slot, 1};
   uint64_t header = guest.place(""), status = guest.place(""), data = guest.place(std::string(page_bytes, 'x'));
 };
+
+TEST_CASE_METHOD(SpareDisk, "a hold on a guest's disk covers a branch's copy of a volume, but not a volume itself") {
+  const bool private_copy = GENERATE(false, true);
+  attach(guest, false, private_copy);
+  guest.board.hold_disk_growth(true);
+  CHECK(request(VIRTIO_BLK_T_OUT) == (private_copy ? '?' : VIRTIO_BLK_S_OK));
+  guest.board.hold_disk_growth(false);
+  guest.board.serve_disk();
+  CHECK(first_written() == page_bytes);
+}
 
 TEST_CASE_METHOD(SpareDisk, "a spare disk has no blocks until it announces a volume's size") {
   CHECK(driver.read(VIRTIO_MMIO_CONFIG) == 0);

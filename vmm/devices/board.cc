@@ -151,7 +151,10 @@ Board::Outcome Board::serve_spare(Locked<Spare>& spare, Block::Among among) {
     std::optional<VolumeDisk>& volume = held->volume;
     // A restored guest's requests stay in its queue until the daemon knows that it is to live, and attaches the volume.
     if (!volume && held->block.size() != 0) return Outcome::no_request;
-    if (volume) disk = &*volume;
+    if (volume) {
+      volume->allow_growth(!growth_held_);
+      disk = &*volume;
+    }
     request = held->block.take(among);
   }
   if (!request) return Outcome::no_request;

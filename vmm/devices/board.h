@@ -60,7 +60,8 @@ class Board final : public Bus {
 
   // These never wait for the disk, which a running guest can keep busy for as long as it likes.
   void release_disk();
-  // While held, a write that would make the root disk's file grow waits, as on a full disk.
+  // While held, a write that would make the root disk's file grow waits, as on a full disk. So does any write to a
+  // branch's copy of a volume.
   void hold_disk_growth(bool held);
 
  private:

@@ -30,6 +30,7 @@ void VolumeDisk::read(uint32_t first_block, std::span<std::byte> blocks) {
 }
 
 void VolumeDisk::write(uint32_t first_block, std::span<const std::byte> blocks) {
+  if (held_) fail(ErrorCode::exhausted, "the host holds this volume's copy");
   if (unsynced_.size() >= max_unsynced_blocks) flush();
   const uint32_t count = blocks.size() / page_bytes;
   empty_end_ = 0;
