@@ -59,14 +59,6 @@ Task<> keep_storing_ledger(std::string path, SharedBulletin bulletin) {
   }
 }
 
-std::vector<Ledger::Name> volume_names(daemon::Host& host) {
-  const daemon::Tenant& admin = host.tenants.named(std::string(daemon::admin_tenant));
-  const proto::VolumeList list = host.volumes.list(admin);
-  std::vector<Ledger::Name> names;
-  for (const proto::Volume& volume : list.volumes()) names.push_back(unique_volume(admin.name, volume.name()));
-  return names;
-}
-
 }  // namespace
 
 Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedBulletin bulletin) {
@@ -86,7 +78,7 @@ Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, Shar
       ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
       if (!sandbox->origin.key().empty()) report.add_names(unique_key(sandbox->tenant.name, sandbox->origin.key()));
     }
-    for (const Ledger::Name name : volume_names(host)) report.add_names(name);
+    for (const auto& [tenant, name] : host.volumes.names()) report.add_names(unique_volume(tenant, name));
     host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
       // An automatic pool would draw the requests that keep it alive, and so fill one node while the others idle.
       if (pool.automatic()) return;

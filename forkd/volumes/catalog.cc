@@ -114,6 +114,14 @@ Task<proto::VolumeList> Catalog::list(const daemon::Tenant& caller) const {
   co_return descriptions;
 }
 
+std::vector<Catalog::Key> Catalog::names() const {
+  std::vector<Key> named;
+  for (const auto& [key, volume] : volumes_) {
+    if (volume->lasting && !volume->is_copy()) named.push_back(key);
+  }
+  return named;
+}
+
 VolumePtr Catalog::find(const daemon::Tenant& caller, const std::string& name) const {
   const auto found = volumes_.find(key_for(caller, name));
   if (found == volumes_.end() || !found->second->lasting) fail_no_such_volume(name);

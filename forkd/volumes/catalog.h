@@ -15,6 +15,7 @@ namespace forkd::volumes {
 class Catalog {
  public:
   static constexpr size_t max_per_tenant = 1000;
+  using Key = std::pair<std::string, std::string>;  // Tenant and name.
 
   Catalog(const std::string& state_dir, Workers& workers);
 
@@ -22,6 +23,7 @@ class Catalog {
   Task<proto::VolumeList> list(const daemon::Tenant& caller) const;
   Task<proto::Volume> describe(const daemon::Tenant& caller, VolumePtr volume) const;
 
+  std::vector<Key> names() const;
   VolumePtr find(const daemon::Tenant& caller, const std::string& name) const;
   Lease line_up(VolumePtr volume, Claim claim);
   // A volume that has no file yet, and its writer's lease.
@@ -41,8 +43,6 @@ class Catalog {
   void note_allocated(Volume& volume) { set_unallocated(volume, 0); }
 
  private:
-  using Key = std::pair<std::string, std::string>;  // Tenant and name.
-
   static Key key_for(const daemon::Tenant& caller, const std::string& name);
   VolumePtr add(const Key& key);
   std::vector<VolumePtr> owned_by(const std::string& tenant) const;

@@ -9,7 +9,7 @@ namespace forkd::network {
 namespace {
 
 Task<> exercise(Outside& outside, bool& finished) {
-  const Listener listener = co_await outside.listen();
+  const Listener listener = co_await outside.listen(0);
   const Destination destination = Destination::parse("localhost", listener.port).value();
   const Address loopback = Address::parse("127.0.0.1").value();
   const std::vector<Address> addresses = co_await outside.resolve(destination);
