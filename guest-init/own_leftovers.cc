@@ -18,8 +18,8 @@ size_t used_bytes_below(uintptr_t address) {
   unsigned char resident = 0;
   for (uintptr_t page = address / page_bytes * page_bytes;; page -= page_bytes) {
     // It fails at the gap that the kernel keeps below a stack.
-    if (::mincore(reinterpret_cast<void*>(page), page_bytes, &resident) < 0)
-      break;  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (::mincore(reinterpret_cast<void*>(page), page_bytes, &resident) < 0) break;
     if ((resident & 1) != 0) lowest = page;
   }
   return address - lowest;

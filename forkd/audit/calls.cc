@@ -5,10 +5,12 @@
 
 #include <boost/json/array.hpp>
 #include <climits>
+#include <filesystem>
 #include <set>
 
 #include "base/random.h"
 #include "forkd/named_sandbox.h"
+#include "proto/guest_path.h"
 
 namespace forkd::audit {
 namespace {
@@ -109,6 +111,9 @@ class FileWatcher final : public daemon::Call::Watcher {
     common_["path"] = as_path(request.path());
     if (!request.user().empty()) common_["user"] = request.user();
     if (request.has_write()) begin({});
+    // The hash of a secret would confirm a guess at it.
+    if (request.has_write() && std::filesystem::path(request.path()).parent_path() == guest_secrets_folder)
+      hash_.reset();
   }
 
   void on_request(const Request& request) override {

@@ -280,7 +280,8 @@ TEST_CASE_METHOD(VolumeRig, "Blocks that a volume's file lacks stay promised to 
   write_at(file.get(), bytes_of(snapshot::wrap_checked({"FORKDVOL", 1}, header.SerializeAsString())), 0, "a volume");
   check(::ftruncate(file.get(), static_cast<off_t>(page_bytes + header.size_bytes())), "size a volume");
   start();
-  CHECK_FAILS(add("more"), exhausted, "left for you");
+  CHECK_REFUSED(add("more"), "disk");
+  CHECK_REFUSED(create(), "disk");
   client::remove_volume(admin().connection(), "work");
   CHECK_NOTHROW(add("more"));
 }

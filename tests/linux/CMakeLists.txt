@@ -27,4 +27,4 @@ target_link_libraries(linux_test PRIVATE forkd_bundle_store forkd_network_policy
 add_dependencies(linux_test forkctl)
 set_source_files_properties(mocks.cc PROPERTIES COMPILE_DEFINITIONS SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 # It takes the longest, so it starts first.
-set_tests_properties(linux_test PROPERTIES COST 1000)
+set_tests_properties(linux_test PROPERTIES COST 1000 TIMEOUT 1800)

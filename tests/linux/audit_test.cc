@@ -30,6 +30,15 @@ TEST_CASE("the changes of a job's first command are tracked from its start") {
   CHECK(records_of(id, "changes").at(0)["created"] == R"(["/first"])");
 }
 
+TEST_CASE("the audit log has nothing that would confirm a guess at a secret") {
+  const Guest guest(base_golden());
+  client::Client client = api();
+  client::Files(client.connection(), guest.id()).write("/run/secrets/PIN", "1234", {.make_parents = true});
+  const AuditRecord written = records_of(guest.id(), "file").at(0);
+  CHECK(written["path"] == "/run/secrets/PIN");
+  CHECK(written["sha256"].empty());
+}
+
 TEST_CASE("the audit log has the hashes of files, the end of detached commands, and the paths that changed") {
   proto::SandboxOptions options;
   options.set_audit_changes(true);

@@ -4,6 +4,7 @@
 
 #include "client/snapshot_history.h"
 #include "proto/build_cache.h"
+#include "proto/guest_path.h"
 #include "snapshot/image/registry.h"
 #include "snapshot/image/source.h"
 #include "tools/builder/cache_keys.h"
@@ -14,7 +15,6 @@ namespace forkd::builder {
 namespace {
 
 // In memory, so it ends with the step's VM.
-constexpr const char* secrets_folder = "/run/secrets";
 
 template <typename Action>
 void unless_missing(Action action) {
@@ -81,9 +81,10 @@ proto::Command prepare_command(const Workshop& workshop, const Step& step, const
   command.set_user(user_of(step));
   *command.mutable_env() = expand_variables(step.command.env(), defaults.env());
   if (!command.workdir().empty()) workshop.ensure_folder(command.workdir());
-  if (!secrets.empty()) workshop.files().make_folder(secrets_folder, {.mode = 01777, .make_parents = true});
+  if (!secrets.empty())
+    workshop.files().make_folder(std::string(guest_secrets_folder), {.mode = 01777, .make_parents = true});
   for (const auto& [name, value] : secrets) {
-    workshop.files(command.user()).write(cat(secrets_folder, "/", name), value, {.mode = 0400});
+    workshop.files(command.user()).write(cat(guest_secrets_folder, "/", name), value, {.mode = 0400});
     if (value.find('\0') == std::string::npos)
       command.add_env(cat(name, "=", value.substr(0, value.find_last_not_of("\r\n") + 1)));
   }
