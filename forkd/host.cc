@@ -14,7 +14,8 @@ size_t worker_count() {
   return std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 4, 64);
 }
 
-// How many VMs the daemon has descriptors for, with a quarter left for clients, snapshots and shells.
+// How many VMs the daemon has descriptors for, with a quarter left for clients, snapshots and shells. A fork takes four
+// or five. A resumed one may take a sixth out of that quarter, for its own cache.
 uint32_t vms_within_descriptor_limit() {
   constexpr rlim_t per_vm = 5, for_itself = 64;
   const rlim_t usable = std::min<rlim_t>(descriptor_limit().rlim_cur, UINT32_MAX) * 3 / 4;

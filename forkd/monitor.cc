@@ -27,9 +27,9 @@ constexpr auto measuring_pause_per_sandbox = 1ms;
 constexpr int idle_cpu_divisor = 20;
 constexpr auto idle_cpu_slack = 50ms;
 
-// Whether more than seven eighths of the daemon's limit are in use. The rest is for clients, pauses and commits.
+// Whether more than fifteen sixteenths of the daemon's limit are in use. The rest is for clients, pauses and commits.
 bool is_near_descriptor_limit() {
-  const rlim_t most = descriptor_limit().rlim_cur / 8 * 7;
+  const rlim_t most = descriptor_limit().rlim_cur / 16 * 15;
   // Counting them takes long, and the size of their table bounds their number.
   if (proc_field(read_file("/proc/self/status"), "FDSize") <= most) return false;
   return std::cmp_greater(std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}), most);

@@ -54,10 +54,10 @@ TEST_CASE("A daemon with too few descriptors for the sandboxes that run does not
 }
 
 TEST_CASE("Open files that belong to no VM count too") {
-  Rig rig(with_open_files(200));
+  Rig rig(with_open_files(400));
   const std::string id = rig.create();
   std::list<Client> idlers;
-  while (rig.footprint().descriptors < 180) idlers.emplace_back(rig.daemon.socket_path()).status();
+  while (rig.footprint().descriptors < 378) idlers.emplace_back(rig.daemon.socket_path()).status();
   EVENTUALLY(refusal_of([&] { rig.admin().remove(rig.create()); }) == "sandboxes");
   CHECK(rig.admin().pause(id).state() == Sandbox::PAUSED);
   idlers.clear();
