@@ -28,14 +28,14 @@ class Capture {
   // For a guest that has scrubbed itself.
   Task<> find_unused_pages() {
     const Fd unneeded_state = make_memory_file("saved-vm");
-    earlier_holder_ = co_await save(unneeded_state.get());
+    earlier_holder_ = co_await save(unneeded_state.get(), true);
     unused_pages_ = co_await list_unused_pages(vm_, base_->description().shape().memory_bytes());
   }
 
   Task<Captured> write(snapshot::Store& store, Workers& workers, StoredFor purpose, const CaptureOptions& options) {
     const Fd state_file = make_memory_file("saved-vm");
     const auto disk_writes = vm_.disk_writes();
-    const pid_t source = co_await save(state_file.get());
+    const pid_t source = co_await save(state_file.get(), false);
     if (carry_on_) thaw(vm_);
     Captured captured{.stall_us = stall_us_};
     co_await workers.run([&] {
@@ -51,9 +51,10 @@ class Capture {
 
  private:
   // Returns the process that has the memory as it was.
-  Task<pid_t> save(int state_file) {
+  Task<pid_t> save(int state_file, bool alone) {
     proto::VmmRequest request;
     request.mutable_save()->set_carry_on(carry_on_);
+    request.mutable_save()->set_alone(alone);
     const proto::VmmEvent answer = co_await vm_.ask(request, state_file);
     stall_us_ += answer.saved().stall_us();
     co_return carry_on_ ? static_cast<pid_t>(answer.saved().holder_pid()) : vm_.pid();

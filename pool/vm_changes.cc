@@ -28,12 +28,7 @@ proto::SavedVm read_saved_vm(int file, const proto::SnapshotDescription& base) {
     valid = valid && run.blocks().first() >= next_block;
     next_block = uint64_t{run.blocks().first()} + run.blocks().count();
   }
-  uint64_t next_discarded = 0;
-  for (const auto& run : saved.discarded()) {
-    valid = valid && run.first() >= next_discarded;
-    next_discarded = uint64_t{run.first()} + run.count();
-  }
-  if (!valid || std::max(next_block, next_discarded) > base.disk_bytes() / page_bytes) {
+  if (!valid || next_block > base.disk_bytes() / page_bytes) {
     fail(ErrorCode::guest_failed, "the VMM saved a malformed state");
   }
   return saved;
@@ -87,14 +82,12 @@ std::vector<PageUse> take_working_set(std::vector<PageUse>& uses, const proto::W
   return taken;
 }
 
-// Calls clear(page, zeros) for each page of the range that the base stores.
+// Calls clear(page, zeros) for each page below `end` that the base stores.
 template <typename Clear>
-void clear_stored(const snapshot::Index& base, uint64_t first, uint64_t count, Clear clear) {
+void clear_stored(const snapshot::Index& base, uint64_t end, Clear clear) {
   static constexpr std::array<std::byte, page_bytes> zeros{};
-  for (const snapshot::Extent& extent : snapshot::extents_from(base.extents, first)) {
-    if (extent.first >= first + count) break;
-    const uint64_t end = std::min<uint64_t>(extent.end(), first + count);
-    for (uint64_t page = std::max<uint64_t>(extent.first, first); page < end; ++page) clear(page, zeros);
+  for (const snapshot::Extent& extent : base.extents) {
+    for (uint64_t page = extent.first; page < std::min<uint64_t>(extent.end(), end); ++page) clear(page, zeros);
   }
 }
 
@@ -108,7 +101,7 @@ void write_memory(snapshot::SnapshotWriter& writer, const snapshot::Snapshot& ba
     if (unused[page]) others[page] = PageUse::untouched;
   }
   if (!unused.empty() && base.has_memory()) {
-    clear_stored(base.index(snapshot::Space::memory), 0, unused.size(),
+    clear_stored(base.index(snapshot::Space::memory), unused.size(),
                  [&](uint64_t page, std::span<const std::byte> zeros) {
                    if (unused[page]) writer.add_memory(page, zeros);
                  });
@@ -155,10 +148,11 @@ SnapshotPtr write_changes(snapshot::Store& store, const SnapshotPtr& base, const
       writer.add_disk(run.blocks().first() + done, blocks);
     });
   }
-  for (const auto& run : saved.discarded()) {
-    clear_stored(base->index(snapshot::Space::disk), run.first(), run.count(),
-                 [&](uint64_t block, std::span<const std::byte> zeros) { writer.add_disk(block, zeros); });
-  }
+  const std::span<const std::byte> discarded = bytes_of(saved.discarded());
+  clear_stored(base->index(snapshot::Space::disk), discarded.size() * 8,
+               [&](uint64_t block, std::span<const std::byte> zeros) {
+                 if ((std::to_integer<int>(discarded[block / 8]) >> block % 8 & 1) != 0) writer.add_disk(block, zeros);
+               });
   // Other writers may have reserved the rest.
   return writer.finish(description, purpose, copier.room_bytes() / 2);
 }

@@ -4,6 +4,7 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -248,6 +249,10 @@ class Shell {
   }
 
   proto::VmmEvent save(const proto::Save& request, int file) {
+    // With SIGCHLD ignored, this returns once there is no child.
+    if (siginfo_t unused{}; request.alone() && holders_.empty()) {
+      retry_interrupted([&] { return ::waitid(P_ALL, 0, &unused, WEXITED); });
+    }
     const auto start = std::chrono::steady_clock::now();
     if (machine_.running()) machine_.pause();
     proto::VmmEvent reply;

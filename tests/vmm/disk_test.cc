@@ -77,8 +77,10 @@ struct Disk {
   // The disk as the daemon would put it together from a held copy.
   std::string contents_of(const proto::SavedVm& saved) const {
     std::string all = base;
-    for (const auto& run : saved.discarded())
-      all.replace(run.first() * page_bytes, run.count() * page_bytes, run.count() * page_bytes, '\0');
+    for (size_t block = 0; block < saved.discarded().size() * 8; ++block) {
+      if ((saved.discarded()[block / 8] >> block % 8 & 1) != 0)
+        all.replace(block * page_bytes, page_bytes, page_bytes, '\0');
+    }
     for (const auto& run : saved.disk()) {
       const auto part = std::span(all).subspan(run.blocks().first() * page_bytes, run.blocks().count() * page_bytes);
       read_at(file.get(), std::as_writable_bytes(part), run.first_slot() * page_bytes, "the held copy");
@@ -184,6 +186,20 @@ TEST_CASE_METHOD(Disk, "a held disk takes writes that need no room, and a paused
   guest.board.serve_disk();
   CHECK(guest.peek(waiting, 1)[0] == VIRTIO_BLK_S_OK);
   CHECK((read(0, 2 * page_bytes) == noise(page_bytes, 2) + noise(page_bytes, 3)));
+}
+
+TEST_CASE_METHOD(Disk, "a write that waits is not overtaken by a later one to the same block") {
+  guest.board.hold_disk_growth(true);
+  const uint64_t first = start_write(noise(page_bytes, 1));
+  const uint64_t second = start_write(noise(page_bytes, 2));
+  CHECK(discard(0, page_bytes) == '?');
+  // Another attempt must not change their order.
+  CHECK(guest.board.serve_disk());
+  guest.board.hold_disk_growth(false);
+  CHECK_FALSE(guest.board.serve_disk());
+  CHECK(guest.peek(first, 1)[0] == VIRTIO_BLK_S_OK);
+  CHECK(guest.peek(second, 1)[0] == VIRTIO_BLK_S_OK);
+  CHECK((read(0, page_bytes) == std::string(page_bytes, '\0')));
 }
 
 TEST_CASE_METHOD(Disk, "a guest cannot have more requests wait than its queue holds") {

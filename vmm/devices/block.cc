@@ -68,6 +68,27 @@ uint8_t discard(Block::Request& request, Disk& disk) {
   return VIRTIO_BLK_S_OK;
 }
 
+// The first sector that a request changes, and the one after its last.
+std::pair<uint64_t, uint64_t> changed_sectors(Chain chain) {
+  const auto header = chain.readable.read_value<virtio_blk_outhdr>();
+  const uint64_t length = chain.readable.remaining();
+  if (header.type == VIRTIO_BLK_T_OUT) return {uint64_t{header.sector}, header.sector + length / request_sector_bytes};
+  if (header.type != VIRTIO_BLK_T_DISCARD || length != sizeof(virtio_blk_discard_write_zeroes)) return {};
+  const auto range = chain.readable.read_value<virtio_blk_discard_write_zeroes>();
+  return {uint64_t{range.sector}, range.sector + range.num_sectors};
+}
+
+// Ext4 without a journal can free a block and use it again while an earlier write to it is still under way. That write
+// must not land last.
+bool would_overtake(const Chain& chain, const Virtqueue& requests) {
+  if (!requests.has_waiting()) return false;
+  const auto own = changed_sectors(chain);
+  return std::ranges::any_of(requests.waiting(), [&](const Chain& earlier) {
+    const auto [first, end] = changed_sectors(earlier);
+    return first < own.second && own.first < end;
+  });
+}
+
 }  // namespace
 
 Block::Block(Wiring wiring, Flushes flushes, std::function<void()> wake)
@@ -98,10 +119,13 @@ std::optional<Block::Request> Block::take(Among among) {
   if (requests == nullptr) return std::nullopt;
   auto chain = among == Among::new_requests ? requests->pop() : requests->pop_waiting();
   if (!chain) return std::nullopt;
-  return Request{std::move(*chain), disk_bytes_, queue_generation()};
+  const bool has_waited = among == Among::waiting_requests;
+  const bool must_wait = !has_waited && would_overtake(*chain, *requests);
+  return Request{std::move(*chain), disk_bytes_, queue_generation(), has_waited, must_wait};
 }
 
 std::optional<uint32_t> Block::serve(Request& request, Disk& disk) {
+  if (request.must_wait) return std::nullopt;
   Buffers& reply = request.chain.writable;
   const uint64_t reply_bytes = reply.remaining();
   if (reply_bytes == 0) guest_fault("a disk request has no room for its status");
@@ -128,7 +152,7 @@ std::optional<uint32_t> Block::serve(Request& request, Disk& disk) {
 void Block::finish(const Request& request, std::optional<uint32_t> written) {
   Virtqueue* requests = queue(0);
   if (requests == nullptr || request.queue_generation != queue_generation()) return;
-  if (!written) return requests->leave_waiting(request.chain);
+  if (!written) return requests->leave_waiting(request.chain, request.has_waited);
   requests->push(request.chain, *written);
   announce_used();
 }

@@ -14,6 +14,8 @@ class Block final : public VirtioMmio {
     Chain chain;
     uint64_t disk_bytes;
     uint64_t queue_generation;
+    bool has_waited = false;
+    bool must_wait = false;  // It changes sectors that a waiting request changes too.
   };
 
   // The root disk takes no flushes: it ends with the sandbox, and a commit makes its own copy durable.

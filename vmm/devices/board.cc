@@ -195,7 +195,7 @@ void Board::hold_disk(proto::SavedVm& saved) {
   for (Locked<Spare>& spare : spares_) {
     // A restored VMM would not know which blocks the host has yet to take.
     const auto held = spare.lock();
-    if (std::optional<VolumeDisk>& volume = held->volume) volume->rewrite_after_failed_sync();
+    if (std::optional<VolumeDisk>& volume = held->volume) volume->flush();
   }
   std::optional<OverlayDisk>& disk = disks->root;
   if (!disk) return;

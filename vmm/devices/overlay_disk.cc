@@ -92,7 +92,7 @@ void OverlayDisk::write(uint32_t first_block, std::span<const std::byte> blocks)
 
 void OverlayDisk::discard(uint32_t first_block, uint32_t count) {
   const uint32_t end = first_block + count;
-  if (discarded_.size() <= end) discarded_.resize(end + 1);
+  if (discarded_.size() < end) discarded_.resize(end);
   discarded_.set(first_block, count, true);
 
   std::vector<uint32_t> freed;
@@ -110,15 +110,9 @@ void OverlayDisk::discard(uint32_t first_block, uint32_t count) {
 }
 
 void OverlayDisk::hold(proto::SavedVm& saved) {
-  // A bit is set where a run starts, and just after it.
-  const boost::dynamic_bitset<> edges = discarded_ ^ (discarded_ << 1);
-  for (size_t first = edges.find_first(); first < edges.size();) {
-    const size_t end = edges.find_next(first);
-    proto::PageRun& blocks = *saved.add_discarded();
-    blocks.set_first(first);
-    blocks.set_count(end - first);
-    first = edges.find_next(end);
-  }
+  std::vector<boost::dynamic_bitset<>::block_type> words(discarded_.num_blocks());
+  boost::to_block_range(discarded_, words.begin());
+  saved.set_discarded(std::string(text_of(std::as_bytes(std::span(words)))));
 
   held_.assign(slot_count_, true);
   for (const uint32_t slot : spare_slots_) held_[slot] = false;

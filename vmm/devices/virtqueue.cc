@@ -126,9 +126,16 @@ void Virtqueue::push(const Chain& chain, uint32_t written) {
   pushed_ = true;
 }
 
-void Virtqueue::leave_waiting(const Chain& chain) {
+void Virtqueue::leave_waiting(const Chain& chain, bool has_waited) {
   if (waiting_.size() == size_) guest_fault("it offered a request again that was still waiting");
-  waiting_.push_back(chain.head);
+  waiting_.insert(has_waited ? waiting_.begin() : waiting_.end(), chain.head);
+}
+
+std::vector<Chain> Virtqueue::waiting() const {
+  std::vector<Chain> chains;
+  chains.reserve(waiting_.size());
+  for (const uint16_t head : waiting_) chains.push_back(read_chain(head));
+  return chains;
 }
 
 std::optional<Chain> Virtqueue::pop_waiting() {

@@ -67,7 +67,9 @@ class Virtqueue {
   void push(const Chain& chain, uint32_t written);
 
   // A request that cannot be served yet stays the device's, also across a snapshot. Later ones may overtake it.
-  void leave_waiting(const Chain& chain);
+  // One that has waited before keeps its place at the front.
+  void leave_waiting(const Chain& chain, bool has_waited);
+  std::vector<Chain> waiting() const;
   std::optional<Chain> pop_waiting();
   bool has_waiting() const { return !waiting_.empty(); }
 

@@ -28,11 +28,11 @@ class VolumeDisk final : public Disk {
   // A branch's copy may share its blocks with the original, so that any write to it can take room.
   void allow_growth(bool allowed) { held_ = private_copy_ && !allowed; }
 
+ private:
   // After a sync has failed, Linux takes the blocks that it could not write for clean, and the next sync succeeds
   // without them. This writes them again, so that any later sync, the daemon's too, tells the truth.
   void rewrite_after_failed_sync();
 
- private:
   uint64_t position_of(uint64_t block) const;
 
   Fd file_;

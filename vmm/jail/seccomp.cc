@@ -85,7 +85,7 @@ SeccompFilter::SeccompFilter() {
   rules.allow({SYS_getrusage});
   // The memory holder: a plain fork, which inherits this filter and waits on a pipe.
   rules.allow_if(SYS_clone, 0, SIGCHLD);
-  rules.allow({SYS_pipe2, SYS_close_range, SYS_read});
+  rules.allow({SYS_pipe2, SYS_close_range, SYS_read, SYS_waitid});
 
   // Outliving the zygote.
   rules.allow_if(SYS_prctl, 0, PR_SET_PDEATHSIG);
