@@ -2,6 +2,7 @@
 
 #include <sys/statvfs.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -10,6 +11,10 @@
 namespace forkd {
 
 struct DiskSpace {
+  uint64_t available_above(uint64_t floor_bytes) const {
+    return available_bytes - std::min(available_bytes, floor_bytes);
+  }
+
   uint64_t total_bytes = 0;
   uint64_t available_bytes = 0;
 };

@@ -6,10 +6,6 @@ namespace {
 // For the journal, the audit log, and the last pieces of a snapshot.
 constexpr uint64_t daemons_floor_bytes = 2 * mib;
 
-uint64_t less(uint64_t bytes, uint64_t taken) {
-  return bytes - std::min(bytes, taken);
-}
-
 }  // namespace
 
 DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Turnstile::Pass pass)
@@ -24,7 +20,7 @@ DiskLedger::Reservation::~Reservation() {
 
 DiskSpace DiskLedger::space() const {
   DiskSpace space = disk_space(folder_);
-  space.available_bytes = less(space.available_bytes, volumes_.unwritten_bytes());
+  space.available_bytes = space.available_above(volumes_.unwritten_bytes());
   return space;
 }
 
@@ -34,7 +30,7 @@ uint64_t DiskLedger::floor_bytes(Spender spender) const {
 }
 
 uint64_t DiskLedger::room_bytes(Spender spender) const {
-  return less(disk_space(folder_).available_bytes, floor_bytes(spender));
+  return disk_space(folder_).available_above(floor_bytes(spender));
 }
 
 Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t bytes, Spender spender) {

@@ -35,7 +35,6 @@ class DiskLedger {
   DiskSpace space() const;
   // How much of the file system a writer has to leave free, apart from the reservations.
   uint64_t floor_bytes(Spender spender) const;
-  uint64_t reserved_bytes() const { return reserved_bytes_; }
   // What is free above that floor, measured now.
   uint64_t room_bytes(Spender spender) const;
 

@@ -51,10 +51,7 @@ class PieceCopier {
     }
   }
 
-  uint64_t room_bytes() const {
-    const uint64_t available = disk_space(folder_).available_bytes;
-    return available - std::min(available, keep_free_bytes_);
-  }
+  uint64_t room_bytes() const { return disk_space(folder_).available_above(keep_free_bytes_); }
 
  private:
   void require_room() {

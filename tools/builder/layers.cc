@@ -14,8 +14,6 @@
 namespace forkd::builder {
 namespace {
 
-// In memory, so it ends with the step's VM.
-
 template <typename Action>
 void unless_missing(Action action) {
   try {

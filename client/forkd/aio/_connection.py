@@ -270,7 +270,7 @@ class Session:
         async with self._connecting:
             if self._shared is None or not self._shared.usable:
                 self._shared = await self._connect()
-                # Its reader would keep it open after the last user of this session has gone.
+                # Its reader would keep it open after the last reference to this object has gone.
                 weakref.finalize(self, self._shared.hang_up)
             return self._shared
 
