@@ -10,7 +10,7 @@ include(cmake/toolchain.cmake)
 include(cmake/sanitizers.cmake)
 include(cmake/dependencies.cmake)
 
-foreach(part base proto files snapshot vmm guest-init pool client forkd tools bench)
+foreach(part base proto files snapshot vmm guest-init pool client emulated-host forkd tools bench)
   add_subdirectory(${part})
 endforeach()
 include(cmake/install.cmake)

@@ -25,3 +25,6 @@ target_link_libraries(forkd_toml_text PUBLIC forkd_base tomlplusplus::tomlpluspl
 
 add_library(forkd_base64 STATIC base64.cc)
 target_link_libraries(forkd_base64 PUBLIC forkd_base OpenSSL::Crypto)
+
+add_subdirectory(async)
+add_subdirectory(net)

@@ -16,17 +16,17 @@ add_dependencies(forkd_bench_rig inject-once forkd-init peer-init)
 add_subdirectory(plan)
 
 add_executable(forkd-bench
-  branch.cc
-  burst.cc
-  cold_start.cc
-  density.cc
-  gateway.cc
-  latency.cc
+  scenarios/branch.cc
+  scenarios/burst.cc
+  scenarios/cold_start.cc
+  scenarios/density.cc
+  scenarios/gateway.cc
+  scenarios/latency.cc
   main.cc
-  pool_sizing.cc
-  scale.cc
-  sharing.cc
-  trace.cc)
+  scenarios/pool_sizing.cc
+  scenarios/scale.cc
+  scenarios/sharing.cc
+  scenarios/trace.cc)
 target_link_libraries(forkd-bench
   PRIVATE forkd_compare forkd_bench_rig forkd_plan forkd_files forkd_image CLI11::CLI11)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -7,7 +7,7 @@
 #include "base/install_paths.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "forkd/emulated/boot_files.h"
+#include "emulated-host/boot_files.h"
 #include "snapshot/image/archive_reader.h"
 #include "snapshot/image/disk_chunks.h"
 #include "snapshot/image/initramfs.h"

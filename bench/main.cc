@@ -8,8 +8,8 @@
 #include "bench/compare/compare.h"
 #include "bench/plan/command_line.h"
 #include "bench/plan/host_reading.h"
-#include "forkd/emulated/host.h"
-#include "forkd/emulated/kvm_check.h"
+#include "emulated-host/host.h"
+#include "emulated-host/kvm_check.h"
 
 namespace forkd::bench {
 namespace {

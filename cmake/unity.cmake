@@ -31,7 +31,7 @@ function(compile_in_units folder)
 endfunction()
 
 # Not what goes into a guest, a VMM or a user's program, which would then link more than they call.
-foreach(part pool forkd tools bench tests)
+foreach(part pool emulated-host forkd tools bench tests)
   if(FORKD_UNITY AND (FORKD_TESTS OR NOT part STREQUAL "tests"))
     compile_in_units(${PROJECT_SOURCE_DIR}/${part})
   endif()

@@ -1,5 +1,4 @@
 add_subdirectory(audit)
-add_subdirectory(emulated)
 add_subdirectory(fleet)
 add_subdirectory(http)
 add_subdirectory(network)
@@ -9,49 +8,49 @@ target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIV
 
 # From a client's socket to a guest's agent. It knows nothing of sandboxes or tenants.
 add_library(forkd_calls STATIC
-  call.cc command_relay.cc connection.cc file_relay.cc guest_relay.cc list_parts.cc named_sandbox.cc scope.cc)
+  rpc/call.cc relay/command_relay.cc rpc/connection.cc relay/file_relay.cc relay/guest_relay.cc rpc/list_parts.cc rpc/named_sandbox.cc rpc/scope.cc)
 target_link_libraries(forkd_calls PUBLIC forkd_pool PRIVATE forkd_files OpenSSL::Crypto)
 
 add_executable(forkd
-  api.cc
-  boot_upload.cc
-  creator.cc
+  api/api.cc
+  snapshots/boot_upload.cc
+  sandbox/creator.cc
   daemon.cc
-  disk_ledger.cc
-  disk_pressure.cc
-  disk_quota.cc
-  events.cc
-  gate.cc
-  host.cc
-  journal.cc
-  lifecycle.cc
+  host/disk_ledger.cc
+  sandbox/disk_pressure.cc
+  host/disk_quota.cc
+  api/events.cc
+  host/gate.cc
+  host/host.cc
+  host/journal.cc
+  sandbox/lifecycle.cc
   main.cc
-  memory_relief.cc
-  metrics.cc
-  metrics_server.cc
-  monitor.cc
-  pausing.cc
-  recovery.cc
-  sandbox.cc
-  sandbox_defaults.cc
-  sandbox_table.cc
-  shutdown.cc
-  snapshot_service.cc
+  sandbox/memory_relief.cc
+  host/metrics.cc
+  http/metrics_server.cc
+  sandbox/monitor.cc
+  sandbox/pausing.cc
+  sandbox/recovery.cc
+  sandbox/sandbox.cc
+  sandbox/defaults.cc
+  sandbox/table.cc
+  sandbox/shutdown.cc
+  snapshots/service.cc
   systemd.cc
-  tenants.cc
-  timeouts.cc
-  transfer_service.cc
+  host/tenants.cc
+  sandbox/timeouts.cc
+  snapshots/transfers.cc
   volumes/attachment.cc
-  volumes/calls.cc
+  api/volume_calls.cc
   volumes/catalog.cc
   volumes/lease.cc
   volumes/volume_file.cc
-  workspace.cc)
+  sandbox/workspace.cc)
 target_link_libraries(forkd PRIVATE forkd_calls forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
 target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_http forkd_fleet forkd_network)
 add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
-set_source_files_properties(main.cc config_file.cc settings.cc metrics_server.cc
+set_source_files_properties(main.cc config_file.cc settings.cc http/metrics_server.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
 # GCC 12 takes the frames that Asio allocates for coroutines for a mismatch, depending on what it inlines.
-set_source_files_properties(api.cc lifecycle.cc pausing.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)
+set_source_files_properties(api/api.cc sandbox/lifecycle.cc sandbox/pausing.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)

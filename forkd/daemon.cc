@@ -8,8 +8,8 @@
 #include "base/folders.h"
 #include "base/number.h"
 #include "base/unix_socket.h"
-#include "forkd/api.h"
-#include "forkd/connection.h"
+#include "forkd/api/api.h"
+#include "forkd/rpc/connection.h"
 #include "forkd/systemd.h"
 
 // clang-format off

@@ -9,12 +9,12 @@
 
 #include "base/file.h"
 #include "base/unix_socket.h"
+#include "emulated-host/daemon_launch.h"
+#include "emulated-host/kvm_check.h"
 #include "forkd/daemon.h"
-#include "forkd/emulated/daemon_launch.h"
-#include "forkd/emulated/kvm_check.h"
-#include "forkd/fleet/gateway.h"
+#include "forkd/fleet/gateway/gateway.h"
+#include "forkd/http/metrics_server.h"
 #include "forkd/http/server.h"
-#include "forkd/metrics_server.h"
 
 namespace forkd::daemon {
 namespace {

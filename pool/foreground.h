@@ -4,7 +4,7 @@
 #include <set>
 #include <thread>
 
-#include "pool/async.h"
+#include "base/async/async.h"
 
 namespace forkd::pool {
 

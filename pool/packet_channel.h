@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/packet_socket.h"
-#include "pool/async.h"
 
 namespace forkd::pool {
 

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "base/random.h"
-#include "forkd/named_sandbox.h"
+#include "forkd/rpc/named_sandbox.h"
 #include "proto/guest_path.h"
 
 namespace forkd::audit {

@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "base/async/async.h"
 #include "base/units.h"
 #include "forkd/audit/segments.h"
-#include "pool/async.h"
 
 namespace forkd::audit {
 

@@ -5,7 +5,7 @@
 #include "forkd/audit/budget.h"
 #include "forkd/audit/log.h"
 #include "forkd/audit/record.h"
-#include "forkd/sandbox.h"
+#include "forkd/sandbox/sandbox.h"
 
 namespace forkd::audit {
 

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "forkd/fleet/placement.h"
-#include "forkd/tenants.h"
+#include "forkd/host/tenants.h"
 
 namespace forkd::fleet {
 

@@ -3,10 +3,10 @@
 #include <span>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/fd.h"
 #include "base/frame.h"
 #include "forkd/fleet/settings.h"
-#include "pool/async.h"
 
 namespace forkd::fleet {
 

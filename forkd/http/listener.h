@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/fd.h"
-#include "pool/async.h"
 
 // clang-format off
 #include <boost/asio/io_context.hpp>

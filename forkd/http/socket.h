@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/fd.h"
-#include "pool/async.h"
 
 namespace forkd::http {
 

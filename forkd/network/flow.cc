@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "forkd/network/tcp.h"
+#include "base/net/tcp.h"
 
 namespace forkd::network {
 

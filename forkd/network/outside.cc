@@ -10,7 +10,7 @@
 #include "base/number.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
-#include "forkd/emulated/job.h"
+#include "emulated-host/job.h"
 
 namespace forkd::network {
 namespace {

@@ -2,14 +2,14 @@
 
 #include <optional>
 
+#include "base/async/async.h"
+#include "base/net/tcp.h"
 #include "forkd/network/settings.h"
-#include "forkd/network/tcp.h"
-#include "pool/async.h"
 
 namespace forkd::network {
 
 // The network of the machine that the user sees: this one, or from the emulated host the outer one, through
-// forkd/emulated/gateway.h. It applies no policy. References must outlive the tasks that they are passed to.
+// emulated-host/gateway.h. It applies no policy. References must outlive the tasks that they are passed to.
 class Outside {
  public:
   Outside(const Settings& settings, bool emulated) : settings_(settings), emulated_(emulated) {}

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "forkd/network/address.h"
+#include "base/net/address.h"
 
 // Where a sandbox may connect to. docs/network.md has the rules' syntax.
 namespace forkd::network {

@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "base/descriptor_limit.h"
+#include "base/net/own_addresses.h"
 #include "forkd/network/flow.h"
-#include "forkd/network/own_addresses.h"
-#include "forkd/network/port_relay.h"
+#include "forkd/relay/port_relay.h"
 
 namespace forkd::network {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "forkd/lifecycle.h"
 #include "forkd/network/outside.h"
+#include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::network {
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "forkd/tenants.h"
+#include "forkd/host/tenants.h"
 #include "forkd/volumes/lease.h"
 
 namespace forkd::volumes {

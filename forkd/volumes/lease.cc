@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "forkd/call.h"
+#include "forkd/rpc/call.h"
 #include "forkd/volumes/volume_file.h"
 
 namespace forkd::volumes {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/fd.h"
-#include "pool/async.h"
 #include "proto/volume.pb.h"
 
 namespace forkd::daemon {

@@ -1,4 +1,4 @@
-#include "forkd/emulated/jail/confinement.h"
+#include "emulated-host/jail/confinement.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>

@@ -1,4 +1,4 @@
-#include "forkd/emulated/file_server.h"
+#include "emulated-host/file_server.h"
 
 #include <fcntl.h>
 #include <linux/fuse.h>

@@ -8,7 +8,7 @@
 
 #include "base/child.h"
 #include "base/file.h"
-#include "forkd/emulated/kvm_check.h"
+#include "emulated-host/kvm_check.h"
 
 namespace forkd::emulated {
 namespace {

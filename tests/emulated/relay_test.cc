@@ -1,4 +1,4 @@
-#include "forkd/emulated/relay.h"
+#include "emulated-host/relay.h"
 
 #include <sys/socket.h>
 

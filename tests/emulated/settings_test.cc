@@ -5,10 +5,10 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
-#include "forkd/emulated/boot_files.h"
-#include "forkd/emulated/job.h"
-#include "forkd/emulated/state_folder.h"
-#include "forkd/emulated/tsc_rate.h"
+#include "emulated-host/boot_files.h"
+#include "emulated-host/job.h"
+#include "emulated-host/state_folder.h"
+#include "emulated-host/tsc_rate.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::emulated {

@@ -17,8 +17,8 @@
 #include "base/file.h"
 #include "base/kvm_abi.h"
 #include "base/unix_socket.h"
-#include "forkd/emulated/daemon_launch.h"
-#include "forkd/emulated/signal_queue.h"
+#include "emulated-host/daemon_launch.h"
+#include "emulated-host/signal_queue.h"
 #include "tests/emulated/streams.h"
 
 namespace forkd::test {

@@ -5,7 +5,7 @@
 #include <catch2/catch.hpp>
 
 #include "base/units.h"
-#include "forkd/fleet/identities.h"
+#include "forkd/fleet/gateway/identities.h"
 
 namespace forkd::fleet {
 namespace {

@@ -5,10 +5,10 @@
 #include <array>
 #include <string>
 
+#include "base/async/async.h"
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/frame.h"
-#include "pool/async.h"
 #include "tests/fuzz/target.h"
 
 // clang-format off

@@ -5,9 +5,9 @@
 #include <future>
 
 #include "base/file.h"
-#include "forkd/command_relay.h"
-#include "forkd/file_relay.h"
 #include "forkd/network/flow.h"
+#include "forkd/relay/command_relay.h"
+#include "forkd/relay/file_relay.h"
 #include "pool/capture.h"
 #include "pool/guest_command.h"
 #include "snapshot/store/snapshot_writer.h"

@@ -3,7 +3,7 @@
 #include <deque>
 #include <map>
 
-#include "forkd/connection.h"
+#include "forkd/rpc/connection.h"
 #include "pool/vm.h"
 #include "tests/fuzz/peer.h"
 

@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/install_paths.h"
 #include "base/random.h"
-#include "forkd/emulated/boot_files.h"
+#include "emulated-host/boot_files.h"
 #include "tests/linux/tool/pattern.h"
 #include "tools/builder/builder.h"
 #include "tools/forkctl/self_test/kernel_complaints.h"

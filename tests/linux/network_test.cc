@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "base/file.h"
-#include "forkd/network/tcp.h"
+#include "base/net/tcp.h"
 #include "proto/wire_limits.h"
 #include "tests/linux/mocks.h"
 

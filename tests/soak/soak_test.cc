@@ -4,7 +4,7 @@
 #include "base/install_paths.h"
 #include "base/random.h"
 #include "base/units.h"
-#include "forkd/emulated/kvm_check.h"
+#include "emulated-host/kvm_check.h"
 #include "tests/soak/stage.h"
 
 namespace forkd::test {

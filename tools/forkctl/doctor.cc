@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "base/install_paths.h"
 #include "client/client.h"
-#include "forkd/emulated/kvm_check.h"
+#include "emulated-host/kvm_check.h"
 #include "tools/forkctl/findings.h"
 #include "tools/forkctl/self_test/session.h"
 

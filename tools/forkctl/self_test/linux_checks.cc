@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/units.h"
-#include "forkd/emulated/kvm_check.h"
+#include "emulated-host/kvm_check.h"
 #include "tools/builder/boot.h"
 #include "tools/forkctl/self_test/guest_scripts.h"
 #include "tools/forkctl/self_test/kernel_complaints.h"

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "emulated-host/boot_files.h"
+
+namespace forkd::emulated {
+
+// All that a daemon on the emulated host gets of this machine's files: this program, those that it runs, their
+// libraries and the time zone.
+FileCopies daemon_files();
+
+// Where this program and the libraries are among them.
+std::string inner_program_path();
+constexpr const char* inner_library_folder = "/forkd/lib";
+
+}  // namespace forkd::emulated

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "forkd/fleet/gateway/ledger_link.h"
+
+namespace forkd::fleet {
+
+// A node, as a gateway knows it.
+struct Node {
+  const std::string& name() const { return report.name().empty() ? address : report.name(); }
+  bool takes_work() const { return up && registered && eligible; }
+
+  std::string address;
+  bool registered = true;  // In Nomad's catalogue, when that last answered.
+  bool eligible = true;
+  bool up = false;  // Its reports are arriving.
+  std::string problem = "it has not answered yet";
+  std::string tag;
+  proto::NodeReport report;
+  uint32_t creating = 0;               // Sandboxes that this gateway is waiting for.
+  uint32_t created = 0;                // And those that it got since the report.
+  std::set<TlsStream*> streams;        // To be cut when the node goes silent.
+  std::shared_ptr<LedgerLink> ledger;  // Set while it is up.
+};
+
+using NodePtr = std::shared_ptr<Node>;
+
+// Follows Nomad's catalogue, and each node's reports. A node stays for as long as it is registered or answers, so
+// nothing changes while Nomad is down.
+class Members {
+ public:
+  Members(const Executor& executor, const Settings& settings);
+
+  const Executor& executor() const { return executor_; }
+  const TlsIdentity& identity() const { return identity_; }
+
+  std::vector<NodePtr> all() const;
+  // Throws if there is none.
+  std::vector<NodePtr> up() const;
+  // Takes a sandbox's ID, or a prefix that is long enough.
+  NodePtr node_of(const std::string& sandbox) const;
+  // Why Nomad's last answer is not current, if so.
+  const std::string& nomad_problem() const { return nomad_problem_; }
+
+ private:
+  Task<> follow_catalogue();
+  Task<> read_catalogue();
+  Task<> follow_node(NodePtr node);
+  Task<> read_reports(Node& node);
+  Task<> refresh_ledger(std::shared_ptr<LedgerLink> ledger);
+
+  Executor executor_;
+  const Settings& settings_;
+  TlsIdentity identity_;
+  std::map<std::string, NodePtr> nodes_;  // By address.
+  std::string nomad_problem_;
+};
+
+std::string greeting_for(proto::Greeting::Purpose purpose);
+
+}  // namespace forkd::fleet

@@ -1,0 +1,108 @@
+#include "forkd/fleet/gateway/session.h"
+
+#include <random>
+
+#include "base/random.h"
+#include "client/connection.h"
+#include "forkd/rpc/scope.h"
+
+namespace forkd::fleet {
+namespace {
+
+Task<> pass_input(daemon::CallPtr call, std::shared_ptr<NodeCall> upstream) {
+  for (;;) {
+    std::optional<proto::Request> next = co_await call->next();
+    if (!next) co_return upstream->cancel();
+    co_await upstream->send(std::move(*next));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<NodeLink> Session::link_to(const NodePtr& node) {
+  if (closed_) fail(ErrorCode::cancelled, "the client has gone");
+  if (const auto known = links_.find(node); known != links_.end() && !known->second->lost()) return known->second;
+  std::erase_if(links_, [](const auto& entry) { return entry.second->lost(); });
+  auto link = links_[node] = NodeLink::open(members_, node);
+  if (credentials_) {
+    // If they are wrong, the node refuses each later call.
+    proto::Request request;
+    *request.mutable_authenticate() = *credentials_;
+    link->tell(std::move(request));
+  }
+  return link;
+}
+
+void Session::close() {
+  closed_ = true;
+  for (const auto& [node, link] : std::exchange(links_, {})) link->close();
+}
+
+std::vector<NodePtr> Session::nodes_that_know_it() const {
+  if (const auto scope = credentials_ ? daemon::Scope::claimed_by(*credentials_) : std::nullopt) {
+    return {members_.node_of(scope->sandbox)};
+  }
+  std::vector<NodePtr> nodes = members_.up();
+  std::ranges::shuffle(nodes, std::minstd_rand(random_u64()));
+  std::ranges::partition(nodes, [this](const NodePtr& node) { return links_.contains(node); });
+  return nodes;
+}
+
+Task<proto::Status> Session::identity() {
+  proto::Request request;
+  request.mutable_status();
+  const std::vector<NodePtr> nodes = nodes_that_know_it();
+  for (size_t index = 0;; ++index) {
+    try {
+      const proto::Reply reply = co_await ask(nodes[index], request);
+      client::throw_if_error(reply);
+      co_return identity_.emplace(reply.status());
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unavailable || index + 1 == nodes.size()) throw;
+    }
+  }
+}
+
+Task<proto::Status> Session::known_identity() {
+  if (identity_) co_return *identity_;
+  if (credentials_) co_return co_await identity();
+  proto::Status administrator;
+  administrator.set_tenant("admin");
+  administrator.set_admin(true);
+  co_return administrator;
+}
+
+Task<proto::Reply> Session::ask(NodePtr node, proto::Request request) {
+  NodeCall call(link_to(node), std::move(request));
+  co_return co_await call.whole();
+}
+
+Task<std::vector<Answer>> Session::ask_all(std::vector<NodePtr> nodes, proto::Request request) {
+  std::vector<Answer> answers;
+  std::optional<LinkLost> loss;
+  const std::function<Task<>(size_t)> ask_one = [&](size_t index) -> Task<> {
+    try {
+      proto::Reply reply = co_await ask(nodes[index], request);
+      if (reply.error().code() == proto::Error::UNAVAILABLE) throw LinkLost(reply.error().message());
+      answers.push_back({nodes[index], std::move(reply)});
+    } catch (const LinkLost& error) {
+      loss = error;
+    }
+  };
+  co_await run_at_once(nodes.size(), nodes.size(), ask_one);
+  if (answers.empty() && loss) throw LinkLost(*loss);
+  co_return answers;
+}
+
+Task<proto::Reply> Session::relay(daemon::CallPtr call, NodePtr node, proto::Request request) {
+  const auto upstream = std::make_shared<NodeCall>(link_to(node), std::move(request));
+  spawn(members_.executor(), pass_input(call, upstream));
+  for (;;) {
+    proto::Reply reply = co_await upstream->next();
+    if (reply.last()) co_return reply;
+    call->send(std::move(reply));
+    co_await call->until_writable();
+  }
+}
+
+}  // namespace forkd::fleet

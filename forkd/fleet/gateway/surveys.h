@@ -1,0 +1,16 @@
+#pragma once
+
+#include "forkd/fleet/gateway/session.h"
+
+// The calls that a gateway answers from all nodes together. Each returns the last reply.
+namespace forkd::fleet {
+
+Task<proto::Reply> fleet_status(Session& session);
+// For a request that each node answers with a list, or carries out for itself. Fails if it fails on any node, unless
+// that is because the node lacks what others have.
+Task<proto::Reply> ask_every_node(Session& session, proto::Request request);
+Task<proto::Reply> read_each_audit_log(Session& session, daemon::CallPtr call, proto::Request request);
+// Returns when the client cancels the call. Nodes that come up meanwhile are included.
+Task<> merge_events(SessionPtr session, daemon::CallPtr call);
+
+}  // namespace forkd::fleet

@@ -1,0 +1,96 @@
+#include "forkd/fleet/node/reporter.h"
+
+#include <spdlog/spdlog.h>
+
+#include "forkd/fleet/node_tag.h"
+#include "proto/fleet.pb.h"
+#include "snapshot/format/message_file.h"
+
+namespace forkd::fleet {
+namespace {
+
+// The newest, as many as fit in a frame. A gateway asks for any other name.
+void add_snapshots(std::vector<proto::Snapshot> snapshots, proto::NodeReport& report) {
+  constexpr size_t max_names = 10'000;
+  std::ranges::sort(snapshots, std::greater(), &proto::Snapshot::created_unix_ns);
+  for (const proto::Snapshot& snapshot : snapshots) {
+    for (const std::string& name : snapshot.names()) {
+      if (report.snapshots().size() < max_names) (*report.mutable_snapshots())[name] = snapshot.created_unix_ns();
+    }
+  }
+}
+
+constexpr snapshot::FileType ledger_file{"FORKDLGR", 1};
+
+// The other nodes have the same, and gateways fill it in again, so one that is lost is no reason to stop.
+void load_ledger(const std::string& path, Ledger& ledger) {
+  try {
+    const auto stored = snapshot::read_message_file<proto::StoredLedger>(path, ledger_file, "let gateways refill it");
+    for (const proto::NodeNames& each : stored.nodes()) {
+      for (const Ledger::Name name : each.names()) ledger.add(each.node(), name);
+    }
+  } catch (const Error& error) {
+    spdlog::warn("{}", error.what());
+  }
+}
+
+Task<> keep_storing_ledger(std::string path, SharedBulletin bulletin) {
+  Workers own_worker(1);
+  bool failing = false;
+  for (uint64_t stored_changes = bulletin->lock()->ledger.changes();;) {
+    co_await sleep_for(std::chrono::seconds(1));
+    if (bulletin->lock()->ledger.changes() == stored_changes) continue;
+    try {
+      co_await own_worker.run([&] {
+        const Ledger ledger = bulletin->lock()->ledger;
+        proto::StoredLedger stored;
+        for (const auto& [node, names] : ledger.by_node()) {
+          proto::NodeNames& each = *stored.add_nodes();
+          each.set_node(node);
+          for (const auto& entry : names) each.add_names(entry.first);
+        }
+        snapshot::write_checked_file(path, ledger_file, stored.SerializeAsString());
+        stored_changes = ledger.changes();
+      });
+      failing = false;
+    } catch (const Error& error) {
+      if (!std::exchange(failing, true)) spdlog::warn("{}", error.what());
+    }
+  }
+}
+
+}  // namespace
+
+Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedBulletin bulletin) {
+  // The others can all be busy for long, and a node that is silent counts as gone.
+  Workers own_worker(1);
+  const std::string ledger_path = host.settings.state_dir + "/ledger";
+  load_ledger(ledger_path, bulletin->lock()->ledger);
+  spawn(host.executor, keep_storing_ledger(ledger_path, bulletin));
+  for (;;) {
+    proto::NodeReport report;
+    co_await own_worker.run([&] { add_snapshots(host.store.list(), report); });
+    report.set_name(host.settings.fleet.name);
+    report.set_pulls(!host.settings.fleet.registries.empty());
+    *report.mutable_status() = host.status();
+    report.mutable_status()->set_sandboxes(table.living().size());
+    for (const auto& [id, sandbox] : table.living()) {
+      ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
+      if (!sandbox->origin.key().empty()) report.add_names(unique_key(sandbox->tenant.name, sandbox->origin.key()));
+    }
+    for (const auto& [tenant, name] : host.volumes.names()) report.add_names(unique_volume(tenant, name));
+    host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
+      // An automatic pool would draw the requests that keep it alive, and so fill one node while the others idle.
+      if (pool.automatic()) return;
+      (*report.mutable_parked())[parked_key(pool.setting().snapshot(), stock.group)] = stock.size();
+    });
+    {
+      const auto latest = bulletin->lock();
+      ++latest->number;
+      latest->report = report.SerializeAsString();
+    }
+    co_await sleep_for(std::chrono::seconds(1));
+  }
+}
+
+}  // namespace forkd::fleet

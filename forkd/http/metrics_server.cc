@@ -1,0 +1,102 @@
+#include "forkd/http/metrics_server.h"
+
+#include <spdlog/spdlog.h>
+
+#include "client/client.h"
+#include "forkd/http/listener.h"
+
+// clang-format off
+#include <boost/asio/use_awaitable.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/core/tcp_stream.hpp>
+#include <boost/beast/http/empty_body.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <boost/beast/http/write.hpp>
+// clang-format on
+
+namespace forkd::daemon {
+namespace {
+
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+
+constexpr auto scrape_limit = std::chrono::seconds(5);
+
+// All that one port serves.
+struct Page {
+  std::string name;
+  std::function<std::string()> fetch;  // Throws if the daemon does not answer.
+  size_t clients_at_once = 0;
+};
+
+http::response<http::string_body> respond(const http::request<http::empty_body>& request, const Page& page) {
+  const std::string path = "/" + page.name;
+  http::response<http::string_body> response(http::status::not_found, request.version(),
+                                             cat("Only ", path, " is here.\n"));
+  response.set(http::field::content_type, "text/plain; version=0.0.4; charset=utf-8");
+  if (request.method() != http::verb::get) {
+    response.result(http::status::method_not_allowed);
+    response.set(http::field::allow, "GET");
+  } else if (request.target().substr(0, request.target().find('?')) == path) {
+    try {
+      response.body() = page.fetch();
+      response.result(http::status::ok);
+    } catch (const Error& error) {
+      spdlog::debug("cannot serve {}: {}", path, error.what());
+      response.body() = "The daemon does not answer.\n";
+      response.result(http::status::service_unavailable);
+    }
+  }
+  response.keep_alive(false);
+  response.prepare_payload();
+  return response;
+}
+
+Task<> serve_scrapes(std::shared_ptr<tcp::acceptor> acceptor, Page page) {
+  for (;;) {
+    try {
+      boost::beast::tcp_stream stream(co_await acceptor->async_accept(asio::use_awaitable));
+      stream.expires_after(scrape_limit);
+      boost::beast::flat_buffer buffer;
+      http::request<http::empty_body> request;
+      co_await http::async_read(stream, buffer, request, asio::use_awaitable);
+      const auto response = respond(request, page);
+      co_await http::async_write(stream, response, asio::use_awaitable);
+      continue;
+    } catch (const std::exception& error) {
+      spdlog::debug("a scrape failed: {}", error.what());
+    }
+    // It may have been for want of descriptors.
+    co_await sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+void start_serving(const Page& page, const std::string& address) {
+  auto loop = std::make_unique<asio::io_context>(1);
+  const auto acceptor = std::make_shared<tcp::acceptor>(forkd::http::listen_on(*loop, address, page.name));
+  for (size_t count = 0; count < page.clients_at_once; ++count)
+    spawn(loop->get_executor(), serve_scrapes(acceptor, page));
+  const tcp::endpoint bound = acceptor->local_endpoint();
+  spdlog::info("serving /{} on {}, port {}", page.name, bound.address().to_string(), bound.port());
+  forkd::http::run_detached(std::move(loop));
+}
+
+}  // namespace
+
+void start_metrics_server(const std::string& address, const std::string& socket_path) {
+  constexpr size_t max_scrapers = 16;
+  start_serving({"metrics", [socket_path] { return client::Client(socket_path).metrics(); }, max_scrapers}, address);
+}
+
+void start_health_server(const std::string& address, const std::string& socket_path) {
+  // A supervisor restarts a daemon whose checks get no turn, so a few idle connections must not hold them up.
+  constexpr size_t max_checkers = 256;
+  const auto check_daemon = [socket_path] {
+    client::Client(socket_path).status();
+    return std::string("ok\n");
+  };
+  start_serving({"health", check_daemon, max_checkers}, address);
+}
+
+}  // namespace forkd::daemon

@@ -1,0 +1,104 @@
+#include "forkd/rpc/call.h"
+
+#include "forkd/rpc/connection.h"
+#include "proto/errors.h"
+
+namespace forkd::daemon {
+namespace {
+
+size_t queue_cost(const proto::Request& request) {
+  return sizeof request + request.ByteSizeLong();
+}
+
+}  // namespace
+
+Call::Call(std::shared_ptr<Connection> connection, uint64_t id)
+    : connection_(std::move(connection)), id_(id), peer_(connection_->peer()) {}
+
+void Call::throw_if_ended() const {
+  if (ended_) fail(ErrorCode::cancelled, "the call was cancelled");
+}
+
+bool Call::far_behind() const {
+  return connection_->outbox_is_full();
+}
+
+uint64_t Call::connection_number() const {
+  return connection_->number();
+}
+
+void Call::send(proto::Reply reply) {
+  if (ended_) return;
+  reply.set_id(id_);
+  connection_->write(reply);
+  if (watcher_) watcher_->on_reply(reply);
+}
+
+void Call::finish(proto::Reply reply) {
+  reply.set_last(true);
+  send(std::move(reply));
+  end();
+}
+
+void Call::finish(const std::exception& error) {
+  proto::Reply reply;
+  *reply.mutable_error() = to_proto(error);
+  finish(std::move(reply));
+}
+
+Task<std::optional<proto::Request>> Call::next() {
+  while (!ended_ && inbox_.empty()) co_await changed_.wait();
+  if (ended_) co_return std::nullopt;
+  proto::Request request = std::move(inbox_.front());
+  inbox_.pop_front();
+  connection_->release_input(queue_cost(request));
+  if (watcher_) watcher_->on_request(request);
+  co_return request;
+}
+
+Task<bool> Call::ends_by(Clock::time_point deadline) {
+  while (!ended_ && Clock::now() < deadline) co_await changed_.wait(deadline);
+  co_return ended_;
+}
+
+bool Call::congested() const {
+  return connection_->congested();
+}
+
+void Call::when_writable(std::function<void()> callback) {
+  if (ended_) return;
+  if (congested()) {
+    on_writable_ = std::move(callback);
+  } else {
+    callback();
+  }
+}
+
+Task<> Call::until_writable() {
+  while (!ended_ && congested()) {
+    on_writable_ = [self = shared_from_this()] { self->changed_.notify_all(); };
+    co_await changed_.wait();
+  }
+}
+
+void Call::deliver(proto::Request request) {
+  connection_->hold_input(queue_cost(request));
+  inbox_.push_back(std::move(request));
+  changed_.notify_all();
+}
+
+void Call::cancel() {
+  const auto callback = std::exchange(on_cancel_, nullptr);
+  finish(Error(ErrorCode::cancelled, "the call was cancelled"));
+  if (callback) callback();
+}
+
+void Call::end() {
+  if (std::exchange(ended_, true)) return;
+  for (const auto& request : std::exchange(inbox_, {})) connection_->release_input(queue_cost(request));
+  on_writable_ = on_cancel_ = nullptr;
+  changed_.notify_all();
+  connection_->forget(id_);
+}
+
+}  // namespace forkd::daemon

@@ -1,0 +1,143 @@
+#include "forkd/sandbox/recovery.h"
+
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+#include <map>
+
+#include "base/child.h"
+
+namespace forkd::daemon {
+namespace {
+
+SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
+  auto sandbox = std::make_shared<Sandbox>(host.tenants.named(record.sandbox().tenant()));
+  sandbox->description = record.sandbox();
+  sandbox->description.set_state(proto::Sandbox::RUNNING);
+  sandbox->options = record.options();
+  describe_options(sandbox->options, sandbox->description);
+  sandbox->origin = record.origin();
+  sandbox->unready = record.unready();
+  for (const auto& port : record.published_ports()) sandbox->published_ports.emplace(port.first, port.second);
+  sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
+  sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
+  return sandbox;
+}
+
+// A record that cannot be read still gives a sandbox, which an administrator can see and remove.
+proto::SandboxRecord record_in(const snapshot::Store::Pin& pin) {
+  proto::SandboxRecord record;
+  std::string problem = pin.problem;
+  if (problem.empty() && !record.ParseFromString(pin.record)) problem = "its record is malformed";
+  if (problem.empty() && record.version() > sandbox_record_version) problem = "a newer version of forkd paused it";
+  if (!problem.empty()) {
+    spdlog::warn("sandbox {} cannot be resumed: {}", pin.key, problem);
+    record.Clear();
+    record.mutable_sandbox()->set_tenant(std::string(admin_tenant));
+    record.mutable_sandbox()->set_end_reason(printable(problem));
+  }
+  record.mutable_sandbox()->set_id(pin.key);
+  return record;
+}
+
+using Pins = std::map<std::string, snapshot::Store::Pin>;
+
+// The sharing group of each root's cache, by its inode.
+using CacheGroups = std::map<uint64_t, std::string>;
+
+uint64_t root_cache_of(const proto::JournalEntry& entry) {
+  return entry.vm().memory_files().empty() ? 0 : entry.vm().memory_files(0).inode();
+}
+
+// The last daemon may have grouped the tenants otherwise. So a cache belongs to a group only if all the VMs that map it
+// are in that group now.
+CacheGroups groups_of_caches(Host& host) {
+  CacheGroups groups;
+  for (const proto::JournalEntry& entry : host.journal.entries()) {
+    const std::string& group = host.tenants.named(entry.record().sandbox().tenant()).sharing_group;
+    std::string& known = groups.try_emplace(root_cache_of(entry), group).first->second;
+    if (known != group) known = snapshot::mixed_group;
+  }
+  return groups;
+}
+
+// The daemon's own lack of a right, of room or of knowledge is no reason to end a sandbox.
+void stop_if_daemons_fault(const proto::JournalEntry& entry, const std::exception& error) {
+  const ErrorCode code = from_proto(to_proto(error)).code();
+  if (code != ErrorCode::permission_denied && code != ErrorCode::exhausted && code != ErrorCode::unsupported) return;
+  spdlog::error(
+      "cannot adopt sandbox {}: {}. All sandboxes are left as they are. Mend that and start again, or give "
+      "this one up by killing process {}",
+      entry.id(), error.what(), entry.vm().pid());
+  // Unwinding would kill the VMs.
+  std::_Exit(EXIT_FAILURE);
+}
+
+void adopt(const proto::JournalEntry& entry, const std::string& group, Host& host, SandboxTable& table, Pins& pins) {
+  if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
+  Fd pidfd;
+  SandboxPtr sandbox;
+  try {
+    pidfd = pool::find_process(entry.vm());
+    if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
+    sandbox = sandbox_from(entry.record(), host);
+    sandbox->base = host.store.resolve(entry.base_snapshot_id());
+    // Once the VM runs on, the pin's memory no longer matches the volumes.
+    if (sandbox->volumes.has_writable() && pins.contains(entry.id())) {
+      host.store.unpin(entry.id());
+      pins.erase(entry.id());
+    }
+    sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
+                                  host.pages, group, host.cgroups.adopt(entry.vm().cgroup()),
+                                  host.gate.admission().capacity().memory_floor_bytes());
+    sandbox->volumes.attach_after_adoption(*sandbox->vm);
+    // The old daemon's calls are gone, and it may have left the guest frozen.
+    pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);
+    sandbox->residence = host.gate.take(sandbox->tenant, sandbox->residence_holding());
+    table.start(sandbox, proto::Event::ADOPTED);
+  } catch (const std::exception& error) {
+    stop_if_daemons_fault(entry, error);
+    if (!pidfd) throw;
+    signal_process(pidfd.get(), SIGKILL);
+    fail(ErrorCode::unavailable, "a new daemon could not adopt it: ", printable(error.what()));
+  }
+}
+
+}  // namespace
+
+void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
+  Pins pins;
+  for (auto& pin : host.store.pins()) pins[pin.key] = pin;
+
+  // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
+  size_t adopted = 0;
+  const CacheGroups groups = groups_of_caches(host);
+  for (const proto::JournalEntry& entry : host.journal.entries()) {
+    try {
+      adopt(entry, groups.at(root_cache_of(entry)), host, table, pins);
+      ++adopted;
+      if (pins.erase(entry.id()) > 0) host.store.unpin(entry.id());
+    } catch (const Error& error) {
+      if (table.living().contains(entry.id())) {
+        spdlog::warn("{}", error.what());
+      } else if (!pins.contains(entry.id())) {
+        table.end(sandbox_from(entry.record(), host), proto::Sandbox::DAEMON, error.what());
+      }
+    }
+  }
+  host.store.release_in_use();
+  for (const auto& [id, pin] : pins) {
+    const proto::SandboxRecord record = record_in(pin);
+    table.mark_paused(sandbox_from(record, host), pin.snapshot_id, record.sandbox().cause());
+  }
+  host.volumes.drop_copies_unless([&](const std::string& id) { return table.living().contains(id); });
+  if (!table.living().empty()) spdlog::info("adopted {} running sandboxes, and found {} paused", adopted, pins.size());
+
+  for (const auto& [id, sandbox] : table.living()) {
+    if (!sandbox->options.remove_on_disconnect()) continue;
+    spawn(host.executor,
+          lifecycle.remove(sandbox, proto::Sandbox::DISCONNECT, "its client's connection ended with the daemon"));
+  }
+}
+
+}  // namespace forkd::daemon
