@@ -27,11 +27,11 @@ add_library(forkd_emulated STATIC
   daemon_launch.cc
   emulator.cc
   file_server.cc
-  gateway.cc
   host.cc
   state_folder.cc
   stream_copier.cc
-  tsc_rate.cc)
+  tsc_rate.cc
+  uplink.cc)
 target_link_libraries(forkd_emulated PUBLIC forkd_confinement forkd_kvm_check forkd_relay
   PRIVATE forkd_cpio forkd_net zstd LibLZMA::LibLZMA)
 add_dependencies(forkd_emulated forkd-emulated-init forkd-qemu-jail)

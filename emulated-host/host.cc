@@ -13,12 +13,12 @@
 #include "base/unix_socket.h"
 #include "emulated-host/daemon_files.h"
 #include "emulated-host/emulator.h"
-#include "emulated-host/gateway.h"
 #include "emulated-host/job.h"
 #include "emulated-host/operator_message.h"
 #include "emulated-host/relay.h"
 #include "emulated-host/signal_queue.h"
 #include "emulated-host/stream_copier.h"
+#include "emulated-host/uplink.h"
 
 namespace forkd::emulated {
 namespace {
@@ -74,7 +74,7 @@ class HostRun {
   HostRun(const HostOptions& options, std::pair<Fd, Fd> link)
       : state_(options.daemon ? &options.daemon->state : nullptr),
         listener_(options.daemon ? options.daemon->listener.fd() : -1),
-        relay_(std::move(link.first), {.connect = options.daemon ? connect_to_gateway : nullptr,
+        relay_(std::move(link.first), {.connect = options.daemon ? connect_to_uplink : nullptr,
                                        .on_notice = [this](Notice notice, uint64_t value) { hear(notice, value); }}),
         emulator_(make_job(options),
                   {.memory_bytes = choose_memory_bytes(options.memory_bytes),

@@ -29,7 +29,7 @@ constexpr const char* daemon_root_folder = "/own";  // Becomes the root, in plac
 // Inside the emulated host.
 constexpr const char* inner_state_dir = "/run/forkd/state";
 constexpr const char* inner_socket_path = "/run/forkd/forkd.sock";
-constexpr const char* gateway_socket_path = "/run/forkd/gateway.sock";  // See gateway.h.
+constexpr const char* uplink_socket_path = "/run/forkd/uplink.sock";  // See uplink.h.
 
 // The numbers of the virtio serial ports.
 constexpr int relay_port = 1;

@@ -52,5 +52,3 @@ add_dependencies(forkd forkd-vmm)
 # None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
 set_source_files_properties(main.cc config_file.cc settings.cc http/metrics_server.cc
   PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
-# GCC 12 takes the frames that Asio allocates for coroutines for a mismatch, depending on what it inlines.
-set_source_files_properties(api/api.cc sandbox/lifecycle.cc sandbox/pausing.cc PROPERTIES COMPILE_OPTIONS -Wno-mismatched-new-delete)

@@ -53,12 +53,12 @@ void serve_until_stopped(const Settings& settings) {
   std::optional<UnixListener> listener(settings.socket_path);
   if (!settings.socket_group.empty()) open_to_group(settings.socket_path, settings.socket_group);
   Fd accepting = duplicate(listener->fd());
-  const auto bulletin = std::make_shared<Locked<fleet::Bulletin>>();
-  if (!settings.fleet.listen.empty()) fleet::start_node_port(settings.fleet, settings.socket_path, bulletin);
+  const auto node_state = std::make_shared<Locked<fleet::NodeState>>();
+  if (!settings.fleet.listen.empty()) fleet::start_node_port(settings.fleet, settings.socket_path, node_state);
   Host host(loop.get_executor(), settings);
   // Nothing may throw from here on: unwinding would kill the sandboxes that this adopts.
   Api api(host);
-  if (!settings.fleet.listen.empty()) api.report_to(bulletin);
+  if (!settings.fleet.listen.empty()) api.report_to(node_state);
   spawn(host.executor, accept_connections(std::move(accepting), api));
   int status = EXIT_FAILURE;
   stop_signals.async_wait([&](const boost::system::error_code&, int signal) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "base/async/notifier.h"
 #include "base/error.h"
 #include "pool/packet_channel.h"
 #include "proto/agent.pb.h"

@@ -4,7 +4,7 @@
 #include <set>
 #include <thread>
 
-#include "base/async/async.h"
+#include "base/async/notifier.h"
 
 namespace forkd::pool {
 

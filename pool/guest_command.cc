@@ -1,5 +1,6 @@
 #include "pool/guest_command.h"
 
+#include "base/async/notifier.h"
 #include "proto/errors.h"
 
 namespace forkd::pool {

@@ -1,5 +1,6 @@
 #include "pool/launcher.h"
 
+#include "base/async/notifier.h"
 #include "base/file.h"
 #include "base/random.h"
 #include "pool/cpu_compatibility.h"

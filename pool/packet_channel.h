@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "base/packet_socket.h"
 
 namespace forkd::pool {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <list>
 
+#include "base/async/notifier.h"
 #include "pool/launcher.h"
 #include "pool/pool_sizer.h"
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/async/backoff.h"
+
 namespace forkd::pool {
 
 ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
@@ -53,7 +55,7 @@ std::shared_ptr<Vm> ShellStock::take(const KeyedShape& shape) {
 }
 
 Task<std::shared_ptr<Vm>> ShellStock::build(const proto::Shape& shape) {
-  const auto pass = co_await builders_.enter();
+  const auto permit = co_await builders_.acquire();
   std::unique_ptr<VmCgroup> cgroup;
   if (cgroups_.problem().empty()) co_await workers_.run([&] { cgroup = cgroups_.create(shape); });
   proto::SpawnShell request;

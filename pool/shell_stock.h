@@ -3,6 +3,9 @@
 #include <deque>
 #include <list>
 
+#include "base/async/notifier.h"
+#include "base/async/semaphore.h"
+#include "base/async/workers.h"
 #include "pool/foreground.h"
 #include "pool/vm.h"
 #include "pool/zygote.h"
@@ -58,7 +61,7 @@ class ShellStock {
   std::string disk_folder_;
   uint64_t memory_floor_bytes_ = 0;
   Zygote zygote_;
-  Turnstile builders_;
+  Semaphore builders_;
   std::list<std::shared_ptr<Shelf>> shelves_;  // Most recently used first.
   Notifier wanted_;
 };

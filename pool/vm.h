@@ -7,6 +7,8 @@
 #include <memory>
 #include <optional>
 
+#include "base/async/notifier.h"
+#include "base/async/workers.h"
 #include "pool/agent_link.h"
 #include "pool/cgroups.h"
 #include "pool/foreground.h"

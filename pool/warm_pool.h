@@ -2,6 +2,9 @@
 
 #include <map>
 
+#include "base/async/backoff.h"
+#include "base/async/notifier.h"
+#include "base/async/workers.h"
 #include "pool/parked_stock.h"
 #include "snapshot/store/store.h"
 

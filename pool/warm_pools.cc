@@ -148,7 +148,7 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
     services_.launcher.expect(snapshot, groups.empty() ? first_group(name, *snapshot) : groups.begin()->first);
   }
 
-  const auto pass = co_await settings_writer_.enter();
+  const auto permit = co_await settings_writer_.acquire();
   co_await save(name, setting);
   if (stopped_) fail(ErrorCode::unavailable, "the daemon is stopping; the pool is set for its next start");
   std::shared_ptr<WarmPool>& entry = pools_[name];
@@ -167,7 +167,7 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
 
 Task<> WarmPools::remove(std::string name) {
   name = pool_name(name);
-  const auto pass = co_await settings_writer_.enter();
+  const auto permit = co_await settings_writer_.acquire();
   if (!pools_.contains(name)) fail(ErrorCode::not_found, "there is no pool for ", name, "; see `forkctl pool ls`");
   if (!pools_.at(name)->automatic()) co_await save(name, std::nullopt);
   pools_.extract(name).mapped()->end();

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "base/async/semaphore.h"
+#include "base/async/workers.h"
 #include "pool/admission.h"
 #include "pool/pool_policy.h"
 #include "pool/warm_pool.h"
@@ -78,7 +80,7 @@ class WarmPools {
   const Admission& admission_;
   Settings settings_;
   Demand demand_;
-  Turnstile settings_writer_{1};
+  Semaphore settings_writer_{1};
   std::map<std::string, std::shared_ptr<WarmPool>> pools_;
   bool stopped_ = false;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/workers.h"
 #include "pool/launcher.h"
 
 namespace forkd::pool {

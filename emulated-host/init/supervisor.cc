@@ -51,7 +51,7 @@ void Supervisor::run() {
 
   if (job_.is_daemon) {
     mount_state_disk();
-    set_nonblocking(gateway_.emplace(gateway_socket_path).fd());
+    set_nonblocking(uplink_.emplace(uplink_socket_path).fd());
     // Now the first step asks for the room on the disk.
     do {
       step();
@@ -70,7 +70,7 @@ void Supervisor::run() {
   while (!status_ && relay_.link_open()) step();
 
   end_all_processes();
-  gateway_.reset();
+  uplink_.reset();
   if (job_.is_daemon) unmount_state_disk();
   relay_.finish(slow_reader_patience);
   if (status_) relay_.notify(Notice::exited, static_cast<uint64_t>(*status_));
@@ -129,26 +129,26 @@ void Supervisor::step(std::optional<Relay::Clock::time_point> deadline) {
     time_asked_ = now;
     relay_.notify(Notice::time_wanted);
   }
-  if (gateway_ && !room_asked_ && now >= next_room_check_) {
+  if (uplink_ && !room_asked_ && now >= next_room_check_) {
     room_asked_ = unbacked_bytes();
     relay_.notify(Notice::room_wanted);
   }
   if (!time_asked_) wake_by(next_time_check_);
-  if (gateway_ && !room_asked_) wake_by(next_room_check_);
+  if (uplink_ && !room_asked_) wake_by(next_room_check_);
   if (awaiting_listener_) wake_by(now + listener_check_interval);
 
-  std::array watched{pollfd{child_signals_.fd(), POLLIN}, pollfd{gateway_ ? gateway_->fd() : -1, POLLIN}};
+  std::array watched{pollfd{child_signals_.fd(), POLLIN}, pollfd{uplink_ ? uplink_->fd() : -1, POLLIN}};
   relay_.step(watched, deadline);
   if (watched[0].revents != 0) reap();
   if (watched[1].revents != 0) {
-    while (Fd socket{::accept4(gateway_->fd(), nullptr, nullptr, SOCK_CLOEXEC)}) relay_.open(std::move(socket));
+    while (Fd socket{::accept4(uplink_->fd(), nullptr, nullptr, SOCK_CLOEXEC)}) relay_.open(std::move(socket));
   }
   if (awaiting_listener_) look_for_listener();
 }
 
 void Supervisor::hear(Notice notice, uint64_t value) {
   if (notice == Notice::time && time_asked_) correct_clock(value);
-  if (notice == Notice::room && room_asked_ && gateway_) {
+  if (notice == Notice::room && room_asked_ && uplink_) {
     limit_state_disk(*std::exchange(room_asked_, std::nullopt), value);
     next_room_check_ = Relay::Clock::now() + room_check_interval;
   }

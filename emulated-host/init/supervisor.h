@@ -39,7 +39,7 @@ class Supervisor {
   SignalQueue child_signals_{SIGCHLD};
   std::array<Fd, 3> streams_;  // The job's ends of its standard streams.
   std::optional<Child> process_;
-  std::optional<UnixListener> gateway_;
+  std::optional<UnixListener> uplink_;
   std::optional<int> status_;
   bool awaiting_listener_ = false;
   bool stop_wanted_ = false;

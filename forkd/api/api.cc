@@ -9,9 +9,6 @@
 #include "forkd/sandbox/shutdown.h"
 #include "pool/start_trace.h"
 
-// GCC 12 gives this warning for coroutines into which it has inlined only one half of Asio's allocator.
-#pragma GCC diagnostic ignored "-Wmismatched-new-delete"
-
 namespace forkd::daemon {
 namespace {
 
@@ -46,8 +43,8 @@ void Api::disconnected(uint64_t connection_number) {
   }
 }
 
-void Api::report_to(fleet::SharedBulletin bulletin) {
-  spawn(host_.executor, fleet::write_reports(host_, table_, std::move(bulletin)));
+void Api::report_to(fleet::SharedNodeState node_state) {
+  spawn(host_.executor, fleet::write_reports(host_, table_, std::move(node_state)));
 }
 
 Task<bool> Api::wind_down(OnStop on_stop) {

@@ -22,7 +22,7 @@ class Api final : public Service {
   Task<> serve(CallPtr call, proto::Request request) override;
   void disconnected(uint64_t connection_number) override;
 
-  void report_to(fleet::SharedBulletin bulletin);
+  void report_to(fleet::SharedNodeState node_state);
 
   // Refuses all further calls, and does with the sandboxes what `on_stop` says. Returns whether that worked for all.
   Task<bool> wind_down(OnStop on_stop);

@@ -60,7 +60,7 @@ void track_changes(Trail& trail) {
 }
 
 Task<> collect_changes(TrailPtr trail) {
-  const auto pass = co_await trail->collectors.enter();
+  const auto permit = co_await trail->collectors.acquire();
   if (!trail->tracking || !trail->sandbox().vm) co_return;
   const pool::AgentLink::Answer tracking = *std::exchange(trail->tracking, std::nullopt);
   std::string incomplete;

@@ -86,14 +86,14 @@ Task<> Log::close() {
   co_await flush();
   co_await write_batch(true);
   if (const std::string left = problem(""); !left.empty()) co_return spdlog::error("{}; they are lost", left);
-  const auto pass = co_await turn_.enter();
+  const auto permit = co_await turn_.acquire();
   if (fresh_records_) co_return;
   ::unlink(marker_path().c_str());
   marked_open_ = false;
 }
 
 Task<> Log::write_batch(bool sync) {
-  const auto pass = co_await turn_.enter();
+  const auto permit = co_await turn_.acquire();
   fresh_records_ = false;
   std::map<std::string, Queue*> due;
   for (auto& [tenant, queue] : queues_) {

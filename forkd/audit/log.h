@@ -2,7 +2,9 @@
 
 #include <map>
 
-#include "base/async/async.h"
+#include "base/async/notifier.h"
+#include "base/async/semaphore.h"
+#include "base/async/workers.h"
 #include "base/units.h"
 #include "forkd/audit/segments.h"
 
@@ -64,7 +66,7 @@ class Log {
   bool fresh_records_ = false;
   bool marked_open_ = false;  // The writer's.
   Notifier appended_;
-  Turnstile turn_{1};
+  Semaphore turn_{1};
   Workers writer_{1};
 };
 

@@ -209,7 +209,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto:
     proto::Reply reply;
     proto::AuditRecords& records = *reply.mutable_audit();
     {
-      const auto pass = co_await readers_.enter();
+      const auto permit = co_await readers_.acquire();
       co_await host_.workers.run([&] {
         if (!reader) reader.emplace(log_->folder(), request);
         more = reader->read_some(records);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/semaphore.h"
 #include "forkd/network/service.h"
 
 namespace forkd::audit {
@@ -38,7 +39,7 @@ class Service {
   daemon::SandboxTable& table_;
   std::unique_ptr<Log> log_;
   std::map<std::string, std::shared_ptr<Trail>> trails_;
-  Turnstile readers_{2};
+  Semaphore readers_{2};
 };
 
 }  // namespace forkd::audit

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/async/semaphore.h"
 #include "forkd/audit/budget.h"
 #include "forkd/audit/log.h"
 #include "forkd/audit/record.h"
@@ -53,7 +54,7 @@ class Trail : public std::enable_shared_from_this<Trail> {
   std::optional<pool::Usage> final_usage;
   // The guest's answer to TrackChanges, until the changes have been collected.
   std::optional<pool::AgentLink::Answer> tracking;
-  Turnstile collectors{1};
+  Semaphore collectors{1};
 
  private:
   // Null if no open command has the process ID.

@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "base/fd.h"
 #include "base/frame.h"
 #include "forkd/fleet/settings.h"

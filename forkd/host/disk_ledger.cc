@@ -8,8 +8,8 @@ constexpr uint64_t daemons_floor_bytes = 2 * mib;
 
 }  // namespace
 
-DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Turnstile::Pass pass)
-    : ledger_(ledger), bytes_(bytes), pass_(std::move(pass)) {
+DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Semaphore::Permit permit)
+    : ledger_(ledger), bytes_(bytes), permit_(std::move(permit)) {
   ledger_.reserved_bytes_ += bytes_;
 }
 
@@ -35,17 +35,17 @@ uint64_t DiskLedger::room_bytes(Spender spender) const {
 
 Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t bytes, Spender spender) {
   const bool for_daemon = spender == Spender::daemon;
-  const auto first = co_await (for_daemon ? daemons_line_ : tenants_line_).enter();
+  const auto first = co_await (for_daemon ? daemons_line_ : tenants_line_).acquire();
   if (for_daemon) daemon_waits_ = true;
   const OnExit served([&] {
     if (for_daemon) daemon_waits_ = false;
     changed_.notify_all();
   });
-  auto pass = co_await writers_.enter();
+  auto permit = co_await writers_.acquire();
   while ((daemon_waits_ && !for_daemon) || (reserved_bytes_ > 0 && reserved_bytes_ + bytes > room_bytes(spender))) {
     co_await changed_.wait();
   }
-  co_return std::make_unique<Reservation>(*this, bytes, std::move(pass));
+  co_return std::make_unique<Reservation>(*this, bytes, std::move(permit));
 }
 
 }  // namespace forkd::daemon

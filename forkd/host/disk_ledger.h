@@ -1,5 +1,7 @@
 #pragma once
 
+#include "base/async/notifier.h"
+#include "base/async/semaphore.h"
 #include "base/disk_space.h"
 #include "forkd/volumes/catalog.h"
 #include "pool/capacity.h"
@@ -16,7 +18,7 @@ class DiskLedger {
   // Holds a pause's room until it goes.
   class Reservation {
    public:
-    Reservation(DiskLedger& ledger, uint64_t bytes, Turnstile::Pass pass);
+    Reservation(DiskLedger& ledger, uint64_t bytes, Semaphore::Permit permit);
     Reservation(const Reservation&) = delete;
     Reservation& operator=(const Reservation&) = delete;
     ~Reservation();
@@ -24,7 +26,7 @@ class DiskLedger {
    private:
     DiskLedger& ledger_;
     uint64_t bytes_;
-    Turnstile::Pass pass_;
+    Semaphore::Permit permit_;
   };
 
   // At most `writers` reservations are held at once.
@@ -47,10 +49,10 @@ class DiskLedger {
   std::string folder_;
   volumes::Catalog& volumes_;
   const pool::Capacity& capacity_;
-  Turnstile tenants_line_{1};
-  Turnstile daemons_line_{1};
+  Semaphore tenants_line_{1};
+  Semaphore daemons_line_{1};
   bool daemon_waits_ = false;
-  Turnstile writers_;
+  Semaphore writers_;
   uint64_t reserved_bytes_ = 0;
   Notifier changed_;
 };

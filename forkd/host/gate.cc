@@ -4,21 +4,21 @@
 
 namespace forkd::daemon {
 
-Ticket& Ticket::operator=(Ticket&& other) noexcept {
+Reservation& Reservation::operator=(Reservation&& other) noexcept {
   std::swap(gate_, other.gate_);
   std::swap(tenant_, other.tenant_);
   std::swap(holding_, other.holding_);
   return *this;
 }
 
-Ticket::~Ticket() {
+Reservation::~Reservation() {
   if (holding_ == pool::Holding()) return;
   gate_->cores_.count_running(tenant_->sharing_group, -int64_t{holding_.running});
   gate_->admission_.release(tenant_->name, holding_);
   gate_->decide();
 }
 
-Ticket Ticket::split(const pool::Holding& part) {
+Reservation Reservation::split(const pool::Holding& part) {
   holding_ -= part;
   return {*gate_, *tenant_, part};
 }
@@ -35,8 +35,8 @@ void Gate::observe(const pool::HostReading& reading) {
   decide();
 }
 
-Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
-                         Clock::duration wait) {
+Task<Reservation> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
+                              Clock::duration wait) {
   // The headroom counts parked VMs as free, but cannot know what the kernel holds for them. So before a request is
   // refused, the automatic pools go, and it waits until the host has been measured without them.
   constexpr Clock::duration time_to_free = std::chrono::seconds(2);
@@ -64,13 +64,13 @@ Task<Ticket> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted,
   }
   if (decision->refusal) refuse(*decision->refusal);
   cores_.count_running(tenant.sharing_group, wanted.running);
-  Ticket ticket(*this, tenant, wanted);
+  Reservation reservation(*this, tenant, wanted);
   if (const auto refusal = cores_.refusal_for(tenant.sharing_group)) refuse(*refusal);
   pools_.fit_to_host();
-  co_return ticket;
+  co_return reservation;
 }
 
-Ticket Gate::take(const Tenant& tenant, const pool::Holding& holding) {
+Reservation Gate::take(const Tenant& tenant, const pool::Holding& holding) {
   admission_.take(tenant.name, holding);
   cores_.count_running(tenant.sharing_group, holding.running);
   return {*this, tenant, holding};

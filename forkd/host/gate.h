@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/notifier.h"
 #include "forkd/host/metrics.h"
 #include "forkd/host/tenants.h"
 #include "forkd/rpc/call.h"
@@ -15,19 +16,19 @@ namespace forkd::daemon {
 class Gate;
 
 // Room that a tenant holds, until this object goes.
-class Ticket {
+class Reservation {
  public:
-  Ticket() = default;
-  Ticket(Gate& gate, const Tenant& tenant, const pool::Holding& holding)
+  Reservation() = default;
+  Reservation(Gate& gate, const Tenant& tenant, const pool::Holding& holding)
       : gate_(&gate), tenant_(&tenant), holding_(holding) {}
-  Ticket(Ticket&& other) noexcept { *this = std::move(other); }
-  Ticket& operator=(Ticket&& other) noexcept;
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket();
+  Reservation(Reservation&& other) noexcept { *this = std::move(other); }
+  Reservation& operator=(Reservation&& other) noexcept;
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation();
 
-  // Moves a part into a ticket of its own.
-  Ticket split(const pool::Holding& part);
+  // Moves a part into a reservation of its own.
+  Reservation split(const pool::Holding& part);
 
  private:
   Gate* gate_ = nullptr;
@@ -47,15 +48,15 @@ class Gate {
   void observe_disk(const Tenant& tenant, uint64_t bytes) { admission_.observe_disk(tenant.name, bytes); }
 
   // Throws a Refusal, or that the call was cancelled.
-  Task<Ticket> enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
-                     Clock::duration wait);
+  Task<Reservation> enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
+                          Clock::duration wait);
   // For a sandbox that exists already, whatever the limits say.
-  Ticket take(const Tenant& tenant, const pool::Holding& holding);
+  Reservation take(const Tenant& tenant, const pool::Holding& holding);
   // Counts it, and throws it.
   [[noreturn]] void refuse(const Refusal& refusal);
 
  private:
-  friend class Ticket;
+  friend class Reservation;
   struct Waiter {
     std::optional<pool::Admission::Decision> decision;
     Notifier changed;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/async/workers.h"
 #include "forkd/host/disk_ledger.h"
 #include "forkd/host/gate.h"
 #include "forkd/host/journal.h"

@@ -107,7 +107,7 @@ Tenant& Tenants::named(const std::string& name) {
   // No configured group is spelled like this, so a tenant cannot join one by the choice of its name.
   if (group.empty()) group = "@" + name;
   Tenant tenant{name, admin, std::move(group), admin ? own.quota : on_top_of(own.quota, settings_.default_quota),
-                Turnstile(launches_at_once())};
+                Semaphore(launches_at_once())};
   return tenants_.emplace(name, std::move(tenant)).first->second;
 }
 
@@ -129,7 +129,7 @@ Task<proto::Key> Tenants::create_key(std::string tenant) {
   key.set_tenant(tenant);
   key.set_created_unix_ns(unix_time_ns());
 
-  const auto pass = co_await keys_writer_.enter();
+  const auto permit = co_await keys_writer_.acquire();
   Keys keys = keys_;
   keys[sha256(secret)] = key;
   co_await replace_keys(std::move(keys));
@@ -138,7 +138,7 @@ Task<proto::Key> Tenants::create_key(std::string tenant) {
 }
 
 Task<> Tenants::remove_key(std::string id) {
-  const auto pass = co_await keys_writer_.enter();
+  const auto permit = co_await keys_writer_.acquire();
   for (const auto& [digest, key] : keys_) {
     if (key.id() == id && is_configured(key))
       fail(ErrorCode::conflict, "that key is in the configuration; remove it there");

@@ -3,7 +3,8 @@
 #include <map>
 #include <optional>
 
-#include "base/async/async.h"
+#include "base/async/semaphore.h"
+#include "base/async/workers.h"
 #include "forkd/rpc/call.h"
 #include "forkd/settings.h"
 #include "proto/sandbox.pb.h"
@@ -26,11 +27,11 @@ struct Tenant {
   std::string sharing_group;  // Only guests of one group share physical pages.
   pool::Quota quota;
   // Keeps one tenant's burst from filling the line for shells.
-  Turnstile launches;
-  Turnstile last_wakings{1};  // Of paused sandboxes that run once more, to write out their volumes as they are removed.
+  Semaphore launches;
+  Semaphore last_wakings{1};  // Of paused sandboxes that run once more, to write out their volumes as they are removed.
   size_t calls = 0;
   size_t connections = 0;  // Of its guests.
-  Turnstile lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.
+  Semaphore lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.
 };
 
 // The tenants, which live as long as the daemon, and their API keys.
@@ -65,7 +66,7 @@ class Tenants {
   Keys keys_;
   std::map<std::string, std::string> digests_by_id_;
   std::vector<std::string> revoked_ids_;  // Of keys that only their marks keep out, since the file still has them.
-  Turnstile keys_writer_{1};
+  Semaphore keys_writer_{1};
 };
 
 }  // namespace forkd::daemon

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/semaphore.h"
 #include "forkd/http/exchange.h"
 #include "forkd/http/link.h"
 
@@ -8,7 +9,7 @@ namespace forkd::http {
 // What a tenant's requests have in common while any is under way.
 struct Share {
   size_t requests = 0;
-  Turnstile large_messages{2};
+  Semaphore large_messages{2};
 };
 
 // A request whose credential the daemon has accepted.

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "base/fd.h"
 
 // clang-format off

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "base/async/notifier.h"
 #include "base/error.h"
 #include "forkd/http/context.h"
 #include "forkd/http/encoding.h"

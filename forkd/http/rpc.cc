@@ -93,7 +93,7 @@ Task<> Rpc::make_room(uint64_t bytes, Size size) {
   const size_t most = size == Size::large ? max_large_message_bytes : max_json_bytes;
   if (bytes > most) refuse(Status::too_large, "a message of ", method_, " has at most ", format_size(most));
   // A message is held whole, so only a few large ones are read at once.
-  room_ = co_await context.share.large_messages.enter();
+  room_ = co_await context.share.large_messages.acquire();
 }
 
 Task<Members> Rpc::request(Size size) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/semaphore.h"
 #include "forkd/http/context.h"
 #include "forkd/http/json.h"
 
@@ -53,7 +54,7 @@ class Rpc {
   uint64_t timeout_ms_ = 0;
   Clock::time_point deadline_ = Clock::time_point::max();
   std::string input_;
-  Turnstile::Pass room_;
+  Semaphore::Permit room_;
 };
 
 Task<> serve_process(Rpc& rpc);

@@ -4,6 +4,7 @@
 
 #include <boost/asio/posix/stream_descriptor.hpp>
 
+#include "base/async/notifier.h"
 #include "base/error.h"
 #include "proto/wire_limits.h"
 

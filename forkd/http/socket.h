@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "base/fd.h"
 
 namespace forkd::http {

@@ -2,7 +2,7 @@
 add_library(forkd_network_policy STATIC policy.cc settings.cc)
 target_link_libraries(forkd_network_policy PUBLIC forkd_net)
 
-add_library(forkd_network_io STATIC flow.cc outside.cc)
+add_library(forkd_network_io STATIC flow.cc host_network.cc)
 target_link_libraries(forkd_network_io PUBLIC forkd_network_policy forkd_pool PRIVATE forkd_base64)
 
 # These call into the daemon, so they are linked as part of it.

@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 #include <sys/socket.h>
 
+#include "base/async/backoff.h"
+#include "base/async/semaphore.h"
 #include "base/descriptor_limit.h"
 #include "base/net/own_addresses.h"
 #include "forkd/network/flow.h"
@@ -73,9 +75,9 @@ struct Service::Site {
   daemon::SandboxPtr sandbox;
   Policy policy;
   std::vector<std::weak_ptr<Connection>> connections;
-  Turnstile lookups{lookups_per_sandbox};
+  Semaphore lookups{lookups_per_sandbox};
   std::map<uint16_t, std::shared_ptr<Listener>> ports;  // By the guest's port.
-  Turnstile publishers{1};
+  Semaphore publishers{1};
   Clock::time_point log_minute_ends;
   size_t log_lines = 0;
 };
@@ -85,7 +87,7 @@ Service::Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecy
       settings_(host.settings.network),
       table_(table),
       lifecycle_(lifecycle),
-      outside_(settings_, host.settings.inside_emulated_host),
+      host_network_(settings_, host.settings.inside_emulated_host),
       max_connections_(std::min<size_t>(settings_.connections, connections_that_fit())) {
   // Now, so that judging a guest's connection cannot fail for want of a descriptor.
   own_addresses();
@@ -220,19 +222,19 @@ Task<Verdict> Service::reach(Site& site, Connection& connection) {
   check_still_wanted();
   if (settings_.proxy && settings_.proxy_resolves && !destination.address &&
       !settings_.hosts.contains(destination.host)) {
-    Fd socket = co_await outside_.connect_by_proxy(destination.host, destination.port);
+    Fd socket = co_await host_network_.connect_by_proxy(destination.host, destination.port);
     connection.connect(std::move(socket));
     co_return Verdict::allowed;
   }
 
   std::vector<Address> addresses;
   {
-    const auto pass = co_await site.lookups.enter();
+    const auto permit = co_await site.lookups.acquire();
     daemon::Tenant& tenant = site.sandbox->tenant;
-    Turnstile::Pass tenants_pass;
-    if (!destination.address && !tenant.admin) tenants_pass = co_await tenant.lookups.enter();
+    Semaphore::Permit tenants_permit;
+    if (!destination.address && !tenant.admin) tenants_permit = co_await tenant.lookups.acquire();
     check_still_wanted();
-    addresses = co_await outside_.resolve(destination);
+    addresses = co_await host_network_.resolve(destination);
   }
   Verdict verdict = Verdict::allowed;
   std::exception_ptr failure;
@@ -244,8 +246,8 @@ Task<Verdict> Service::reach(Site& site, Connection& connection) {
     try {
       // What was judged is what is dialled, so a name cannot change its answer in between.
       Task<Fd> connecting = settings_.proxy && !is_private(address)
-                                ? outside_.connect_by_proxy(address.text(), destination.port)
-                                : outside_.connect(address, destination.port);
+                                ? host_network_.connect_by_proxy(address.text(), destination.port)
+                                : host_network_.connect(address, destination.port);
       Fd socket = co_await std::move(connecting);
       connection.connect(std::move(socket));
       co_return verdict;
@@ -299,7 +301,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, const 
 }
 
 Task<uint16_t> Service::publish(SitePtr site, uint16_t guest_port) {
-  const auto pass = co_await site->publishers.enter();
+  const auto permit = co_await site->publishers.acquire();
   daemon::Sandbox& sandbox = *site->sandbox;
   if (const auto known = sandbox.published_ports.find(guest_port); known != sandbox.published_ports.end()) {
     co_await listen(site, guest_port, known->second);
@@ -323,7 +325,7 @@ Task<uint16_t> Service::publish(SitePtr site, uint16_t guest_port) {
 
 // The port closes even if that cannot be stored. The record then keeps it, so that the request can be repeated.
 Task<> Service::unpublish(SitePtr site, uint16_t guest_port) {
-  const auto pass = co_await site->publishers.enter();
+  const auto permit = co_await site->publishers.acquire();
   stop_listening(*site, guest_port);
   auto removed = site->sandbox->published_ports.extract(guest_port);
   try {
@@ -335,7 +337,7 @@ Task<> Service::unpublish(SitePtr site, uint16_t guest_port) {
 }
 
 Task<> Service::publish_again(SitePtr site) {
-  const auto pass = co_await site->publishers.enter();
+  const auto permit = co_await site->publishers.acquire();
   for (const auto& [guest_port, host_port] : site->sandbox->published_ports) {
     try {
       co_await listen(site, guest_port, host_port);
@@ -356,7 +358,7 @@ Task<> Service::listen(SitePtr site, uint16_t guest_port, uint16_t host_port) {
   const daemon::Sandbox& sandbox = *site->sandbox;
   const auto listener = std::make_shared<Listener>();
   try {
-    *listener = co_await outside_.listen(host_port);
+    *listener = co_await host_network_.listen(host_port);
   } catch (const Error& error) {
     if (host_port == 0) throw;
     fail(ErrorCode::conflict, "port ", guest_port, " of sandbox ", sandbox.id(),
@@ -398,7 +400,7 @@ Task<> Service::forward(SitePtr site, uint16_t guest_port, std::shared_ptr<Liste
   Backoff backoff;
   while (site->publishes(guest_port, listener)) {
     try {
-      Fd socket = co_await outside_.accept(*listener);
+      Fd socket = co_await host_network_.accept(*listener);
       backoff.reset();
       const bool runs = co_await runs_or_wakes(site->sandbox);
       const bool open = runs && site->publishes(guest_port, listener);

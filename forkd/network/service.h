@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/network/outside.h"
+#include "forkd/network/host_network.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::network {
@@ -66,7 +66,7 @@ class Service {
   const Settings& settings_;
   daemon::SandboxTable& table_;
   daemon::Lifecycle& lifecycle_;
-  Outside outside_;
+  HostNetwork host_network_;
   std::vector<Observer> observers_;
   Pacer pacer_;
   std::map<std::string, SitePtr> sites_;  // Only of sandboxes that have used the network.

@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "base/async/async.h"
+#include "base/async/notifier.h"
 #include "forkd/rpc/scope.h"
 #include "proto/api.pb.h"
 

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/async/notifier.h"
 #include "base/fd.h"
 #include "base/frame.h"
 #include "forkd/rpc/call.h"

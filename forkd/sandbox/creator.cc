@@ -191,7 +191,7 @@ Task<std::vector<SandboxPtr>> Creator::fork_all(Order& order, pool::SnapshotPtr 
 }
 
 Task<> Creator::fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot) {
-  const auto pass = co_await order.tenant.launches.enter();
+  const auto permit = co_await order.tenant.launches.acquire();
   check_still_wanted(order);
   // A lone sandbox is drafted while its guest starts, which the client need not wait for. Of several, the next
   // daemon should find all or none.

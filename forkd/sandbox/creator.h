@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/notifier.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::daemon {
@@ -46,7 +47,7 @@ class Creator {
     proto::Origin origin;
     pool::Purpose purpose = pool::Purpose::serve;
     bool at_once = false;
-    Ticket room;
+    Reservation room;
     std::vector<Share> shares;  // One for each sandbox, if they have volumes.
     Answer answer = [](const std::vector<SandboxPtr>&) {};
     Clock::time_point began = Clock::now();

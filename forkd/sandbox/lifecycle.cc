@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/async/semaphore.h"
 #include "forkd/host/disk_quota.h"
 #include "forkd/sandbox/workspace.h"
 #include "pool/working_set.h"
@@ -40,7 +41,7 @@ pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
 
 Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
   sandbox->last_active = Clock::now();
-  while (sandbox->pausing) co_await sandbox->turn.enter();
+  while (sandbox->pausing) co_await sandbox->turn.acquire();
   const bool asleep = sandbox->state() == proto::Sandbox::PAUSED || sandbox->halted;
   if (asleep && (wakes_on_use(sandbox->description.cause()) || sandbox->options.resume_on_use())) {
     co_await resume(call, sandbox);
@@ -52,7 +53,7 @@ Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, Sand
                                            const volumes::Attachment* copies, pool::CaptureOptions options) {
   co_await require_disk_room(host_, table_, payer);
   co_await use(call, sandbox);
-  const auto pass = co_await sandbox->turn.enter();
+  const auto permit = co_await sandbox->turn.acquire();
   call.throw_if_ended();
   if (sandbox->gives_way) throw Error(*sandbox->gives_way);
   const auto vm = awake_vm(*sandbox);
@@ -102,10 +103,10 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
   pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox, nullptr, std::move(options));
 
   if (request.record_working_set()) {
-    const auto pass = co_await sandbox->tracers.enter();
+    const auto permit = co_await sandbox->tracers.acquire();
     call.throw_if_ended();
     // The clone that is traced runs the client's command, so it counts like any other. Its parent is there already.
-    const Ticket room = host_.gate.take(caller, sandbox->residence_holding());
+    const Reservation room = host_.gate.take(caller, sandbox->residence_holding());
     proto::SnapshotDescription description = snapshot->description();
     // The clone also runs the sandbox's processes, so it belongs to that tenant's group, whoever the caller is.
     *description.mutable_working_set() = co_await pool::record_working_set(host_.launcher, host_.workers, snapshot,
@@ -126,8 +127,8 @@ Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const 
 
 Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request) {
   // A running sandbox changes in one step, so an extension of its TTL need not wait for a commit.
-  Turnstile::Pass pass;
-  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) pass = co_await sandbox->turn.enter();
+  Semaphore::Permit permit;
+  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) permit = co_await sandbox->turn.acquire();
   const bool paused = sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed;
   if (!paused) sandbox->running_vm();
 
@@ -163,12 +164,12 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
   const bool emergency = cause == proto::Sandbox::MEMORY;
   const bool flushes = sandbox->volumes.has_lasting_writes() && !emergency;
   std::string problem;
-  Turnstile::Pass waking;
+  Semaphore::Permit waking;
   sandbox->volumes.mark_leaving();
-  while (flushes && sandbox->pausing) co_await sandbox->turn.enter();
+  while (flushes && sandbox->pausing) co_await sandbox->turn.acquire();
   if (flushes && sandbox->state() == proto::Sandbox::PAUSED && sandbox->unready && !sandbox->removed) {
     // Its memory may hold writes that its volumes lack. It takes no admission, which could refuse it for good.
-    waking = co_await sandbox->tenant.last_wakings.enter();
+    waking = co_await sandbox->tenant.last_wakings.acquire();
     if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
     try {
       if (const auto refusal = host_.cores.refusal_for(sandbox->tenant.sharing_group)) throw Refusal(*refusal);
@@ -185,7 +186,7 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
     // At once, so that whoever has the turn and waits for the guest gives it up.
     const std::string id = sandbox->id();
     table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
-    const auto pass = co_await sandbox->turn.enter();
+    const auto permit = co_await sandbox->turn.acquire();
     co_await host_.workers.run([&] { host_.store.unpin(id); });
   }
   if (sandbox->vm && flushes) {

@@ -51,7 +51,7 @@ class Lifecycle {
   Task<> store_halted(SandboxPtr sandbox, proto::Sandbox::Cause cause, Spender spender);
   static void end_halt(Sandbox& sandbox);
   // Gives a paused sandbox a VM again, in `room`.
-  Task<> wake(SandboxPtr sandbox, Ticket room);
+  Task<> wake(SandboxPtr sandbox, Reservation room);
   Task<> pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record);
   Task<pool::SnapshotPtr> open_paused(const Sandbox& sandbox);
 

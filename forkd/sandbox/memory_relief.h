@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/async/workers.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::daemon {

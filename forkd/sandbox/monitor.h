@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/workers.h"
 #include "forkd/sandbox/memory_relief.h"
 
 namespace forkd::daemon {

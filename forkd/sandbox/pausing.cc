@@ -1,6 +1,7 @@
 // A sandbox's way to the disk, and back.
 #include <spdlog/spdlog.h>
 
+#include "base/async/notifier.h"
 #include "forkd/host/disk_quota.h"
 #include "forkd/sandbox/lifecycle.h"
 #include "forkd/sandbox/workspace.h"
@@ -68,7 +69,7 @@ Task<> Lifecycle::pause(SandboxPtr sandbox, proto::Sandbox::Cause cause, bool ur
       sandbox->vm->agent().give_up_on_answers(*sandbox->gives_way);
     }
   }
-  const auto pass = co_await sandbox->turn.enter();
+  const auto permit = co_await sandbox->turn.acquire();
   if (urgent || stops) sandbox->gives_way.reset();
   if (is_still_paused(*sandbox)) {
     if (cause != proto::Sandbox::REQUEST || !wakes_on_use(sandbox->description.cause())) co_return;
@@ -167,11 +168,11 @@ void Lifecycle::end_halt(Sandbox& sandbox) {
 
 Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
   // Only one call waits for room, and it does so without the turn, which a removal needs.
-  const auto first = co_await sandbox->resumers.enter();
+  const auto first = co_await sandbox->resumers.acquire();
   uint64_t cache_bytes = 0;
   bool paused = false;
   {
-    const auto pass = co_await sandbox->turn.enter();
+    const auto permit = co_await sandbox->turn.acquire();
     paused = is_still_paused(*sandbox);
     if (paused) {
       const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
@@ -180,7 +181,8 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
   }
   if (paused) {
     const std::chrono::milliseconds wait(sandbox->options.wait_ms());
-    Ticket room = co_await host_.gate.enter(call, sandbox->tenant, sandbox->residence_holding(), cache_bytes, wait);
+    Reservation room =
+        co_await host_.gate.enter(call, sandbox->tenant, sandbox->residence_holding(), cache_bytes, wait);
     if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
     co_await wake(sandbox, std::move(room));
   } else if (sandbox->halted) {
@@ -190,8 +192,8 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
   }
 }
 
-Task<> Lifecycle::wake(SandboxPtr sandbox, Ticket room) {
-  const auto pass = co_await sandbox->turn.enter();
+Task<> Lifecycle::wake(SandboxPtr sandbox, Reservation room) {
+  const auto permit = co_await sandbox->turn.acquire();
   if (!is_still_paused(*sandbox)) co_return;
 
   const std::string id = sandbox->id();

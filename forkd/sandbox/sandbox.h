@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 
+#include "base/async/semaphore.h"
 #include "forkd/host/gate.h"
 #include "forkd/volumes/attachment.h"
 #include "pool/launcher.h"
@@ -37,11 +38,11 @@ struct Sandbox {
   proto::Origin origin;
   std::map<uint16_t, uint16_t> published_ports;  // The host's port, by the guest's.
   uint64_t owner = 0;                            // The connection whose end removes it, if any.
-  Ticket existence;
+  Reservation existence;
   volumes::Attachment volumes;
 
   // While it runs.
-  Ticket residence;
+  Reservation residence;
   std::shared_ptr<pool::Vm> vm;
   pool::SnapshotPtr base;                      // What the VM started from.
   std::optional<Clock::time_point> requested;  // If this VM is the one that the request made.
@@ -57,11 +58,11 @@ struct Sandbox {
   bool pausing = false;
   bool removed = false;
   // Held to capture, pause, resume or remove it.
-  Turnstile turn{1};
+  Semaphore turn{1};
   // While a pause that cannot wait is in line for the turn, those ahead of it fail with this.
   std::optional<Error> gives_way;
-  Turnstile resumers{1};
-  Turnstile tracers{1};
+  Semaphore resumers{1};
+  Semaphore tracers{1};
 };
 
 using SandboxPtr = std::shared_ptr<Sandbox>;

@@ -14,7 +14,7 @@ bool needs_guest_to_end(const Sandbox& sandbox) {
 
 Task<> put_away(SandboxPtr sandbox, Lifecycle& lifecycle, OnStop on_stop, Problems& problems) {
   // A resume under way has the turn.
-  if (sandbox->state() == proto::Sandbox::PAUSED) co_await sandbox->turn.enter();
+  if (sandbox->state() == proto::Sandbox::PAUSED) co_await sandbox->turn.acquire();
   // The next daemon removes a sandbox that was tied to a connection, and has the time to wait for its guest.
   const bool removes = on_stop == OnStop::remove || (sandbox->owner != 0 && !needs_guest_to_end(*sandbox));
   try {

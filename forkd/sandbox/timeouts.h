@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/notifier.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::daemon {

@@ -113,7 +113,7 @@ Task<> SnapshotService::trim_build_cache(const Tenant& caller, std::string chang
 
 Task<> SnapshotService::verify(const Tenant& caller, std::string name) {
   name = stored_name(caller, name);
-  const auto pass = co_await verifiers_.enter();
+  const auto permit = co_await verifiers_.acquire();
   co_await host_.workers.run([&] { host_.store.verify(name); });
 }
 

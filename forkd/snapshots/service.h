@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/semaphore.h"
 #include "forkd/host/host.h"
 
 namespace forkd::daemon {
@@ -39,7 +40,7 @@ class SnapshotService {
   Task<> trim_build_cache(const Tenant& caller, std::string changed_name);
 
   Host& host_;
-  Turnstile verifiers_{1};  // Each takes a worker for long.
+  Semaphore verifiers_{1};  // Each takes a worker for long.
 };
 
 }  // namespace forkd::daemon

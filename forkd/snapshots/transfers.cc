@@ -60,7 +60,7 @@ Task<> TransferService::serve(Call& call, const Tenant& caller, const proto::Req
 }
 
 Task<> TransferService::run_long(Call& call, std::function<void()> job) {
-  const auto pass = co_await long_jobs_.enter();
+  const auto permit = co_await long_jobs_.acquire();
   call.throw_if_ended();
   co_await host_.workers.run(std::move(job));
   call.throw_if_ended();

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/async/semaphore.h"
 #include "forkd/rpc/call.h"
 #include "forkd/sandbox/table.h"
 #include "forkd/snapshots/service.h"
@@ -33,7 +34,7 @@ class TransferService {
   const SandboxTable& table_;
   SnapshotService& snapshots_;
   std::map<const Tenant*, UnderWay> under_way_;
-  Turnstile long_jobs_{1};  // Reading whole layers takes a worker for long.
+  Semaphore long_jobs_{1};  // Reading whole layers takes a worker for long.
 };
 
 }  // namespace forkd::daemon

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/async/workers.h"
 #include "forkd/volumes/catalog.h"
 #include "pool/vm.h"
 

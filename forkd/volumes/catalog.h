@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "base/async/workers.h"
 #include "forkd/host/tenants.h"
 #include "forkd/volumes/lease.h"
 

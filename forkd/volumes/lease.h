@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/notifier.h"
 #include "base/fd.h"
 #include "proto/volume.pb.h"
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/frame.h"

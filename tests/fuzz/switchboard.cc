@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "base/async/workers.h"
 #include "base/file.h"
 #include "forkd/network/flow.h"
 #include "forkd/relay/command_relay.h"

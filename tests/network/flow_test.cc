@@ -5,6 +5,7 @@
 #include <boost/asio/io_context.hpp>
 #include <catch2/catch.hpp>
 
+#include "base/async/workers.h"
 #include "base/unix_socket.h"
 
 namespace forkd::network {

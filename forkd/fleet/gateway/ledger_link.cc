@@ -9,7 +9,7 @@ Task<std::optional<proto::LedgerReply>> LedgerLink::ask(proto::LedgerRequest req
   try {
     uint64_t number = 0;
     {
-      const auto pass = co_await writer_.enter();
+      const auto permit = co_await writer_.acquire();
       co_await stream_.write_frame(request.SerializeAsString());
       number = asked_++;
     }

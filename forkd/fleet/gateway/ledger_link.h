@@ -1,5 +1,7 @@
 #pragma once
 
+#include "base/async/notifier.h"
+#include "base/async/semaphore.h"
 #include "forkd/fleet/tls.h"
 #include "proto/fleet.pb.h"
 
@@ -18,7 +20,7 @@ class LedgerLink {
  private:
   TlsStream stream_;
   bool broken_ = false;
-  Turnstile writer_{1};
+  Semaphore writer_{1};
   uint64_t asked_ = 0;
   uint64_t answered_ = 0;
   Notifier answer_read_;

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/async/notifier.h"
 #include "base/error.h"
 #include "forkd/fleet/gateway/members.h"
 

@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "base/async/async.h"
+#include "base/async/task.h"
 #include "forkd/fleet/settings.h"
 
 // What a gateway asks of Nomad's HTTP API. The leader must answer: a server that has just started would allow

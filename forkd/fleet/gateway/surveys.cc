@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/async/notifier.h"
 #include "client/connection.h"
 
 namespace forkd::fleet {

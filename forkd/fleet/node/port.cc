@@ -35,8 +35,8 @@ proto::LedgerReply apply(const proto::LedgerRequest& request, Ledger& ledger, st
 
 class NodePort {
  public:
-  NodePort(const Settings& settings, std::string socket_path, SharedBulletin bulletin)
-      : identity_(Role::node, settings), socket_path_(std::move(socket_path)), bulletin_(std::move(bulletin)) {}
+  NodePort(const Settings& settings, std::string socket_path, SharedNodeState node_state)
+      : identity_(Role::node, settings), socket_path_(std::move(socket_path)), node_state_(std::move(node_state)) {}
 
   // It never returns, so `self` lives for as long as its connections do.
   static Task<> accept(std::unique_ptr<NodePort> self, asio::ip::tcp::acceptor acceptor) {
@@ -85,13 +85,13 @@ class NodePort {
   // If the daemon's thread hangs, they stop, and gateways turn to other nodes.
   Task<> send_reports(TlsStream& gateway) {
     for (uint64_t sent = 0;;) {
-      if (bulletin_->lock()->number == sent) {
+      if (node_state_->lock()->number == sent) {
         co_await sleep_for(100ms);
         continue;
       }
       std::string report;
       {
-        const auto latest = bulletin_->lock();
+        const auto latest = node_state_->lock();
         sent = latest->number;
         report = latest->report;
       }
@@ -102,14 +102,14 @@ class NodePort {
   Task<> serve_ledger(TlsStream& gateway) {
     std::set<Ledger::Name> locked;
     const OnExit unlock([&] {
-      for (const Ledger::Name name : locked) bulletin_->lock()->ledger.unlock(name, Clock::now());
+      for (const Ledger::Name name : locked) node_state_->lock()->ledger.unlock(name, Clock::now());
     });
     for (;;) {
       gateway.cut_at(Clock::now() + silence_limit);
       const std::string_view frame = co_await gateway.read_frame();
       proto::LedgerRequest request;
       if (!request.ParseFromArray(frame.data(), static_cast<int>(frame.size()))) co_return;
-      std::string reply = apply(request, bulletin_->lock()->ledger, locked).SerializeAsString();
+      std::string reply = apply(request, node_state_->lock()->ledger, locked).SerializeAsString();
       co_await gateway.write_frame(std::move(reply));
     }
   }
@@ -145,14 +145,14 @@ class NodePort {
 
   TlsIdentity identity_;
   std::string socket_path_;
-  SharedBulletin bulletin_;
+  SharedNodeState node_state_;
   std::list<TlsStream*> strangers_;  // In their handshake, oldest first.
 };
 
 }  // namespace
 
-void start_node_port(const Settings& settings, const std::string& socket_path, SharedBulletin bulletin) {
-  auto port = std::make_unique<NodePort>(settings, socket_path, std::move(bulletin));
+void start_node_port(const Settings& settings, const std::string& socket_path, SharedNodeState node_state) {
+  auto port = std::make_unique<NodePort>(settings, socket_path, std::move(node_state));
   auto loop = std::make_unique<asio::io_context>(1);
   asio::ip::tcp::acceptor acceptor = http::listen_on(*loop, settings.listen, "fleet's");
   const asio::ip::tcp::endpoint bound = acceptor.local_endpoint();

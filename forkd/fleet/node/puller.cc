@@ -6,6 +6,7 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/use_awaitable.hpp>
 
+#include "base/async/backoff.h"
 #include "base/child.h"
 #include "base/file.h"
 #include "base/install_paths.h"
@@ -76,7 +77,7 @@ Task<> Puller::pull_missing(std::string name, std::shared_ptr<Attempt> attempt) 
 }
 
 Task<std::string> Puller::pull(std::string reference, std::string name) {
-  const auto pass = co_await children_.enter();
+  const auto permit = co_await children_.acquire();
   std::vector<std::string> arguments{sibling_program("forkctl"), "--socket", host_.settings.socket_path};
   arguments.insert(arguments.end(), {"snapshot", "pull", "--quiet", std::move(reference), std::move(name)});
   if (settings_.insecure_registries) arguments.emplace_back("--insecure");

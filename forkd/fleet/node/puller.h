@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "base/async/notifier.h"
+#include "base/async/semaphore.h"
 #include "forkd/snapshots/service.h"
 
 namespace forkd::fleet {
@@ -34,7 +36,7 @@ class Puller {
   const Settings& settings_;
   const daemon::Tenant& admin_;
   std::map<std::string, std::shared_ptr<Attempt>> attempts_;  // Under way, or failed a moment ago.
-  Turnstile children_{4};
+  Semaphore children_{4};
 };
 
 }  // namespace forkd::fleet

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/async/workers.h"
 #include "forkd/fleet/node_tag.h"
 #include "proto/fleet.pb.h"
 #include "snapshot/format/message_file.h"
@@ -34,15 +35,15 @@ void load_ledger(const std::string& path, Ledger& ledger) {
   }
 }
 
-Task<> keep_storing_ledger(std::string path, SharedBulletin bulletin) {
+Task<> keep_storing_ledger(std::string path, SharedNodeState node_state) {
   Workers own_worker(1);
   bool failing = false;
-  for (uint64_t stored_changes = bulletin->lock()->ledger.changes();;) {
+  for (uint64_t stored_changes = node_state->lock()->ledger.changes();;) {
     co_await sleep_for(std::chrono::seconds(1));
-    if (bulletin->lock()->ledger.changes() == stored_changes) continue;
+    if (node_state->lock()->ledger.changes() == stored_changes) continue;
     try {
       co_await own_worker.run([&] {
-        const Ledger ledger = bulletin->lock()->ledger;
+        const Ledger ledger = node_state->lock()->ledger;
         proto::StoredLedger stored;
         for (const auto& [node, names] : ledger.by_node()) {
           proto::NodeNames& each = *stored.add_nodes();
@@ -61,12 +62,12 @@ Task<> keep_storing_ledger(std::string path, SharedBulletin bulletin) {
 
 }  // namespace
 
-Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedBulletin bulletin) {
+Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedNodeState node_state) {
   // The others can all be busy for long, and a node that is silent counts as gone.
   Workers own_worker(1);
   const std::string ledger_path = host.settings.state_dir + "/ledger";
-  load_ledger(ledger_path, bulletin->lock()->ledger);
-  spawn(host.executor, keep_storing_ledger(ledger_path, bulletin));
+  load_ledger(ledger_path, node_state->lock()->ledger);
+  spawn(host.executor, keep_storing_ledger(ledger_path, node_state));
   for (;;) {
     proto::NodeReport report;
     co_await own_worker.run([&] { add_snapshots(host.store.list(), report); });
@@ -85,7 +86,7 @@ Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, Shar
       (*report.mutable_parked())[parked_key(pool.setting().snapshot(), stock.group)] = stock.size();
     });
     {
-      const auto latest = bulletin->lock();
+      const auto latest = node_state->lock();
       ++latest->number;
       latest->report = report.SerializeAsString();
     }

@@ -6,7 +6,7 @@
 
 namespace forkd::fleet {
 
-// Writes what gateways need to place requests into the bulletin, each second and for ever.
-Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedBulletin bulletin);
+// Writes what gateways need to place requests into the node_state, each second and for ever.
+Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedNodeState node_state);
 
 }  // namespace forkd::fleet

@@ -1,4 +1,4 @@
-#include "forkd/network/outside.h"
+#include "forkd/network/host_network.h"
 
 #include <sys/socket.h>
 
@@ -8,21 +8,21 @@
 namespace forkd::network {
 namespace {
 
-Task<> exercise(Outside& outside, bool& finished) {
-  const Listener listener = co_await outside.listen(0);
+Task<> exercise(HostNetwork& network, bool& finished) {
+  const Listener listener = co_await network.listen(0);
   const Destination destination = Destination::parse("localhost", listener.port).value();
   const Address loopback = Address::parse("127.0.0.1").value();
-  const std::vector<Address> addresses = co_await outside.resolve(destination);
+  const std::vector<Address> addresses = co_await network.resolve(destination);
   CHECK(std::ranges::count(addresses, loopback) == 1);
 
-  const Fd client = co_await outside.connect(loopback, listener.port);
-  const Fd server = co_await outside.accept(listener);
+  const Fd client = co_await network.connect(loopback, listener.port);
+  const Fd server = co_await network.accept(listener);
   CHECK(server);
 
   const Executor executor = co_await asio::this_coro::executor;
   post_to(executor, [&] { ::shutdown(listener.handle.get(), SHUT_RDWR); });
   try {
-    co_await outside.accept(listener);
+    co_await network.accept(listener);
   } catch (const std::exception&) {
     finished = true;
   }
@@ -32,9 +32,9 @@ Task<> exercise(Outside& outside, bool& finished) {
 TEST_CASE("a host resolves, connects and accepts by itself, and closing a listener ends the wait for it") {
   asio::io_context loop(1);
   const Settings settings;
-  Outside outside(settings, /*emulated=*/false);
+  HostNetwork network(settings, /*emulated=*/false);
   bool finished = false;
-  spawn(loop.get_executor(), exercise(outside, finished));
+  spawn(loop.get_executor(), exercise(network, finished));
   loop.run();
   CHECK(finished);
 }

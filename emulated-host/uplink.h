@@ -3,7 +3,7 @@
 #include "base/fd.h"
 
 // The outer machine's network, for a daemon on the emulated host, which has none of its own. Only that daemon can
-// reach the gateway, and it has applied its policy by then.
+// reach the uplink, and it has applied its policy by then.
 //
 // A connection starts with one line. The answer is one line too: `+` and the result, or else why it failed.
 //
@@ -13,7 +13,7 @@
 //   accept PORT           Nothing, once a client has come to that port. From then on this is its connection.
 namespace forkd::emulated {
 
-// Returns a new connection to the gateway, which a thread serves until it is closed.
-Fd connect_to_gateway();
+// Returns a new connection to the uplink, which a thread serves until it is closed.
+Fd connect_to_uplink();
 
 }  // namespace forkd::emulated

@@ -1,10 +1,11 @@
-#include "forkd/network/outside.h"
+#include "forkd/network/host_network.h"
 
 #include <sys/socket.h>
 
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <sstream>
 
+#include "base/async/notifier.h"
 #include "base/base64.h"
 #include "base/error.h"
 #include "base/number.h"
@@ -18,7 +19,7 @@ namespace {
 using Descriptor = asio::posix::stream_descriptor;
 
 constexpr size_t resolver_threads = 16;
-// For a proxy or the gateway, each of which may have to resolve and connect first.
+// For a proxy or the uplink, each of which may have to resolve and connect first.
 constexpr std::chrono::seconds answer_limit{60};
 
 Task<> until_ready(int fd, Descriptor::wait_type event, Clock::time_point deadline) {
@@ -51,14 +52,14 @@ Task<std::string> converse(int socket, std::string request, std::string_view ter
   fail(ErrorCode::unavailable, "the answer is too long");
 }
 
-struct GatewayAnswer {
+struct UplinkAnswer {
   Fd socket;
   std::string text;
 };
 
-Task<GatewayAnswer> ask_gateway(std::string request, Clock::time_point deadline = Clock::now() + answer_limit) {
-  GatewayAnswer answer;
-  answer.socket = connect_unix(emulated::gateway_socket_path);
+Task<UplinkAnswer> ask_uplink(std::string request, Clock::time_point deadline = Clock::now() + answer_limit) {
+  UplinkAnswer answer;
+  answer.socket = connect_unix(emulated::uplink_socket_path);
   set_nonblocking(answer.socket.get());
   request += '\n';
   const std::string line = co_await converse(answer.socket.get(), request, "\n", deadline);
@@ -69,14 +70,14 @@ Task<GatewayAnswer> ask_gateway(std::string request, Clock::time_point deadline 
 
 }  // namespace
 
-Task<std::vector<Address>> Outside::resolve(const Destination& destination) {
+Task<std::vector<Address>> HostNetwork::resolve(const Destination& destination) {
   std::vector<Address> addresses;
   if (destination.address) {
     addresses.push_back(*destination.address);
   } else if (const auto pinned = settings_.hosts.find(destination.host); pinned != settings_.hosts.end()) {
     addresses.push_back(pinned->second);
   } else if (emulated_) {
-    const GatewayAnswer answer = co_await ask_gateway(cat("resolve ", destination.host));
+    const UplinkAnswer answer = co_await ask_uplink(cat("resolve ", destination.host));
     std::istringstream words(answer.text);
     for (std::string word; words >> word;) addresses.push_back(Address::parse(word).value());
   } else {
@@ -87,9 +88,9 @@ Task<std::vector<Address>> Outside::resolve(const Destination& destination) {
   co_return addresses;
 }
 
-Task<Fd> Outside::connect(Address address, uint16_t port) {
+Task<Fd> HostNetwork::connect(Address address, uint16_t port) {
   if (emulated_) {
-    GatewayAnswer answer = co_await ask_gateway(cat("connect ", port, " ", address.text()));
+    UplinkAnswer answer = co_await ask_uplink(cat("connect ", port, " ", address.text()));
     co_return std::move(answer.socket);
   }
   Fd socket = start_connecting(address, port);
@@ -98,7 +99,7 @@ Task<Fd> Outside::connect(Address address, uint16_t port) {
   co_return socket;
 }
 
-Task<Fd> Outside::connect_by_proxy(std::string host, uint16_t port) {
+Task<Fd> HostNetwork::connect_by_proxy(std::string host, uint16_t port) {
   const Proxy& proxy = settings_.proxy.value();
   const std::vector<Address> addresses = co_await resolve(proxy.server);
   Fd socket;
@@ -124,18 +125,18 @@ Task<Fd> Outside::connect_by_proxy(std::string host, uint16_t port) {
   co_return socket;
 }
 
-Task<Listener> Outside::listen(uint16_t port) {
+Task<Listener> HostNetwork::listen(uint16_t port) {
   if (!emulated_) co_return listen_on_loopback(port);
-  GatewayAnswer answer = co_await ask_gateway(cat("listen ", port));
+  UplinkAnswer answer = co_await ask_uplink(cat("listen ", port));
   Listener listener;
   listener.handle = std::move(answer.socket);
   listener.port = parse_number<uint16_t>(answer.text).value();
   co_return listener;
 }
 
-Task<Fd> Outside::accept(const Listener& listener) {
+Task<Fd> HostNetwork::accept(const Listener& listener) {
   if (emulated_) {
-    GatewayAnswer answer = co_await ask_gateway(cat("accept ", listener.port), Clock::time_point::max());
+    UplinkAnswer answer = co_await ask_uplink(cat("accept ", listener.port), Clock::time_point::max());
     co_return std::move(answer.socket);
   }
   for (;;) {

@@ -1,14 +1,13 @@
-#include "base/async/async.h"
+#include "base/async/task.h"
 
 #include <spdlog/spdlog.h>
 
-#include <boost/asio/as_tuple.hpp>
 #include <boost/asio/co_spawn.hpp>
-#include <boost/asio/impl/src.hpp>
+#include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
-#include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <boost/asio/use_awaitable.hpp>
+
+#include "base/async/notifier.h"
 
 namespace forkd {
 namespace {
@@ -68,63 +67,24 @@ Task<> sleep_for(Clock::duration duration) {
   co_await never.wait(Clock::now() + duration);
 }
 
-struct Notifier::Waiter {
-  asio::steady_timer timer;
-  bool notified = false;
-};
-
-Task<bool> Notifier::wait(Clock::time_point deadline) {
+Task<> yield_to_others() {
   const Executor executor = co_await asio::this_coro::executor;
-  Waiter waiter{asio::steady_timer(executor, deadline)};
-  const auto place = waiters_.insert(waiters_.end(), &waiter);
-  co_await waiter.timer.async_wait(asio::as_tuple(asio::use_awaitable));
-  if (!waiter.notified) waiters_.erase(place);
-  co_return waiter.notified;
+  co_await asio::post(executor, asio::use_awaitable);
 }
 
-void Notifier::notify_all() {
-  for (Waiter* waiter : waiters_) {
-    waiter->notified = true;
-    waiter->timer.cancel();
-  }
-  waiters_.clear();
+bool is_current(const Executor& executor) {
+  // Boost 1.81's target() does not check the type.
+  using OfLoop = asio::io_context::executor_type;
+  return executor.target_type() == typeid(OfLoop) && executor.target<OfLoop>()->running_in_this_thread();
 }
 
-Task<Turnstile::Pass> Turnstile::enter() {
-  if (free_ > 0) {
-    --free_;
-  } else {
-    Notifier admitted;
-    queue_.push_back(&admitted);
-    co_await admitted.wait();
-  }
-  co_return Pass(*this);
+Task<> run_on(Executor executor, Task<> task) {
+  if (is_current(executor)) return task;
+  return asio::co_spawn(executor, std::move(task), asio::use_awaitable);
 }
 
-void Turnstile::leave() {
-  if (queue_.empty()) {
-    ++free_;
-    return;
-  }
-  queue_.front()->notify_all();
-  queue_.pop_front();
-}
-
-struct Workers::Threads : asio::thread_pool {
-  using thread_pool::thread_pool;
-};
-
-Workers::Workers(size_t threads) : threads_(std::make_unique<Threads>(threads)) {}
-
-Workers::~Workers() = default;
-
-Task<> Workers::run(std::function<void()> job) {
-  const Executor executor = threads_->get_executor();
-  co_await asio::co_spawn(executor, call_job(job), asio::use_awaitable);
-}
-
-void Workers::discard(std::shared_ptr<void> object) {
-  asio::post(*threads_, [held = std::move(object)] {});
+Task<> call_on(Executor executor, std::function<void()> job) {
+  co_await run_on(std::move(executor), call_job(job));
 }
 
 }  // namespace forkd

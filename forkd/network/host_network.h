@@ -2,17 +2,17 @@
 
 #include <optional>
 
-#include "base/async/async.h"
+#include "base/async/workers.h"
 #include "base/net/tcp.h"
 #include "forkd/network/settings.h"
 
 namespace forkd::network {
 
 // The network of the machine that the user sees: this one, or from the emulated host the outer one, through
-// emulated-host/gateway.h. It applies no policy. References must outlive the tasks that they are passed to.
-class Outside {
+// emulated-host/uplink.h. It applies no policy. References must outlive the tasks that they are passed to.
+class HostNetwork {
  public:
-  Outside(const Settings& settings, bool emulated) : settings_(settings), emulated_(emulated) {}
+  HostNetwork(const Settings& settings, bool emulated) : settings_(settings), emulated_(emulated) {}
 
   // Throws unless there is an address.
   Task<std::vector<Address>> resolve(const Destination& destination);

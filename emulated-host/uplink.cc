@@ -1,4 +1,4 @@
-#include "emulated-host/gateway.h"
+#include "emulated-host/uplink.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -49,7 +49,7 @@ std::string read_line(int daemon) {
 }
 
 void write_line(int daemon, const std::string& line) {
-  write_all(daemon, bytes_of(line + "\n"), "the gateway's answer");
+  write_all(daemon, bytes_of(line + "\n"), "the uplink's answer");
 }
 
 // Throws if the daemon loses interest first. A negative limit means none.
@@ -125,7 +125,7 @@ Fd serve_request(int daemon, Listeners& listeners) {
       socket = network::accept_waiting(listener->handle.get());
     }
   } else {
-    fail(ErrorCode::invalid_argument, "the gateway does not know this request");
+    fail(ErrorCode::invalid_argument, "the uplink does not know this request");
   }
   return socket;
 }
@@ -146,14 +146,14 @@ void serve(const Fd& daemon, const std::shared_ptr<Listeners>& listeners) {
 
 }  // namespace
 
-Fd connect_to_gateway() {
+Fd connect_to_uplink() {
   static const auto listeners = std::make_shared<Listeners>();
   auto [ours, theirs] = make_stream_pair();
   try {
     // Detached, because a lookup cannot be interrupted. The thread owns all that it uses.
     std::thread(serve, std::move(theirs), listeners).detach();
   } catch (const std::system_error& error) {
-    fail_errno(error.code().value(), "start a thread for the gateway");
+    fail_errno(error.code().value(), "start a thread for the uplink");
   }
   return std::move(ours);
 }
