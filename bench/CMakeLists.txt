@@ -29,4 +29,3 @@ add_executable(forkd-bench
   scenarios/trace.cc)
 target_link_libraries(forkd-bench
   PRIVATE forkd_compare forkd_bench_rig forkd_plan forkd_files forkd_image CLI11::CLI11)
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

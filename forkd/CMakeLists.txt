@@ -49,6 +49,3 @@ add_executable(forkd
 target_link_libraries(forkd PRIVATE forkd_calls forkd_settings forkd_client forkd_emulated CLI11::CLI11 OpenSSL::Crypto)
 target_link_libraries(forkd PRIVATE forkd_audit forkd_bundle_store forkd_http forkd_fleet forkd_network)
 add_dependencies(forkd forkd-vmm)
-# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
-set_source_files_properties(main.cc config_file.cc settings.cc http/metrics_server.cc
-  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -16,5 +16,3 @@ add_library(forkd_plan STATIC
   trial.cc)
 target_link_libraries(forkd_plan PUBLIC forkd_own_daemon forkd_bench_report PRIVATE forkd_pool Boost::json fmt::fmt)
 add_dependencies(forkd_plan forkctl)
-# The load's time goes to system calls, and optimisation doubles the time that these take to compile.
-target_compile_options(forkd_plan PRIVATE -O0 -U_FORTIFY_SOURCE)

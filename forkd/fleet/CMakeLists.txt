@@ -16,6 +16,3 @@ add_library(forkd_fleet OBJECT
   gateway/surveys.cc
   tls.cc)
 target_link_libraries(forkd_fleet PUBLIC forkd_pool forkd_http Boost::json OpenSSL::SSL)
-# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
-set_source_files_properties(gateway/locator.cc gateway/members.cc gateway/nomad.cc node/puller.cc node/reporter.cc gateway/surveys.cc
-  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -19,6 +19,3 @@ add_library(forkd_http STATIC
   socket.cc
   upload_body.cc)
 target_link_libraries(forkd_http PUBLIC forkd_async forkd_base64 forkd_proto PRIVATE forkd_files Boost::json OpenSSL::Crypto z)
-# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
-set_source_files_properties(control_api.cc filesystem_api.cc listener.cc sandbox_json.cc
-  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

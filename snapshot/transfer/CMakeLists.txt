@@ -20,6 +20,3 @@ target_include_directories(forkd_transfer SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
 target_link_libraries(forkd_transfer
   PUBLIC forkd_bundle
   PRIVATE forkd_base64 forkd_json_fields archive crypto tomlplusplus::tomlplusplus)
-# None of these runs long enough to gain from optimisation, which doubles the time that they take to compile.
-set_source_files_properties(artifact.cc credentials.cc reference.cc registry_session.cc registry_settings.cc
-  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

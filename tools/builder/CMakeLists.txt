@@ -10,6 +10,3 @@ add_library(forkd_builder STATIC
   variables.cc
   workshop.cc)
 target_link_libraries(forkd_builder PUBLIC forkd_client PRIVATE forkd_image forkd_network_policy forkd_toml_text)
-# These wait for guests, and optimisation doubles the time that they take to compile.
-set_source_files_properties(builder.cc layers.cc recipe.cc recipe_table.cc startup.cc variables.cc workshop.cc
-  PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
