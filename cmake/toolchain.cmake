@@ -16,6 +16,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -D_FORTIFY_SOURCE=2")
 # Hostile guests choose indices and lengths, so the standard library's bounds checks stay on in release builds.
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fstack-protector-strong)
+# A switch without a default is a table with a row for each value, such as the table of calls.
+add_compile_options(-Werror=switch)
 # GCC 12 reports overlapping copies inside std::string that cannot happen (GCC bug 105329).
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 if(FORKD_WERROR)

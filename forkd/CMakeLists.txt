@@ -8,7 +8,7 @@ target_link_libraries(forkd_settings PUBLIC forkd_pool forkd_network_policy PRIV
 
 # From a client's socket to a guest's agent. It knows nothing of sandboxes or tenants.
 add_library(forkd_calls STATIC
-  rpc/call.cc relay/command_relay.cc rpc/connection.cc relay/file_relay.cc relay/guest_relay.cc rpc/list_parts.cc rpc/named_sandbox.cc rpc/scope.cc)
+  rpc/call.cc relay/command_relay.cc rpc/connection.cc relay/file_relay.cc relay/guest_relay.cc rpc/list_parts.cc rpc/call_table.cc rpc/scope.cc)
 target_link_libraries(forkd_calls PUBLIC forkd_pool PRIVATE forkd_files OpenSSL::Crypto)
 
 add_executable(forkd

@@ -5,6 +5,7 @@
 #include "forkd/relay/command_relay.h"
 #include "forkd/relay/file_relay.h"
 #include "forkd/rpc/list_parts.h"
+#include "forkd/rpc/page.h"
 #include "forkd/sandbox/recovery.h"
 #include "forkd/sandbox/shutdown.h"
 #include "pool/start_trace.h"
@@ -86,7 +87,9 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
   network_.check_allowlist(caller, request);
   if (!request.has_exec() && !request.has_attach()) open_calls_.insert(call);
   const OnExit forget([this, &call] { open_calls_.erase(call); });
-  co_await audit_.admit(*call, caller, request);
+  const CallKind kind = kind_of(request);
+  co_await audit_.admit(*call, caller, request, kind);
+  if (kind.access.least == Access::Least::administrator) caller.require_admin(kind.access.action);
   if (request.create().has_command()) {
     co_await serve_job(call, caller, request.create());
   } else if (request.has_create()) {
@@ -102,8 +105,8 @@ Task<> Api::serve(CallPtr call, proto::Request request) {
     audit_.follow_command(*call, caller, *sandbox, command);
     const auto relay = start_command(host_.executor, call, vm, std::move(command));
     co_await relay->pass_input();
-  } else if (const std::string* id = sandbox_of_detached_call(request)) {
-    const SandboxPtr sandbox = table_.find(caller, *id);
+  } else if (request.has_list_commands() || request.has_attach() || request.has_steer() || request.has_kill()) {
+    const SandboxPtr sandbox = table_.find(caller, *kind.subject.sandbox);
     const auto vm = co_await lifecycle_.use(*call, sandbox);
     co_await relay_detached_call(call, vm, request);
   } else if (request.has_files()) {
@@ -176,7 +179,10 @@ Task<proto::Reply> Api::serve_sandbox(Call& call, Tenant& caller, const proto::R
       made = request.list_sandboxes().idempotency_key().empty()
                  ? table_.matching(caller, request.list_sandboxes().labels())
                  : table_.made_with_key(caller, request.list_sandboxes().idempotency_key());
-      co_return describe_all(made);
+      reply = describe_all(made);
+      reply.mutable_sandboxes()->set_more(
+          cut_to_page(*reply.mutable_sandboxes()->mutable_sandboxes(), request.list_sandboxes().page()));
+      co_return reply;
     case proto::Request::kKeep:
       for (const std::string& id : request.keep().sandboxes()) table_.keep(*table_.find(caller, id));
       reply.mutable_done();
@@ -237,6 +243,10 @@ Task<proto::Reply> Api::serve_snapshot(Call& call, const Tenant& caller, const p
   switch (request.body_case()) {
     case proto::Request::kListSnapshots:
       *reply.mutable_snapshots() = snapshots_.list(caller, request.list_snapshots().all());
+      if (request.list_snapshots().has_page()) {
+        reply.mutable_snapshots()->set_more(
+            cut_to_page(*reply.mutable_snapshots()->mutable_snapshots(), request.list_snapshots().page()));
+      }
       break;
     case proto::Request::kInspectSnapshot:
       *reply.mutable_snapshot() = co_await snapshots_.look_up(call, caller, request.inspect_snapshot().name());
@@ -256,7 +266,6 @@ Task<proto::Reply> Api::serve_snapshot(Call& call, const Tenant& caller, const p
       *reply.mutable_snapshot() = co_await snapshots_.rollback(caller, request.rollback_snapshot().name());
       break;
     case proto::Request::kCollectGarbage:
-      caller.require_admin("collect garbage");
       host_.launcher.forget_closed_snapshots();
       co_await host_.workers.run([&] {
         const auto collected = host_.store.collect_garbage();
@@ -280,12 +289,10 @@ Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& r
       *reply.mutable_status() = status_for(caller);
       break;
     case proto::Request::kMetrics:
-      caller.require_admin("read the metrics");
       reply.mutable_metrics()->set_text(host_.metrics.render(status_for(caller), table_.running().size(),
                                                              host_.pools.list(), host_.pages.statistics()));
       break;
     case proto::Request::kSetPool:
-      caller.require_admin("change pools");
       co_await puller_.ensure(caller, request.set_pool().snapshot());
       *reply.mutable_pool() = co_await host_.pools.set(request.set_pool());
       break;
@@ -299,19 +306,15 @@ Task<proto::Reply> Api::serve_host(const Tenant& caller, const proto::Request& r
       break;
     }
     case proto::Request::kRemovePool:
-      caller.require_admin("change pools");
       co_await host_.pools.remove(request.remove_pool().name());
       break;
     case proto::Request::kCreateKey:
-      caller.require_admin("create keys");
       *reply.mutable_key() = co_await host_.tenants.create_key(request.create_key().tenant());
       break;
     case proto::Request::kListKeys:
-      caller.require_admin("list keys");
       *reply.mutable_keys() = host_.tenants.list_keys();
       break;
     case proto::Request::kRemoveKey:
-      caller.require_admin("remove keys");
       co_await host_.tenants.remove_key(request.remove_key().id());
       break;
     default:

@@ -9,13 +9,13 @@
 #include <set>
 
 #include "base/random.h"
-#include "forkd/rpc/named_sandbox.h"
 #include "proto/guest_path.h"
 
 namespace forkd::audit {
 namespace {
 
 using Request = proto::Request;
+using AuditKind = daemon::Audit::Kind;
 using Write = std::function<void(Fields)>;
 
 // A guest's entries can be much longer than any path.
@@ -184,56 +184,23 @@ class FileWatcher final : public daemon::Call::Watcher {
   uint64_t recorded_bytes_ = 0;
 };
 
-// Empty for a request that gets no `call` record.
-Fields describe_call(const Request& request) {
-  const auto named = [](const char* call, const char* key, const auto& value) {
-    return Fields{{"call", call}, {key, value}};
-  };
-  const proto::FileRequest& files = request.files();
+// Empty for an operation that changes nothing, or whose records are of the files that pass.
+Fields describe_file_call(const proto::FileRequest& files) {
   const std::string_view path = as_path(files.path());
-  switch (request.body_case()) {
-    case Request::kFiles:
-      if (files.has_move()) return {{"call", "move"}, {"path", path}, {"to", as_path(files.move().to())}};
-      if (files.has_make_folder()) return named("make_folder", "path", path);
-      return files.has_remove() ? named("remove_file", "path", path) : Fields();
-    case Request::kAttach:
-      return named("attach", "pid", request.attach().pid());
-    case Request::kSteer:
-      if (request.steer().input().empty() && !request.steer().end_input()) return {};
-      return named("steer", "pid", request.steer().pid());
-    case Request::kKill:
-      return {{"call", "kill"}, {"pid", request.kill().pid()}, {"signal", request.kill().signal()}};
-    case Request::kPublishPort:
-      return named("publish_port", "port", request.publish_port().port());
-    case Request::kConnectPort:
-      return named("connect_port", "port", request.connect_port().port());
-    case Request::kCommit:
-      return named("commit", "snapshot", request.commit().name());
-    case Request::kTagSnapshot:
-      return named("tag_snapshot", "snapshot", request.tag_snapshot().name());
-    case Request::kRemoveSnapshot:
-      return named("remove_snapshot", "snapshot", request.remove_snapshot().name());
-    case Request::kRollbackSnapshot:
-      return named("rollback_snapshot", "snapshot", request.rollback_snapshot().name());
-    case Request::kExportSnapshot:
-      return named("export_snapshot", "snapshot", request.export_snapshot().snapshot());
-    case Request::kImportSnapshot:
-      return named("import_snapshot", "snapshot", request.import_snapshot().name());
-    case Request::kCreateVolume:
-      return named("create_volume", "volume", request.create_volume().name());
-    case Request::kRemoveVolume:
-      return named("remove_volume", "volume", request.remove_volume().name());
-    case Request::kExportVolume:
-      return named("export_volume", "volume", request.export_volume().name());
-    case Request::kImportVolume:
-      return named("import_volume", "volume", request.import_volume().name());
-    case Request::kCreateKey:
-      return named("create_key", "for_tenant", request.create_key().tenant());
-    case Request::kRemoveKey:
-      return named("remove_key", "key_id", request.remove_key().id());
-    default:
-      return {};
+  if (files.has_move()) return {{"call", "move"}, {"path", path}, {"to", as_path(files.move().to())}};
+  if (files.has_make_folder()) return {{"call", "make_folder"}, {"path", path}};
+  if (files.has_remove()) return {{"call", "remove_file"}, {"path", path}};
+  return {};
+}
+
+// Empty for a call that gets no `call` record.
+Fields describe_call(const daemon::CallKind& kind) {
+  if (kind.audit.kind != AuditKind::call && kind.audit.kind != AuditKind::input) return {};
+  Fields fields{{"call", kind.name}};
+  for (const daemon::Audit::Detail& detail : kind.audit.details) {
+    std::visit([&](auto value) { fields[detail.first] = value; }, detail.second);
   }
+  return fields;
 }
 
 }  // namespace
@@ -247,19 +214,15 @@ void record_command(daemon::Call& call, const TrailPtr& trail, const std::string
   call.watch(std::make_unique<CommandWatcher>(trail, open, command.detach() || command.detachable()));
 }
 
-const std::string* sandbox_of(const Request& request) {
-  return daemon::sandbox_named_by(request,
-                                  {Request::kExec, Request::kFiles, Request::kAttach, Request::kSteer, Request::kKill,
-                                   Request::kPublishPort, Request::kConnectPort, Request::kCommit, Request::kBranch});
-}
-
-void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::string& by, const Request& request) {
+void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::string& by, const Request& request,
+                         const daemon::CallKind& kind) {
   const proto::FileRequest& files = request.files();
   const bool moves_contents = files.has_read() || files.has_write() || files.has_read_tree() || files.has_write_tree();
-  Fields fields = describe_call(request);
+  Fields fields = kind.audit.kind == AuditKind::files ? describe_file_call(files) : describe_call(kind);
   if (fields.empty() && !moves_contents) return;
   // As with `attach`, the log says who gave a command input. A record for each key would show how a password is typed.
-  const std::optional<uint32_t> steered = request.has_steer() ? std::optional(request.steer().pid()) : std::nullopt;
+  const std::optional<uint32_t> steered =
+      kind.audit.kind == AuditKind::input ? std::optional(request.steer().pid()) : std::nullopt;
   if (steered && trail->has_steered(*steered, by)) return;
   add_caller(fields, *trail, by);
   if (moves_contents) return call.watch(std::make_unique<FileWatcher>(trail, std::move(fields), files));
@@ -274,8 +237,8 @@ void record_sandbox_call(daemon::Call& call, const TrailPtr& trail, const std::s
   call.watch(std::make_unique<OutcomeWatcher>(write, std::move(fields)));
 }
 
-void record_host_call(daemon::Call& call, Log& log, const std::string& by, const Request& request) {
-  Fields fields = describe_call(request);
+void record_host_call(daemon::Call& call, Log& log, const std::string& by, const daemon::CallKind& kind) {
+  Fields fields = describe_call(kind);
   if (fields.empty()) return;
   const Write write = [&log, by](const Fields& all) { log.append(by, make_record(by, "call", all)); };
   call.watch(std::make_unique<OutcomeWatcher>(write, std::move(fields)));

@@ -173,19 +173,19 @@ Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
   }
 }
 
-Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request) {
+Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request,
+                      const daemon::CallKind& kind) {
   if (!log_) co_return;
-  const std::string* id = sandbox_of(request);
-  if (id == nullptr) {
-    // The rest go through whatever the log's state, since some of them free the disk.
-    if (request.has_create() || request.has_boot()) co_await log_->keep_up(caller.name);
-    co_return record_host_call(call, *log_, caller.name, request);
+  const bool waits = kind.audit.when_behind == daemon::Audit::WhenBehind::waits;
+  if (kind.subject.sandbox == nullptr) {
+    if (waits) co_await log_->keep_up(caller.name);
+    co_return record_host_call(call, *log_, caller.name, kind);
   }
-  const daemon::SandboxPtr sandbox = table_.find(caller, *id);
-  // A `kill` ends work, and a `steer` that waited here could be overtaken by the next.
-  if (!request.has_kill() && !request.has_steer()) co_await log_->keep_up(sandbox->tenant.name);
+  if (!waits && kind.audit.kind == daemon::Audit::Kind::none) co_return;
+  const daemon::SandboxPtr sandbox = table_.find(caller, *kind.subject.sandbox);
+  if (waits) co_await log_->keep_up(sandbox->tenant.name);
   call.throw_if_ended();
-  if (const TrailPtr trail = trail_of(*sandbox)) record_sandbox_call(call, trail, caller.name, request);
+  if (const TrailPtr trail = trail_of(*sandbox)) record_sandbox_call(call, trail, caller.name, request, kind);
 }
 
 void Service::follow_command(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox& sandbox,

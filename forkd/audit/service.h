@@ -2,6 +2,7 @@
 
 #include "base/async/semaphore.h"
 #include "forkd/network/service.h"
+#include "forkd/rpc/call_table.h"
 
 namespace forkd::audit {
 
@@ -19,7 +20,8 @@ class Service {
 
   // For each request, before it is served. Records the call if it is of a kind that gets records. Holds back new work
   // while the log is behind, and refuses it if the log cannot be written.
-  Task<> admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request);
+  Task<> admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request,
+               const daemon::CallKind& kind);
   // For `exec`, once the command has its defaults.
   void follow_command(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox& sandbox,
                       const proto::Command& command);

@@ -2,7 +2,6 @@
 
 #include <csignal>
 
-#include "forkd/rpc/named_sandbox.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::daemon {
@@ -185,11 +184,6 @@ std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPt
   relay->start(std::move(request));
   if (timeout_ms != 0) spawn(executor, back_up_timeout(call, timeout_ms));
   return relay;
-}
-
-const std::string* sandbox_of_detached_call(const proto::Request& request) {
-  using proto::Request;
-  return sandbox_named_by(request, {Request::kListCommands, Request::kAttach, Request::kSteer, Request::kKill});
 }
 
 Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const proto::Request& request) {

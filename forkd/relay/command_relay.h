@@ -13,8 +13,7 @@ void check_job(const proto::CreateRequest& request);
 std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPtr& call,
                                           const std::shared_ptr<pool::Vm>& vm, proto::Command command);
 
-// The sandbox that a `list_commands`, `attach`, `steer` or `kill` names. Null for any other request.
-const std::string* sandbox_of_detached_call(const proto::Request& request);
+// Serves `list_commands`, `attach`, `steer` and `kill`.
 Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const proto::Request& request);
 
 }  // namespace forkd::daemon

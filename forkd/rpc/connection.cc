@@ -6,6 +6,7 @@
 
 #include <boost/asio/use_awaitable.hpp>
 
+#include "forkd/rpc/call_table.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 
@@ -16,12 +17,6 @@ namespace {
 constexpr size_t max_queued_bytes = 2 * max_frame_bytes;
 // Of one that opens a call.
 constexpr size_t max_request_bytes = 256 * kib;
-
-bool continues_a_call(const proto::Request& request) {
-  return request.has_data() || request.has_signal() || request.has_resize() || request.has_cancel() ||
-         request.has_boot_part() || request.has_file_items() || request.has_volume_data() ||
-         request.has_transfer_part();
-}
 
 Task<> serve_call(Service& service, CallPtr call, proto::Request request) {
   try {
@@ -121,7 +116,7 @@ void Connection::dispatch(std::string_view frame) {
   if (id == 0) fail(ErrorCode::invalid_argument, "a request needs an ID other than 0");
 
   const auto open = calls_.find(id);
-  if (continues_a_call(request)) {
+  if (kind_of(request).subject.kind == Subject::Kind::open_call) {
     if (open == calls_.end()) return;
     const CallPtr call = open->second;
     return request.has_cancel() ? call->cancel() : call->deliver(std::move(request));

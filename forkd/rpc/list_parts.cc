@@ -27,10 +27,13 @@ void finish_in_parts(Call& call, proto::Reply reply) {
   constexpr size_t heading_bytes = 32;
   const bool is_list = reply.has_sandboxes() || reply.has_snapshots() || reply.has_volumes();
   if (!is_list || reply.ByteSizeLong() + heading_bytes <= max_frame_bytes) return call.finish(std::move(reply));
+  const bool more = reply.sandboxes().more() || reply.snapshots().more();
   if (reply.has_sandboxes()) {
     send_leading_parts(call, reply, [](proto::Reply& part) { return part.mutable_sandboxes()->mutable_sandboxes(); });
+    reply.mutable_sandboxes()->set_more(more);
   } else if (reply.has_snapshots()) {
     send_leading_parts(call, reply, [](proto::Reply& part) { return part.mutable_snapshots()->mutable_snapshots(); });
+    reply.mutable_snapshots()->set_more(more);
   } else {
     send_leading_parts(call, reply, [](proto::Reply& part) { return part.mutable_volumes()->mutable_volumes(); });
   }

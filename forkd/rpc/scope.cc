@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "forkd/rpc/named_sandbox.h"
+#include "forkd/rpc/call_table.h"
 
 namespace forkd::daemon {
 namespace {
@@ -30,13 +30,6 @@ std::string proof_of(const Scope& scope, const std::string& key_digest) {
     fail(ErrorCode::internal, "cannot compute a token");
   }
   return to_hex({reinterpret_cast<const char*>(code.data()), size});
-}
-
-const std::string* sandbox_within(Scope::Reach reach, const proto::Request& request) {
-  using proto::Request;
-  if (reach != Scope::Reach::sandbox) return sandbox_named_by(request, {Request::kConnectPort});
-  return sandbox_named_by(request, {Request::kConnectPort, Request::kExec, Request::kAttach, Request::kListCommands,
-                                    Request::kKill, Request::kSteer, Request::kFiles, Request::kInspect});
 }
 
 }  // namespace
@@ -68,10 +61,13 @@ bool Scope::is_proven_by(const std::string& key_digest) const {
 }
 
 void Scope::require(const proto::Request& request) const {
-  if (request.has_authenticate() || request.has_status()) return;
-  const std::string* named = sandbox_within(reach, request);
-  if (named == nullptr) fail(ErrorCode::permission_denied, "this needs an API key, and not a sandbox's token");
-  if (*named != sandbox) fail(ErrorCode::permission_denied, "the token is for another sandbox");
+  const CallKind kind = kind_of(request);
+  if (kind.access.least < (reach == Reach::sandbox ? Access::Least::sandbox_token : Access::Least::port_token)) {
+    fail(ErrorCode::permission_denied, "this needs an API key, and not a sandbox's token");
+  }
+  if (kind.subject.sandbox != nullptr && *kind.subject.sandbox != sandbox) {
+    fail(ErrorCode::permission_denied, "the token is for another sandbox");
+  }
 }
 
 proto::Tokens make_tokens(const std::string& key_id, const std::string& key_digest, const std::string& sandbox) {

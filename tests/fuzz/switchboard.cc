@@ -92,7 +92,7 @@ Task<> Switchboard::serve(daemon::CallPtr call, proto::Request request) {
     const Executor executor = co_await asio::this_coro::executor;
     const auto relay = daemon::start_command(executor, call, vm_, request.exec().command());
     co_await relay->pass_input();
-  } else if (daemon::sandbox_of_detached_call(request) != nullptr) {
+  } else if (request.has_list_commands() || request.has_attach() || request.has_steer() || request.has_kill()) {
     co_await daemon::relay_detached_call(call, vm_, request);
   } else if (request.has_files()) {
     const std::string user = "user";

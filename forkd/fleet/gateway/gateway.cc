@@ -10,7 +10,6 @@
 #include "base/unix_socket.h"
 #include "forkd/fleet/gateway/identities.h"
 #include "forkd/fleet/gateway/routes.h"
-#include "forkd/fleet/gateway/surveys.h"
 #include "forkd/rpc/connection.h"
 #include "forkd/rpc/list_parts.h"
 
@@ -25,7 +24,6 @@ class Gateway final : public daemon::Service {
     // Its connection may have gone before this began.
     call->throw_if_ended();
     const SessionPtr session = session_for(call->connection_number(), request);
-    if (request.has_events()) co_return co_await merge_events(session, call);
     proto::Reply reply = co_await route(*session, call, std::move(request));
     daemon::finish_in_parts(*call, std::move(reply));
   }

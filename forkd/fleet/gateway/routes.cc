@@ -7,7 +7,7 @@
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placement.h"
 #include "forkd/relay/command_relay.h"
-#include "forkd/rpc/named_sandbox.h"
+#include "forkd/rpc/call_table.h"
 #include "snapshot/store/snapshot_name.h"
 
 namespace forkd::fleet {
@@ -15,43 +15,9 @@ namespace {
 
 using proto::Request;
 
-// The sandbox to whose node the request goes.
-const std::string* sandbox_to_follow(const Request& request) {
-  // A shorter prefix does not tell the node.
-  if (request.has_audit() && request.audit().sandbox().size() < node_tag_length) return nullptr;
-  return daemon::sandbox_named_by(
-      request,
-      {Request::kExec, Request::kAttach, Request::kListCommands, Request::kKill, Request::kSteer, Request::kFiles,
-       Request::kConnectPort, Request::kInspect, Request::kLogs, Request::kUpdate, Request::kPause, Request::kResume,
-       Request::kRemove, Request::kCommit, Request::kBranch, Request::kTokens, Request::kAudit});
-}
+using To = daemon::Route::Kind;
 
-const std::string* snapshot_named_by(const Request& request) {
-  switch (request.body_case()) {
-    case Request::kInspectSnapshot:
-      return &request.inspect_snapshot().name();
-    case Request::kTagSnapshot:
-      return &request.tag_snapshot().snapshot();
-    case Request::kRollbackSnapshot:
-      return &request.rollback_snapshot().name();
-    case Request::kExportSnapshot:
-      return &request.export_snapshot().snapshot();
-    case Request::kBoot:
-      return request.boot().snapshot().empty() ? nullptr : &request.boot().snapshot();
-    default:
-      return nullptr;
-  }
-}
-
-bool concerns_every_node(const Request& request) {
-  return request.has_list_sandboxes() || request.has_list_snapshots() || request.has_list_pools() ||
-         request.has_list_volumes() || request.has_set_pool() || request.has_remove_pool() ||
-         request.has_remove_snapshot() || request.has_verify_snapshot() || request.has_collect_garbage();
-}
-
-Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request request) {
-  const std::string name =
-      request.has_create_volume() ? request.create_volume().name() : request.import_volume().name();
+Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request request, std::string name) {
   const proto::Status identity = co_await session.known_identity();
   // Before the lock, which would hold up that tenant.
   if (!identity.admin() && !full_volume_name(identity.tenant(), name).starts_with(identity.tenant() + "@")) {
@@ -72,38 +38,42 @@ Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request re
   co_return reply;
 }
 
-Task<NodePtr> node_for(Session& session, const Request& request) {
-  if (const std::string* sandbox = sandbox_to_follow(request)) co_return session.members().node_of(*sandbox);
+Task<NodePtr> snapshot_holder(Session& session, std::string name) {
+  if (session.home && snapshot::is_snapshot_id(name)) co_return session.home;
+  const std::vector<NodePtr> nodes = co_await nodes_with_snapshot(session, name);
+  if (nodes.empty()) snapshot::fail_no_such_snapshot(name);
+  co_return nodes.front();
+}
+
+Task<NodePtr> builder_for(Session& session, const Request& request, std::string snapshot) {
   if (!request.boot().options().volumes().empty()) {
     co_return co_await require_volume(session, request.boot().options().volumes(0).name());
   }
-  if (const std::string* name = snapshot_named_by(request)) {
-    if (session.home && snapshot::is_snapshot_id(*name)) co_return session.home;
-    const std::vector<NodePtr> nodes = co_await nodes_with_snapshot(session, *name);
-    if (nodes.empty()) snapshot::fail_no_such_snapshot(*name);
-    co_return nodes.front();
+  if (!snapshot.empty()) co_return co_await snapshot_holder(session, snapshot);
+  if (session.home && session.home->takes_work()) co_return session.home;
+  co_return least_busy(session.members().up());
+}
+
+// Stops at the first sandbox that cannot be kept, as a node does.
+Task<proto::Reply> keep_each(Session& session, const proto::KeepRequest& keep) {
+  proto::Reply reply;
+  reply.mutable_done();
+  for (const std::string& id : keep.sandboxes()) {
+    Request request;
+    request.mutable_keep()->add_sandboxes(id);
+    const NodePtr node = session.members().node_of(id);
+    reply = co_await session.ask(node, std::move(request));
+    if (reply.has_error()) break;
   }
-  switch (request.body_case()) {
-    case Request::kBoot:
-    case Request::kImportSnapshot:
-      co_return session.home&& session.home->takes_work() ? session.home : least_busy(session.members().up());
-    case Request::kRemoveVolume:
-      co_return co_await require_volume(session, request.remove_volume().name());
-    case Request::kExportVolume:
-      co_return co_await require_volume(session, request.export_volume().name());
-    case Request::kListKeys:
-      co_return session.members().up().front();
-    case Request::kCreateKey:
-    case Request::kRemoveKey:
-      fail(ErrorCode::unsupported, "a fleet's keys are in its nodes' configuration; see docs/fleet.md");
-    case Request::kMetrics:
-      fail(ErrorCode::unsupported, "a gateway has no metrics: scrape each node's");
-    case Request::kPublishPort:
-    case Request::kUnpublishPort:
-      fail(ErrorCode::unsupported, "a port would be published on its node; reach it through the API or HTTP instead");
-    default:
-      fail(ErrorCode::unsupported, "the gateway of forkd " FORKD_VERSION " does not know this request");
-  }
+  co_return reply;
+}
+
+Task<proto::Reply> answer_from_reports(Session& session, const Request& request) {
+  if (request.has_status()) co_return co_await fleet_status(session);
+  co_await session.identity();
+  proto::Reply reply;
+  reply.mutable_done();
+  co_return reply;
 }
 
 // A new name is to work at once, and not only from the node's next report.
@@ -132,24 +102,49 @@ Task<proto::Reply> run_job(Session& session, daemon::CallPtr call, proto::Create
 }  // namespace
 
 Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request) {
-  if (request.has_authenticate()) {
-    co_await session.identity();
-    proto::Reply reply;
-    reply.mutable_done();
-    co_return reply;
-  }
   if (session.home && !session.home->up) session.home.reset();
-  if (request.has_status()) co_return co_await fleet_status(session);
-  if (request.create().has_command()) co_return co_await run_job(session, std::move(call), request.create());
-  if (request.has_create()) co_return co_await place(session, *call, request.create());
-  if (request.has_create_volume() || request.has_import_volume()) {
-    co_return co_await add_volume(session, std::move(call), std::move(request));
+  const daemon::CallKind kind = daemon::kind_of(request);
+  const std::string name(kind.route.name);
+  NodePtr node;
+  switch (kind.route.kind) {
+    case To::gateway:
+      co_return co_await answer_from_reports(session, request);
+    case To::sandbox_node:
+      node = session.members().node_of(*kind.subject.sandbox);
+      break;
+    case To::each_sandbox:
+      co_return co_await keep_each(session, request.keep());
+    case To::placement:
+      if (request.create().has_command()) co_return co_await run_job(session, std::move(call), request.create());
+      co_return co_await place(session, *call, request.create());
+    case To::builder:
+      node = co_await builder_for(session, request, name);
+      break;
+    case To::snapshot_holder:
+      node = co_await snapshot_holder(session, name);
+      break;
+    case To::volume_holder:
+      node = co_await require_volume(session, name);
+      break;
+    case To::new_volume:
+      co_return co_await add_volume(session, std::move(call), std::move(request), name);
+    case To::any_node:
+      node = session.members().up().front();
+      break;
+    case To::every_node:
+      co_return co_await ask_every_node(session, std::move(request));
+    case To::audit_logs:
+      // A shorter prefix does not tell the node.
+      if (name.size() < node_tag_length)
+        co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
+      node = session.members().node_of(name);
+      break;
+    case To::events:
+      co_await merge_events(session.shared_from_this(), call);
+      co_return proto::Reply();
+    case To::refused:
+      fail(ErrorCode::unsupported, name);
   }
-  if (concerns_every_node(request)) co_return co_await ask_every_node(session, std::move(request));
-  if (request.has_audit() && sandbox_to_follow(request) == nullptr) {
-    co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
-  }
-  const NodePtr node = co_await node_for(session, request);
   if (request.has_boot()) session.home = taking_work({node}).front();
   proto::Reply last = co_await session.relay(std::move(call), node, std::move(request));
   if (last.has_snapshot()) note_names(*node, last.snapshot());

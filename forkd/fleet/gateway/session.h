@@ -12,7 +12,7 @@ struct Answer {
 
 // A client of the gateway under one identity, with its links to the nodes that it has needed so far. The nodes check
 // its credentials; the gateway only passes them on.
-class Session {
+class Session : public std::enable_shared_from_this<Session> {
  public:
   // Without credentials it is an administrator, since only the gateway's own user can open the socket.
   Session(Members& members, std::optional<proto::AuthenticateRequest> credentials)

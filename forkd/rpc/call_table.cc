@@ -1,0 +1,255 @@
+#include "forkd/rpc/call_table.h"
+
+namespace forkd::daemon {
+namespace {
+
+using Request = proto::Request;
+using To = Route::Kind;
+
+constexpr Subject new_sandbox{Subject::Kind::new_sandbox}, host{Subject::Kind::host},
+    connection{Subject::Kind::connection}, open_call{Subject::Kind::open_call};
+Subject on(const std::string& sandbox) {
+  return {Subject::Kind::sandbox, &sandbox};
+}
+
+constexpr Access tenant{Access::Least::tenant}, sandbox_token{Access::Least::sandbox_token},
+    any_token{Access::Least::port_token};
+constexpr Access admin(std::string_view action) {
+  return {Access::Least::administrator, action};
+}
+
+constexpr std::string_view no_fleet_keys = "a fleet's keys are in its nodes' configuration; see docs/fleet.md";
+constexpr std::string_view no_fleet_ports =
+    "a port would be published on its node; reach it through the API or HTTP instead";
+constexpr std::string_view unknown_to_gateway = "the gateway of forkd " FORKD_VERSION " does not know this request";
+
+Audit unrecorded() {
+  return {Audit::Kind::none, Audit::WhenBehind::goes_ahead};
+}
+Audit recorded(std::vector<Audit::Detail> details) {
+  return {Audit::Kind::call, Audit::WhenBehind::goes_ahead, std::move(details)};
+}
+Audit work(Audit::Kind kind) {
+  return {kind, Audit::WhenBehind::waits};
+}
+Audit recorded_work(std::vector<Audit::Detail> details) {
+  return {Audit::Kind::call, Audit::WhenBehind::waits, std::move(details)};
+}
+// Input that waited for the log could be overtaken by the next.
+Audit recorded_input(const proto::SteerRequest& steer) {
+  if (steer.input().empty() && !steer.end_input()) return unrecorded();
+  return {Audit::Kind::input, Audit::WhenBehind::goes_ahead, {{"pid", steer.pid()}}};
+}
+
+}  // namespace
+
+CallKind kind_of(const Request& request) {
+  // With no default, so that the compiler finds a kind that is missing.
+  switch (request.body_case()) {
+    case Request::kData:
+    case Request::kSignal:
+    case Request::kResize:
+    case Request::kCancel:
+    case Request::kBootPart:
+    case Request::kFileItems:
+    case Request::kVolumeData:
+    case Request::kTransferPart:
+      return {"", open_call, tenant, {To::refused, unknown_to_gateway}, unrecorded()};
+
+    // The connection and the host
+    case Request::kAuthenticate:
+      return {"authenticate", connection, any_token, {To::gateway}, unrecorded()};
+    case Request::kStatus:
+      return {"status", connection, any_token, {To::gateway}, unrecorded()};
+    case Request::kMetrics:
+      return {"metrics",
+              connection,
+              admin("read the metrics"),
+              {To::refused, "a gateway has no metrics: scrape each node's"},
+              unrecorded()};
+    case Request::kEvents:
+      return {"events", connection, tenant, {To::events}, unrecorded()};
+    case Request::kAudit:
+      return {"audit", host, tenant, {To::audit_logs, request.audit().sandbox()}, unrecorded()};
+    case Request::kCreateKey:
+      return {"create_key",
+              host,
+              admin("create keys"),
+              {To::refused, no_fleet_keys},
+              recorded({{"for_tenant", request.create_key().tenant()}})};
+    case Request::kListKeys:
+      return {"list_keys", host, admin("list keys"), {To::any_node}, unrecorded()};
+    case Request::kRemoveKey:
+      return {"remove_key",
+              host,
+              admin("remove keys"),
+              {To::refused, no_fleet_keys},
+              recorded({{"key_id", request.remove_key().id()}})};
+
+    // Sandboxes
+    case Request::kCreate:
+      return {"create", new_sandbox, tenant, {To::placement}, work(Audit::Kind::none)};
+    case Request::kBoot:
+      return {"boot", new_sandbox, tenant, {To::builder, request.boot().snapshot()}, work(Audit::Kind::none)};
+    case Request::kBranch:
+      return {"branch", on(request.branch().sandbox()), tenant, {To::sandbox_node}, work(Audit::Kind::none)};
+    case Request::kListSandboxes:
+      return {"list_sandboxes", connection, tenant, {To::every_node}, unrecorded()};
+    case Request::kKeep:
+      return {"keep", connection, tenant, {To::each_sandbox}, unrecorded()};
+    case Request::kInspect:
+      return {"inspect", on(request.inspect().id()), sandbox_token, {To::sandbox_node}, unrecorded()};
+    case Request::kLogs:
+      return {"logs", on(request.logs().id()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kTokens:
+      return {"tokens", on(request.tokens().sandbox()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kUpdate:
+      return {"update", on(request.update().sandbox()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kPause:
+      return {"pause", on(request.pause().id()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kResume:
+      return {"resume", on(request.resume().id()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kRemove:
+      return {"remove", on(request.remove().id()), tenant, {To::sandbox_node}, unrecorded()};
+    case Request::kCommit:
+      return {"commit",
+              on(request.commit().sandbox()),
+              tenant,
+              {To::sandbox_node},
+              recorded_work({{"snapshot", request.commit().name()}})};
+
+    // Inside a sandbox
+    case Request::kExec:
+      return {"exec", on(request.exec().sandbox()), sandbox_token, {To::sandbox_node}, work(Audit::Kind::command)};
+    case Request::kAttach:
+      return {"attach",
+              on(request.attach().sandbox()),
+              sandbox_token,
+              {To::sandbox_node},
+              recorded_work({{"pid", request.attach().pid()}})};
+    case Request::kListCommands:
+      return {"list_commands", on(request.list_commands().sandbox()), sandbox_token, {To::sandbox_node}, unrecorded()};
+    case Request::kKill:
+      return {"kill",
+              on(request.kill().sandbox()),
+              sandbox_token,
+              {To::sandbox_node},
+              recorded({{"pid", request.kill().pid()}, {"signal", request.kill().signal()}})};
+    case Request::kSteer:
+      return {
+          "steer", on(request.steer().sandbox()), sandbox_token, {To::sandbox_node}, recorded_input(request.steer())};
+    case Request::kFiles:
+      return {"files", on(request.files().sandbox()), sandbox_token, {To::sandbox_node}, work(Audit::Kind::files)};
+    case Request::kConnectPort:
+      return {"connect_port",
+              on(request.connect_port().sandbox()),
+              any_token,
+              {To::sandbox_node},
+              recorded_work({{"port", request.connect_port().port()}})};
+    case Request::kPublishPort:
+      return {"publish_port",
+              on(request.publish_port().sandbox()),
+              tenant,
+              {To::refused, no_fleet_ports},
+              recorded_work({{"port", request.publish_port().port()}})};
+    case Request::kUnpublishPort:
+      return {"unpublish_port",
+              on(request.unpublish_port().sandbox()),
+              tenant,
+              {To::refused, no_fleet_ports},
+              recorded({{"port", request.unpublish_port().port()}})};
+
+    // Snapshots
+    case Request::kListSnapshots:
+      return {"list_snapshots", connection, tenant, {To::every_node}, unrecorded()};
+    case Request::kInspectSnapshot:
+      return {"inspect_snapshot",
+              connection,
+              tenant,
+              {To::snapshot_holder, request.inspect_snapshot().name()},
+              unrecorded()};
+    case Request::kVerifySnapshot:
+      return {"verify_snapshot", host, tenant, {To::every_node}, unrecorded()};
+    case Request::kTagSnapshot:
+      return {"tag_snapshot",
+              host,
+              tenant,
+              {To::snapshot_holder, request.tag_snapshot().snapshot()},
+              recorded({{"snapshot", request.tag_snapshot().name()}})};
+    case Request::kRollbackSnapshot:
+      return {"rollback_snapshot",
+              host,
+              tenant,
+              {To::snapshot_holder, request.rollback_snapshot().name()},
+              recorded({{"snapshot", request.rollback_snapshot().name()}})};
+    case Request::kRemoveSnapshot:
+      return {"remove_snapshot",
+              host,
+              tenant,
+              {To::every_node},
+              recorded({{"snapshot", request.remove_snapshot().name()}})};
+    case Request::kExportSnapshot:
+      return {"export_snapshot",
+              host,
+              tenant,
+              {To::snapshot_holder, request.export_snapshot().snapshot()},
+              recorded({{"snapshot", request.export_snapshot().snapshot()}})};
+    case Request::kImportSnapshot:
+      return {
+          "import_snapshot", host, tenant, {To::builder}, recorded({{"snapshot", request.import_snapshot().name()}})};
+    case Request::kCollectGarbage:
+      return {"collect_garbage", host, admin("collect garbage"), {To::every_node}, recorded({})};
+
+    // Warm pools
+    case Request::kSetPool:
+      return {"set_pool",
+              host,
+              admin("change pools"),
+              {To::every_node},
+              recorded({{"snapshot", request.set_pool().snapshot()},
+                        {"min", request.set_pool().min()},
+                        {"max", request.set_pool().max()}})};
+    case Request::kListPools:
+      return {"list_pools", connection, tenant, {To::every_node}, unrecorded()};
+    case Request::kRemovePool:
+      return {"remove_pool",
+              host,
+              admin("change pools"),
+              {To::every_node},
+              recorded({{"snapshot", request.remove_pool().name()}})};
+
+    // Volumes
+    case Request::kCreateVolume:
+      return {"create_volume",
+              host,
+              tenant,
+              {To::new_volume, request.create_volume().name()},
+              recorded({{"volume", request.create_volume().name()}})};
+    case Request::kImportVolume:
+      return {"import_volume",
+              host,
+              tenant,
+              {To::new_volume, request.import_volume().name()},
+              recorded({{"volume", request.import_volume().name()}})};
+    case Request::kListVolumes:
+      return {"list_volumes", host, tenant, {To::every_node}, unrecorded()};
+    case Request::kExportVolume:
+      return {"export_volume",
+              host,
+              tenant,
+              {To::volume_holder, request.export_volume().name()},
+              recorded({{"volume", request.export_volume().name()}})};
+    case Request::kRemoveVolume:
+      return {"remove_volume",
+              host,
+              tenant,
+              {To::volume_holder, request.remove_volume().name()},
+              recorded({{"volume", request.remove_volume().name()}})};
+
+    case Request::BODY_NOT_SET:
+      break;
+  }
+  return {"", connection, tenant, {To::refused, unknown_to_gateway}, unrecorded()};
+}
+
+}  // namespace forkd::daemon
