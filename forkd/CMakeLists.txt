@@ -32,7 +32,7 @@ add_executable(forkd
   sandbox/pausing.cc
   sandbox/recovery.cc
   sandbox/sandbox.cc
-  sandbox/defaults.cc
+  sandbox/options.cc
   sandbox/table.cc
   sandbox/shutdown.cc
   snapshots/service.cc

@@ -40,6 +40,7 @@ const std::vector<SettingFlag> setting_flags{
     {"--http", "[HOST:]PORT", "Serves E2B's API to holders of an API key; a bare port binds to loopback", true},
     {"--emulated-memory", "SIZE", "Of the emulated host (default: half of this machine's, up to 16G)", true},
     {"--on-stop", "pause|keep|remove", "What SIGTERM does to running sandboxes (default: pause)"},
+    {"--threads", "N", "Event loops that serve clients and sandboxes (default: half of the CPUs)"},
     {"--shells", "N", "Empty VMs to keep ready for each size of guest (default: 4)"},
     {"--cache-budget", "SIZE", "Beyond this much cached snapshot memory, unused caches go (default: 4G)"},
     {"--prefetch", "working-set|eager|on-demand", "What is read before a guest asks for it"},

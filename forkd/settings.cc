@@ -6,6 +6,7 @@
 #include <functional>
 #include <iterator>
 #include <sstream>
+#include <thread>
 
 #include "base/install_paths.h"
 #include "base/number.h"
@@ -80,7 +81,7 @@ constexpr uint32_t largest_count = 1'000'000;
 
 Setters general_setters(Settings& to) {
   using snapshot::Prefetch;
-  constexpr size_t max_shells = 1024;
+  constexpr size_t max_shells = 1024, max_threads = 256;
   return {
       {"state_dir", [&](Text text) { to.state_dir = filled(text); }},
       {"socket", [&](Text text) { to.socket_path = filled(text); }},
@@ -95,6 +96,7 @@ Setters general_setters(Settings& to) {
          to.on_stop =
              choice_from<OnStop>(text, {{"pause", OnStop::pause}, {"keep", OnStop::keep}, {"remove", OnStop::remove}});
        }},
+      {"threads", [&](Text text) { to.threads = number_from<size_t>(text, 1, max_threads); }},
       {"shells", [&](Text text) { to.shells_per_shape = number_from<size_t>(text, 0, max_shells); }},
       {"build_cache_budget", [&](Text text) { to.build_cache_budget_bytes = size_from(text); }},
       {"cache_budget", [&](Text text) { to.pages.cache_budget_bytes = size_from(text); }},
@@ -304,7 +306,10 @@ void check_tenant_name(const std::string& name) {
   }
 }
 
-Settings::Settings() : state_dir(default_state_dir()), socket_path(default_socket_path()) {
+Settings::Settings()
+    : state_dir(default_state_dir()),
+      socket_path(default_socket_path()),
+      threads(std::clamp(std::thread::hardware_concurrency() / 2, 1U, 32U)) {
   utsname names{};
   check(::uname(&names), "read the host name");
   fleet.name = names.nodename;

@@ -49,6 +49,7 @@ struct Settings {
   std::string metrics_address;
   std::string health_address;
   OnStop on_stop = OnStop::pause;
+  size_t threads;
   size_t shells_per_shape = 4;
   snapshot::PageServerOptions pages;
   uint64_t build_cache_budget_bytes = 10 * gib;  // For each tenant.

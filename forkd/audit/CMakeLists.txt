@@ -3,5 +3,5 @@ add_library(forkd_audit_log STATIC log.cc reader.cc record.cc segments.cc)
 target_link_libraries(forkd_audit_log PUBLIC forkd_pool Boost::json)
 
 # These call into the daemon, so they are linked as part of it.
-add_library(forkd_audit OBJECT calls.cc changes.cc service.cc trail.cc)
+add_library(forkd_audit OBJECT calls.cc changes.cc options.cc service.cc trail.cc)
 target_link_libraries(forkd_audit PUBLIC forkd_audit_log OpenSSL::Crypto)

@@ -1,44 +1,14 @@
 #include "forkd/audit/service.h"
 
-#include <boost/json/array.hpp>
-
 #include "forkd/audit/calls.h"
 #include "forkd/audit/changes.h"
+#include "forkd/audit/options.h"
 #include "forkd/audit/reader.h"
 
 namespace forkd::audit {
 namespace {
 
 using Event = proto::Event;
-
-boost::json::array list_of(const google::protobuf::RepeatedPtrField<std::string>& texts) {
-  boost::json::array list(texts.begin(), texts.end());
-  return list;
-}
-
-// What an update can change. The labels are in every record.
-void add_terms(Fields& fields, const daemon::Sandbox& sandbox) {
-  fields["allow"] = list_of(sandbox.options.allow());
-  if (const uint64_t expiry = sandbox.description.expires_unix_ns(); expiry != 0) fields["expires"] = time_text(expiry);
-  if (const uint32_t limit = sandbox.options.cpu_millis(); limit != 0) fields["cpu_millis"] = limit;
-}
-
-Fields describe_creation(const daemon::Sandbox& sandbox) {
-  const proto::Sandbox& about = sandbox.description;
-  Fields fields{{"snapshot", about.snapshot()},
-                {"snapshot_id", about.snapshot_id()},
-                {"tier", lower_case(proto::Sandbox::Tier_Name(about.tier()))},
-                {"vcpus", about.vcpus()},
-                {"memory_bytes", about.memory_bytes()},
-                {"disk_bytes", about.disk_bytes()}};
-  if (!about.branched_from().empty()) fields["branched_from"] = about.branched_from();
-  if (about.disk_quota_bytes() != 0) fields["disk_quota_bytes"] = about.disk_quota_bytes();
-  if (!about.writable().empty()) fields["writable"] = list_of(about.writable());
-  if (!about.hide().empty()) fields["hide"] = list_of(about.hide());
-  if (about.public_ports()) fields["public_ports"] = true;
-  add_terms(fields, sandbox);
-  return fields;
-}
 
 Fields describe_stop(Trail& trail, bool with_usage) {
   const proto::Sandbox& about = trail.sandbox().description;
@@ -106,7 +76,7 @@ void Service::record_event(Event::Kind kind, const daemon::SandboxPtr& sandbox) 
   const TrailPtr trail = place;
   if (kind == Event::UPDATED) {
     Fields fields;
-    add_terms(fields, *sandbox);
+    add_terms(fields, sandbox->description, sandbox->options);
     trail->write("updated", std::move(fields));
   } else if (kind == Event::PAUSED) {
     trail->tracking.reset();
@@ -120,7 +90,7 @@ void Service::record_event(Event::Kind kind, const daemon::SandboxPtr& sandbox) 
     trails_.erase(sandbox->id());
   } else {
     if (kind == Event::CREATED) {
-      trail->write("created", describe_creation(*sandbox));
+      trail->write("created", describe_creation(sandbox->description, sandbox->options));
       write_leases(*trail, "taken");
     } else {
       trail->write(kind == Event::RESUMED ? "resumed" : "adopted", {});

@@ -4,7 +4,7 @@
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
 #include "forkd/host/disk_quota.h"
-#include "forkd/sandbox/defaults.h"
+#include "forkd/sandbox/options.h"
 #include "forkd/sandbox/workspace.h"
 #include "forkd/snapshots/boot_upload.h"
 
@@ -106,7 +106,7 @@ Task<> Creator::create_anew(Order& order) {
     }
     snapshot = std::move(current);
   }
-  apply_sandbox_defaults(snapshot->description(), host_, order.options);
+  apply_sandbox_defaults(snapshot->description(), host_.settings.network, host_.cgroups, order.options);
   host_.pools.note_request(snapshots_.full_name(order.tenant, order.snapshot_name), snapshot,
                            order.tenant.sharing_group);
   co_await fork_all(order, std::move(snapshot));
@@ -121,11 +121,8 @@ Task<std::vector<SandboxPtr>> Creator::branch(Call& call, const Tenant& caller, 
   }
   order.purpose = pool::Purpose::branch;
   order.branched_from = parent->id();
-  order.options.clear_remove_on_disconnect();
   *order.options.mutable_labels() = parent->description.labels();
-  order.options.MergeFrom(request.options());
-  // The guest keeps its parent's quota unless it is given another.
-  if (order.options.disk_quota_bytes() == 0) order.options.set_disk_quota_bytes(parent->options.disk_quota_bytes());
+  apply_branch_options(request.options(), order.options);
   check_options(order.options, host_.cgroups);
   // What the parent has changed becomes a cache that its branches share. They need their group's cache of the root
   // too, which an adopted parent may not be using.

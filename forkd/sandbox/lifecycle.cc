@@ -4,6 +4,7 @@
 
 #include "base/async/semaphore.h"
 #include "forkd/host/disk_quota.h"
+#include "forkd/sandbox/options.h"
 #include "forkd/sandbox/workspace.h"
 #include "pool/working_set.h"
 #include "snapshot/store/snapshot_writer.h"
@@ -135,11 +136,7 @@ Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request
   proto::SandboxRecord record = sandbox->record();
   proto::SandboxOptions& options = *record.mutable_options();
   options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
-  for (const auto& [key, value] : request.labels()) (*options.mutable_labels())[key] = value;
-  if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
-  if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
-  if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
-  if (request.has_allow()) *options.mutable_allow() = request.allow().rules();
+  apply_update(request, options);
   check_options(options, host_.cgroups);
   options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
   describe_options(options, *record.mutable_sandbox());

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/child.h"
+#include "forkd/sandbox/options.h"
 
 namespace forkd::daemon {
 namespace {

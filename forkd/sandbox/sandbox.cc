@@ -77,41 +77,6 @@ std::chrono::milliseconds checked_wait(uint64_t wait_ms) {
   return std::chrono::milliseconds(wait_ms);
 }
 
-void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups) {
-  constexpr size_t max_option_bytes = 32 * kib;
-  constexpr std::chrono::milliseconds longest_ttl = std::chrono::years(10);
-  constexpr uint32_t least_cpu_millis = 10;
-  if (options.ByteSizeLong() > max_option_bytes) {
-    fail(ErrorCode::invalid_argument, "a sandbox's labels and environment must fit in ", format_size(max_option_bytes));
-  }
-  if (options.labels().contains("")) fail(ErrorCode::invalid_argument, "a label needs a key");
-  if (constexpr int most_rules = 256; options.allow_size() > most_rules) {
-    fail(ErrorCode::invalid_argument, "an allowlist has at most ", most_rules, " rules");
-  }
-  check_environment(options.env());
-  if (std::cmp_greater(options.ttl_ms(), longest_ttl.count()))
-    fail(ErrorCode::invalid_argument, "a TTL is at most 10 years");
-  checked_wait(options.wait_ms());
-  check_workspace(options);
-  if (!proto::OnTimeout_IsValid(options.on_timeout()))
-    fail(ErrorCode::unsupported, "this daemon knows no such `on_timeout`");
-  if (options.cpu_millis() == 0) return;
-  if (options.cpu_millis() < least_cpu_millis) fail(ErrorCode::invalid_argument, "a CPU limit is at least 0.01");
-  if (!cgroups.problem().empty())
-    fail(ErrorCode::unsupported, "this host cannot limit a sandbox's CPU: ", cgroups.problem());
-}
-
-void describe_options(const proto::SandboxOptions& options, proto::Sandbox& description) {
-  description.set_on_timeout(options.on_timeout());
-  description.set_public_ports(options.public_ports());
-  description.set_resume_on_use(options.resume_on_use());
-  *description.mutable_allow() = options.allow();
-  *description.mutable_volumes() = options.volumes();
-  *description.mutable_writable() = options.writable();
-  *description.mutable_hide() = options.hide();
-  description.set_disk_quota_bytes(options.disk_quota_bytes());
-}
-
 uint64_t expiry_from_now(const proto::SandboxOptions& options) {
   const std::chrono::nanoseconds ttl = std::chrono::milliseconds(options.ttl_ms());
   return options.ttl_ms() == 0 ? 0 : unix_time_ns() + ttl.count();

@@ -70,10 +70,6 @@ using SandboxPtr = std::shared_ptr<Sandbox>;
 constexpr uint32_t sandbox_record_version = 1;
 constexpr pool::Holding one_sandbox{.sandboxes = 1};
 
-// Throws if the options are malformed, too large, or more than this host can honour.
-void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cgroups);
-// Copies the options that clients get to see.
-void describe_options(const proto::SandboxOptions& options, proto::Sandbox& description);
 std::chrono::milliseconds checked_wait(uint64_t wait_ms);
 // In Unix nanoseconds, or zero without a timeout.
 uint64_t expiry_from_now(const proto::SandboxOptions& options);
