@@ -26,6 +26,7 @@ class OwnDaemon {
   int stop(int signal);
 
   client::Client connect() const { return client::Client(socket_path()); }
+  bool runs() const { return process_.has_value(); }
   pid_t pid() const { return process_.value().pid(); }
   std::string socket_path() const { return folder_ / "socket"; }
   std::string state_dir() const { return folder_ / "state"; }

@@ -4,16 +4,14 @@
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
-#include "base/descriptor_limit.h"
 #include "base/folders.h"
 #include "base/number.h"
 #include "base/unix_socket.h"
-#include "forkd/api/api.h"
-#include "forkd/rpc/connection.h"
+#include "forkd/fleet/node/reporter.h"
+#include "forkd/services.h"
 #include "forkd/systemd.h"
 
 // clang-format off
-#include <boost/asio/io_context.hpp>
 #include <boost/asio/signal_set.hpp>
 // clang-format on
 
@@ -33,62 +31,71 @@ void open_to_group(const std::string& socket_path, const std::string& name) {
   check(::chmod(socket_path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP), "open ", socket_path, " to group ", name);
 }
 
-Task<> wind_down(Api& api, asio::io_context& loop, OnStop on_stop, int& status) {
-  const OnExit stop([&loop] { loop.stop(); });
-  const bool all_put_away = co_await api.wind_down(on_stop);
-  if (all_put_away) status = EXIT_SUCCESS;
+// Stored state is whole at every instant. Unwinding would kill the sandboxes that are to be kept.
+[[noreturn]] void end_process(Services& services, int status) {
+  services.release_host();
+  std::_Exit(status);
+}
+
+Task<> wind_down(Services& services, OnStop on_stop) {
+  int status = EXIT_FAILURE;
+  try {
+    const bool all_put_away = co_await services.wind_down(on_stop);
+    if (all_put_away) status = EXIT_SUCCESS;
+  } catch (const std::exception& error) {
+    spdlog::error("{}", error.what());
+  }
+  end_process(services, status);
 }
 
 }  // namespace
 
 void serve_until_stopped(const Settings& settings) {
-  raise_descriptor_limit();
   make_folders_above(settings.socket_path);
   // Snapshots hold whatever their guests had in memory.
   ::umask(S_IRWXG | S_IRWXO);
   make_folders(settings.state_dir);
 
-  asio::io_context loop(1);
-  asio::signal_set stop_signals(loop, SIGTERM, SIGINT, SIGUSR2);
   std::optional<UnixListener> listener(settings.socket_path);
   if (!settings.socket_group.empty()) open_to_group(settings.socket_path, settings.socket_group);
   Fd accepting = duplicate(listener->fd());
   const auto node_state = std::make_shared<Locked<fleet::NodeState>>();
   if (!settings.fleet.listen.empty()) fleet::start_node_port(settings.fleet, settings.socket_path, node_state);
-  Host host(loop.get_executor(), settings);
+  Services services(settings);
+  Loops& loops = services.loops;
+  asio::signal_set stop_signals(loops.home(), SIGTERM, SIGINT, SIGUSR2);
+  std::optional<fleet::Reporter> reporter;
+  if (!settings.fleet.listen.empty()) {
+    reporter.emplace(fleet::Reporter::Uses{loops.home(), settings.fleet, services.status, services.directory,
+                                           services.volumes, services.store},
+                     settings.state_dir + "/ledger", node_state);
+  }
   // Nothing may throw from here on: unwinding would kill the sandboxes that this adopts.
-  Api api(host);
-  if (!settings.fleet.listen.empty()) api.report_to(node_state);
-  spawn(host.executor, accept_connections(std::move(accepting), api));
-  int status = EXIT_FAILURE;
+  services.recover();
+  services.monitor.start();
+  spawn(loops.home(), accept_connections(std::move(accepting), services.dispatcher, loops.all()));
   stop_signals.async_wait([&](const boost::system::error_code&, int signal) {
     spdlog::info("stopping");
     listener.reset();
-    spawn(host.executor, wind_down(api, loop, signal == SIGUSR2 ? OnStop::keep : settings.on_stop, status));
+    spawn(loops.home(), wind_down(services, signal == SIGUSR2 ? OnStop::keep : settings.on_stop));
     // After a second signal, the next daemon adopts the sandboxes that are left.
-    stop_signals.async_wait([&](const boost::system::error_code&, int) {
-      status = EXIT_SUCCESS;
-      loop.stop();
-    });
+    stop_signals.async_wait([&](const boost::system::error_code&, int) { end_process(services, EXIT_SUCCESS); });
   });
 
-  for (const auto& feature : host.features()) {
+  for (const auto& feature : services.status.features()) {
     if (!feature.available()) spdlog::warn("no {}: {}", feature.name(), feature.detail());
   }
   spdlog::info("forkd {} is ready{}", FORKD_VERSION,
                settings.inside_emulated_host ? ", on the emulated host" : cat(" on ", settings.socket_path));
   tell_systemd_ready();
   try {
-    loop.run();
+    loops.run();
   } catch (const std::exception& error) {
     spdlog::error("{}", error.what());
   }
-
+  // Only a failure ends the loops.
   listener.reset();
-  host.shells.stop();
-  host.cgroups.remove_empty_groups();
-  // Stored state is whole at every instant. Unwinding would kill the sandboxes that are to be kept.
-  std::_Exit(status);
+  end_process(services, EXIT_FAILURE);
 }
 
 }  // namespace forkd::daemon

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "base/descriptor_limit.h"
 #include "base/file.h"
 #include "base/unix_socket.h"
 #include "emulated-host/daemon_launch.h"
@@ -145,6 +146,12 @@ int run_invocation(const Invocation& invocation) {
     fail(ErrorCode::invalid_argument, "a gateway takes neither socket_group nor metrics: its nodes know the tenants");
   }
   const bool emulate = !settings.fleet.gateway && needs_emulation(settings.host);
+  if (!emulate) {
+    // It takes 2 MiB of the kernel's memory, and serves some 40,000 VMs.
+    constexpr rlim_t descriptors_ahead = 1 << 18;
+    raise_descriptor_limit();
+    grow_descriptor_table(STDERR_FILENO, descriptors_ahead);
+  }
   if (!settings.metrics_address.empty() && !settings.inside_emulated_host) {
     start_metrics_server(settings.metrics_address, settings.socket_path);
   }

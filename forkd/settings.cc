@@ -169,7 +169,7 @@ Setters network_setters(network::Settings& to) {
   };
 }
 
-Setters audit_setters(AuditSettings& to) {
+Setters audit_setters(audit::Settings& to) {
   return {
       {"enabled", [&](Text text) { to.enabled = flag_from(text); }},
       {"keep", [&](Text text) { to.keep_bytes = size_from(text, mib); }},
@@ -298,13 +298,6 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
 }
 
 }  // namespace
-
-void check_tenant_name(const std::string& name) {
-  if (!snapshot::is_name_part(name)) {
-    fail(ErrorCode::invalid_argument,
-         "a tenant's name has up to 64 letters, digits, '.', '_' and '-', and starts with a letter or digit");
-  }
-}
 
 Settings::Settings()
     : state_dir(default_state_dir()),

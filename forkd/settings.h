@@ -1,38 +1,21 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <map>
 #include <string>
 #include <vector>
 
+#include "forkd/audit/settings.h"
 #include "forkd/fleet/settings.h"
+#include "forkd/host/tenant_settings.h"
 #include "forkd/http/settings.h"
 #include "forkd/network/settings.h"
+#include "forkd/sandbox/on_stop.h"
 #include "pool/admission.h"
 #include "pool/cgroups.h"
 #include "pool/pool_policy.h"
 #include "snapshot/store/page_server_options.h"
 
 namespace forkd::daemon {
-
-// What becomes of running sandboxes when the daemon is asked to stop.
-enum class OnStop : uint8_t { pause, keep, remove };
-
-struct TenantSettings {
-  std::optional<uid_t> uid;
-  bool admin = false;
-  std::string sharing_group;
-  std::vector<std::string> key_digests;
-  pool::Quota quota;
-};
-
-// docs/audit.md describes each.
-struct AuditSettings {
-  bool enabled = true;
-  uint64_t keep_bytes = 256 * mib;  // For each tenant.
-  uint64_t guest_bytes_per_minute = 1 * mib;
-};
 
 // docs/operating.md describes each.
 struct Settings {
@@ -62,15 +45,13 @@ struct Settings {
   bool share_cores = false;
   network::Settings network;
   forkd::http::Settings http;
-  AuditSettings audit;
+  audit::Settings audit;
   fleet::Settings fleet;
   pool::Quota default_quota;
   std::map<std::string, TenantSettings> tenants;
 
   bool inside_emulated_host = false;
 };
-
-void check_tenant_name(const std::string& name);
 
 // Applies the text of a TOML file. An error names the path, the line and the key.
 void apply_config(const std::string& text, const std::string& path, Settings& settings);

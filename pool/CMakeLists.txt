@@ -12,9 +12,11 @@ add_library(forkd_pool STATIC
   launcher.cc
   packet_channel.cc
   parked_stock.cc
+  parking.cc
   pool_policy.cc
   pool_sizer.cc
   process_memory.cc
+  restore_files.cc
   restore_plan.cc
   secret_scan.cc
   shell_stock.cc

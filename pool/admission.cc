@@ -95,7 +95,10 @@ void Admission::submit(const std::string& tenant, const Quota& quota, const Requ
   Account& account = accounts_[tenant];
   account.quota = quota;
   if (account.waiting.empty()) in_line_.push_back(&account);
-  account.waiting.push_back(request);
+  // An older request can come a moment later, by way of another loop.
+  auto place = account.waiting.end();
+  while (place != account.waiting.begin() && std::prev(place)->id > request.id) --place;
+  account.waiting.insert(place, request);
   ++queued_;
 }
 

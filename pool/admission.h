@@ -31,6 +31,15 @@ struct Holding {
   bool operator==(const Holding&) const = default;
 };
 
+// The host's state at one moment.
+struct Occupancy {
+  Shortage shortage() const { return capacity.shortage(held.memory_bytes); }
+
+  Capacity capacity;
+  Holding held;
+  size_t queued = 0;
+};
+
 Refusal host_disk_refusal(uint64_t reserve_bytes);
 Refusal tenant_disk_refusal(uint64_t quota_bytes, uint64_t used_bytes);
 

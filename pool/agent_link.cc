@@ -28,6 +28,12 @@ proto::GuestMessage last_message(const Error& reason) {
 
 }  // namespace
 
+void check_request_size(size_t bytes) {
+  if (constexpr size_t limit = max_agent_message_bytes - kib; bytes > limit) {
+    fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
+  }
+}
+
 Task<bool> AgentLink::Answer::comes_by(Clock::time_point deadline) const {
   const auto state = state_;
   if (!state->message) co_await state->arrived.wait(deadline);
@@ -58,6 +64,10 @@ AgentLink::AgentLink(const Executor& executor, Fd socket, std::function<void(con
       // A clone still sends on its parent's streams until it is renewed. Never 0, which is Hello's.
       next_stream_(random_u64() / 2 + 1) {}
 
+void AgentLink::add_stream(uint64_t stream, Handler handler) {
+  streams_.emplace(stream, Stream{std::make_shared<Handler>(std::move(handler)), activity_token_});
+}
+
 uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
   if (request.has_exec() && before_command_) {
     handler = [inner = std::move(handler), kept = before_command_()](proto::GuestMessage& message) { inner(message); };
@@ -65,11 +75,9 @@ uint64_t AgentLink::open(proto::HostMessage request, Handler handler) {
   if (closed_because_) throw Error(*closed_because_);
   if (streams_.size() >= max_streams)
     fail(ErrorCode::exhausted, "the sandbox has ", max_streams, " calls open already");
-  if (constexpr size_t limit = max_agent_message_bytes - kib; request.ByteSizeLong() > limit) {
-    fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
-  }
+  check_request_size(request.ByteSizeLong());
   const uint64_t stream = next_stream_++;
-  streams_.emplace(stream, std::make_shared<Handler>(std::move(handler)));
+  add_stream(stream, std::move(handler));
   transmit(stream, request);
   return stream;
 }
@@ -88,16 +96,16 @@ AgentLink::Answer AgentLink::ask(proto::HostMessage request) {
 AgentLink::Answer AgentLink::expect_hello() {
   if (closed_because_) throw Error(*closed_because_);
   Answer answer;
-  streams_.emplace(0, std::make_shared<Handler>(AnswerHandler{answer.state_}));
+  add_stream(0, AnswerHandler{answer.state_});
   return answer;
 }
 
 void AgentLink::give_up_on_answers(const Error& reason) {
-  for (const auto& [stream, handler] : std::map(streams_)) {
-    if (handler->target<AnswerHandler>() == nullptr) continue;
+  for (const auto& [stream, open] : std::map(streams_)) {
+    if (open.handler->target<AnswerHandler>() == nullptr) continue;
     streams_.erase(stream);
     proto::GuestMessage message = last_message(reason);
-    (*handler)(message);
+    (*open.handler)(message);
   }
 }
 
@@ -109,7 +117,7 @@ void AgentLink::on_dial(DialHandler handler) {
 }
 
 void AgentLink::accept(uint64_t stream, Handler handler) {
-  streams_.at(stream) = std::make_shared<Handler>(std::move(handler));
+  streams_.at(stream).handler = std::make_shared<Handler>(std::move(handler));
 }
 
 void AgentLink::receive_dial(uint64_t stream, const proto::Dial& dial) {
@@ -122,7 +130,7 @@ void AgentLink::receive_dial(uint64_t stream, const proto::Dial& dial) {
   dials_while_behind_ = channel_.has_backlog() ? dials_while_behind_ + 1 : 0;
   if (dials_while_behind_ > max_dials_while_behind)
     fail(ErrorCode::guest_failed, "its agent does not read what it is sent");
-  streams_.emplace(stream, std::make_shared<Handler>([](proto::GuestMessage&) {}));
+  add_stream(stream, [](proto::GuestMessage&) {});
   if (on_dial_) return on_dial_(stream, dial);
   if (early_dials_.size() >= max_early_dials) return cancel(stream);
   early_dials_[stream] = dial;
@@ -157,7 +165,7 @@ void AgentLink::receive(std::string_view bytes) {
   if (stream == streams_.end()) return;
   if (message.has_error()) defuse(*message.mutable_error());
   if (message.has_error() || message.has_hello()) message.set_last(true);
-  const auto handler = stream->second;
+  const auto handler = stream->second.handler;
   if (message.last()) streams_.erase(stream);
   (*handler)(message);
 }
@@ -165,9 +173,9 @@ void AgentLink::receive(std::string_view bytes) {
 void AgentLink::close(const Error& reason) {
   closed_because_ = reason;
   channel_.close();
-  for (const auto& [stream, handler] : std::exchange(streams_, {})) {
+  for (const auto& [stream, open] : std::exchange(streams_, {})) {
     proto::GuestMessage message = last_message(reason);
-    (*handler)(message);
+    (*open.handler)(message);
   }
 }
 

@@ -11,6 +11,9 @@
 
 namespace forkd::pool {
 
+// Throws if a request of this size does not fit in a message to an agent.
+void check_request_size(size_t bytes);
+
 // The streams between the daemon and one guest's agent.
 class AgentLink {
  public:
@@ -65,7 +68,21 @@ class AgentLink {
   void send(uint64_t stream, proto::HostMessage message);
   void cancel(uint64_t stream);
 
-  bool has_open_streams() const { return !streams_.empty(); }
+  // Tells any thread whether the link has open streams. It may outlive the link.
+  class Activity {
+   public:
+    Activity() = default;
+    explicit Activity(std::weak_ptr<void> token) : token_(std::move(token)) {}
+    bool has_open_streams() const { return token_.use_count() > 1; }
+
+   private:
+    std::weak_ptr<void> token_;  // The link holds it, and so does each stream.
+  };
+  Activity activity() const { return Activity(activity_token_); }
+
+  // See PacketChannel.
+  void leave_loop() { channel_.leave_loop(); }
+  void join_loop(const Executor& executor) { channel_.join_loop(executor); }
 
   // Delivers what the guest had sent already.
   void drain() { channel_.drain(); }
@@ -78,13 +95,20 @@ class AgentLink {
     std::shared_ptr<Answer::State> state;
   };
 
+  struct Stream {
+    std::shared_ptr<Handler> handler;
+    std::shared_ptr<void> activity_token;
+  };
+
+  void add_stream(uint64_t stream, Handler handler);
   void receive(std::string_view bytes);
   void receive_dial(uint64_t stream, const proto::Dial& dial);
   void transmit(uint64_t stream, proto::HostMessage& message);
 
   std::function<void(const Error&)> on_breach_;
   PacketChannel channel_;
-  std::map<uint64_t, std::shared_ptr<Handler>> streams_;
+  std::shared_ptr<void> activity_token_ = std::make_shared<char>();
+  std::map<uint64_t, Stream> streams_;
   uint64_t next_stream_;
   size_t dials_while_behind_ = 0;
   DialHandler on_dial_;

@@ -30,6 +30,7 @@ struct HostReading {
   uint64_t disk_bytes = 0;
   uint64_t available_disk_bytes = 0;  // Without the room that volumes have been promised.
   uint64_t stop_bytes = 0;            // The most disk that pausing all sandboxes could take.
+  uint64_t stop_room_bytes = 0;       // How much of the disk a stop may use.
   bool lacks_descriptors = false;
   double memory_pressure_percent = 0;  // The share of time in which some task waited for memory.
 };

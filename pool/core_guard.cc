@@ -67,11 +67,13 @@ CoreGuard::CoreGuard(bool operator_allows_sharing)
 
 void CoreGuard::look_again() {
   const bool active = std::filesystem::exists(smt_file) && read_file(smt_file).starts_with('1');
+  const std::scoped_lock lock(mutex_);
   if (active && !facts_.smt_active) facts_.sibling_flaws = read_sibling_flaws();
   facts_.smt_active = active;
 }
 
 std::string CoreGuard::problem() const {
+  const std::scoped_lock lock(mutex_);
   if (rule() == CoreRule::one_group_at_a_time) return describe_exposure(facts_);
   if (rule() != CoreRule::shared) return "";
   return cat("VMs can run on the threads of one core, since ",
@@ -80,11 +82,13 @@ std::string CoreGuard::problem() const {
 }
 
 std::optional<Refusal> CoreGuard::refusal_for(const std::string& group) const {
+  const std::scoped_lock lock(mutex_);
   if (rule() != CoreRule::one_group_at_a_time || running_.size() == running_.count(group)) return std::nullopt;
   return Refusal("cores", describe_exposure(facts_), std::chrono::seconds(1));
 }
 
 void CoreGuard::count_running(const std::string& group, int64_t change) {
+  const std::scoped_lock lock(mutex_);
   if ((running_[group] += change) == 0) running_.erase(group);
 }
 

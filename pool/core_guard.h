@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ enum class CoreRule : uint8_t {
 bool leaks_between_siblings(std::string_view flaw, std::string_view report);
 CoreRule choose_core_rule(const CoreFacts& facts, bool operator_allows_sharing);
 
+// Any thread may use it.
 class CoreGuard {
  public:
   explicit CoreGuard(bool operator_allows_sharing);
@@ -47,6 +49,7 @@ class CoreGuard {
   CoreRule rule() const { return choose_core_rule(facts_, sharing_allowed_); }
 
   bool sharing_allowed_;
+  mutable std::mutex mutex_;
   CoreFacts facts_;
   std::map<std::string, int64_t> running_;  // Has only the groups that run a VM.
 };

@@ -4,14 +4,14 @@
 #include <set>
 #include <thread>
 
-#include "base/async/notifier.h"
+#include "base/async/task.h"
 
 namespace forkd::pool {
 
-// How many shells, and how many parked VMs, may be built at once. The other half of the CPUs is for clients.
+// How many shells, and how many parked VMs of a pool, may be built at once. The other half of the CPUs is for clients.
+// Within this limit, as many are built at once as were taken during the time that one takes to build.
 inline size_t refills_at_once() {
-  constexpr size_t most = 8;
-  static const size_t count = std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, most);
+  static const size_t count = std::max(std::thread::hardware_concurrency() / 2, 1U);
   return count;
 }
 
@@ -35,21 +35,9 @@ class BusySpell {
   Clock::time_point last_ended_;
 };
 
-// Copies share one state.
-class Foreground {
- public:
-  // Lasts for as long as a client waits. It may outlive the Foreground.
-  using Hold = std::shared_ptr<void>;
-  Hold hold();
-
-  Task<> give_way() const;
-
- private:
-  struct State {
-    BusySpell spell;
-    Notifier released;
-  };
-  std::shared_ptr<State> state_ = std::make_shared<State>();
-};
+// Each event loop has a busy spell of its own. A hold lasts for as long as a client waits, and must end on its loop.
+using RefillHold = std::shared_ptr<void>;
+RefillHold hold_refills();
+Task<> give_way_to_clients();
 
 }  // namespace forkd::pool

@@ -1,12 +1,10 @@
 #include "pool/launcher.h"
 
 #include "base/async/notifier.h"
-#include "base/file.h"
 #include "base/random.h"
 #include "pool/cpu_compatibility.h"
 #include "pool/guest_command.h"
 #include "pool/kernel_arguments.h"
-#include "pool/restore_plan.h"
 #include "proto/wire_limits.h"
 #include "snapshot/store/cache.h"
 
@@ -14,17 +12,6 @@ namespace forkd::pool {
 namespace {
 
 constexpr auto boot_limit = std::chrono::seconds(180);
-
-Fd make_plan(const snapshot::MemoryImage& image) {
-  const proto::SnapshotDescription& description = image.snapshot()->description();
-  proto::RestorePlan plan;
-  plan.set_machine_state(description.machine_state());
-  for (auto& region : image.regions()) *plan.add_regions() = std::move(region);
-  plan.set_memory_files(image.files().size());
-  plan.set_disk_bytes(description.disk_bytes());
-  plan_mapping_ahead(description.working_set(), image.snapshot()->huge_blocks(), plan);
-  return make_sealed_file("restore-plan", plan.SerializeAsString());
-}
 
 bool keeps_identity(Purpose purpose) {
   return purpose == Purpose::resume || purpose == Purpose::revive;
@@ -56,88 +43,96 @@ std::string Launcher::new_id() const {
   return id_prefix_ + random_id();
 }
 
-void Launcher::forget_closed_snapshots() {
-  std::erase_if(recipes_, [](const auto& entry) {
-    const auto recipe = entry.second.in_use.lock();
-    return !recipe || recipe->snapshot.expired();
-  });
-}
-
-std::shared_ptr<const Launcher::Recipe> Launcher::recipe_for(const SnapshotPtr& snapshot, const std::string& group,
-                                                             Purpose purpose) {
-  if (const auto known = recipes_.find(snapshot->id()); known != recipes_.end()) {
-    if (auto recipe = known->second.in_use.lock()) return recipe;
-  }
-  if (const auto problem = why_unusable(snapshot->description())) {
+Launcher::Source Launcher::open(const SnapshotPtr& snapshot, const std::string& group) {
+  RestoreFileCache::FilesPtr files = restore_files_.find(snapshot->id());
+  if (const auto problem = files ? std::nullopt : why_unusable(snapshot->description())) {
     fail(ErrorCode::unsupported, "snapshot ", snapshot->id(), " cannot run here: ", *problem,
          "; rebake it with `forkctl snapshot rebake NAME NEW`, under a new name if other hosts share the old one");
   }
-  forget_closed_snapshots();
-  auto recipe = std::make_shared<const Recipe>(snapshot, KeyedShape(snapshot->description().shape()),
-                                               make_plan(*pages_.acquire(snapshot, group)), snapshot->open_disk());
-  const bool serves_once = purpose == Purpose::branch || keeps_identity(purpose);
-  recipes_[snapshot->id()] = {.in_use = recipe, .kept = serves_once ? nullptr : recipe};
-  return recipe;
+  return {pages_.acquire(snapshot, group), std::move(files)};
 }
 
-void Launcher::restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image,
-                       Purpose purpose) {
+Task<> Launcher::expect(std::shared_ptr<const snapshot::MemoryImage> image) {
+  const auto files = co_await restore_files_.make(std::move(image), true);
+  shells_.expect(files->shape);
+}
+
+void Launcher::restore(Vm& vm, const Source& source, Purpose purpose) {
+  const auto& image = source.image;
   proto::VmmRequest request;
   request.mutable_restore()->set_trace(purpose == Purpose::trace);
   request.mutable_restore()->set_lazy(!image->complete());
   request.mutable_restore()->set_huge_pages(!request.restore().lazy() && purpose != Purpose::trace &&
                                             image->caches().front()->has_huge_pages());
-  std::vector<int> descriptors{recipe.plan.get()};
+  std::vector<int> descriptors{source.files->plan.get()};
   std::ranges::copy(image->files(), std::back_inserter(descriptors));
-  std::ranges::copy(recipe.disk.descriptors, std::back_inserter(descriptors));
+  std::ranges::copy(source.files->disk.descriptors, std::back_inserter(descriptors));
   vm.start_times().mark(StartStep::vmm_told);
   vm.tell(request, descriptors);
   if (!vm.stop_reason()) vm.use_memory(image, request.restore().lazy() ? &pages_ : nullptr);
 }
 
-Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose,
-                              Meanwhile meanwhile) {
-  const auto recipe = recipe_for(snapshot, group, purpose);
-  auto image = pages_.acquire(snapshot, group);
+Task<Launch> Launcher::start(Source source, std::string id, Purpose purpose) {
+  const Executor executor = co_await asio::this_coro::executor;
+  const bool serves_once = purpose == Purpose::branch || keeps_identity(purpose);
+  if (!source.files) source.files = co_await restore_files_.make(source.image, !serves_once);
   // A parked VM has time to wait, and is smaller for it: a fault on a filling cache can cost a private page.
   // A trace would show the pages that the server maps unasked.
   const bool can_start_lazily = shells_.host().userfaultfd() &&
                                 pages_.options().prefetch != snapshot::Prefetch::eager && purpose != Purpose::park &&
                                 purpose != Purpose::trace;
-  if (!can_start_lazily && !image->complete()) co_await until_complete(*image);
+  if (!can_start_lazily && !source.image->complete()) co_await until_complete(*source.image);
 
-  const OnExit refill([this] { shells_.refill(); });
-  const auto hold = purpose == Purpose::park ? nullptr : foreground_.hold();
-  Launched launched{.id = std::move(id), .tier = proto::Sandbox::FORK};
-  if (purpose != Purpose::park) launched.vm = shells_.take(recipe->shape);
-  if (launched.vm) restore(*launched.vm, *recipe, image, purpose);
+  Launch launch{{.id = std::move(id), .tier = proto::Sandbox::FORK}, source.image->snapshot(), purpose};
+  // It holds the files too, for the other launches of the same request.
+  launch.refill = refill_afterwards(executor, [this, files = source.files] { shells_.refill(); });
+  if (purpose != Purpose::park) {
+    launch.hold = hold_refills();
+    launch.vm = shells_.take(source.files->shape);
+  }
+  if (launch.vm) restore(*launch.vm, source, purpose);
   // A shell from the stock may have been killed a moment ago.
-  if (!launched.vm || launched.vm->stop_reason()) {
-    launched.tier = proto::Sandbox::SCRATCH;
-    launched.vm = co_await shells_.build(recipe->shape.shape);
-    launched.vm->start_times().mark(StartStep::shell_built);
-    restore(*launched.vm, *recipe, image, purpose);
+  if (!launch.vm || launch.vm->stop_reason()) {
+    launch.tier = proto::Sandbox::SCRATCH;
+    launch.vm = co_await shells_.build(source.files->shape.shape);
+    launch.vm->start_times().mark(StartStep::shell_built);
+    restore(*launch.vm, source, purpose);
   }
   // Only now, while the VMM wakes.
-  if (launched.id.empty()) launched.id = new_id();
-  Vm& vm = *launched.vm;
-  const auto renewed = renew(vm, launched.id, purpose);
-  vm.start_times().mark(StartStep::agent_told);
-  if (meanwhile) meanwhile(launched);
-  if (purpose == Purpose::revive) {
-    const bool answered = co_await renewed.comes_by(Clock::now() + agent_patience);
-    if (!answered) co_return launched;
-  }
-  co_await renewed.get(agent_answer_limit);
-  vm.start_times().mark(StartStep::answer_read);
-  if (purpose == Purpose::trace) co_return launched;
+  if (launch.id.empty()) launch.id = new_id();
+  launch.answer = renew(*launch.vm, launch.id, purpose);
+  launch.vm->start_times().mark(StartStep::agent_told);
+  co_return launch;
+}
 
-  if (!snapshot->description().working_set().command_writes().empty()) vm.map_ahead_of_next_command();
-  if (snapshot->description().has_after_fork() && !keeps_identity(purpose)) {
-    co_await run_after_fork(vm, snapshot->description());
+Task<> Launch::finish() {
+  const auto until_finished = std::pair(std::move(hold), std::move(refill));
+  if (purpose == Purpose::revive) {
+    const bool answered = co_await answer.comes_by(Clock::now() + agent_patience);
+    if (!answered) co_return;
   }
-  if (purpose != Purpose::park) vm.favour_next_command(foreground_);
-  co_return launched;
+  co_await answer.get(agent_answer_limit);
+  vm->start_times().mark(StartStep::answer_read);
+  if (purpose == Purpose::trace) co_return;
+
+  // A parked VM has been through this already.
+  if (tier != proto::Sandbox::CLAIM) {
+    const proto::SnapshotDescription& description = snapshot->description();
+    if (!description.working_set().command_writes().empty()) vm->map_ahead_of_next_command();
+    if (description.has_after_fork() && !keeps_identity(purpose)) co_await run_after_fork(*vm, description);
+  }
+  if (purpose != Purpose::park) vm->favour_next_command();
+}
+
+std::shared_ptr<void> refill_afterwards(const Executor& loop, std::function<void()> refill) {
+  return {nullptr, [loop, refill = std::move(refill)](void*) mutable { post_to(loop, std::move(refill)); }};
+}
+
+Task<Launched> Launcher::fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose) {
+  Task<Launch> starting = start(open(snapshot, group), std::move(id), purpose);
+  Launch launch = co_await std::move(starting);
+  co_await launch.finish();
+  co_return static_cast<Launched&&>(launch);
 }
 
 Task<Launched> Launcher::boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start) {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <map>
-
-#include "pool/shell_stock.h"
+#include "pool/restore_files.h"
 #include "proto/api.pb.h"
 
 namespace forkd::pool {
@@ -14,7 +12,7 @@ constexpr auto agent_answer_limit = std::chrono::seconds(60);
 // How long the daemon waits for an answer that it can do without.
 constexpr auto agent_patience = std::chrono::seconds(3);
 
-// A VM whose guest has been renewed and has answered.
+// A VM with a guest in it.
 struct Launched {
   std::shared_ptr<Vm> vm;
   std::string id;
@@ -37,54 +35,62 @@ struct BootFiles {
   SnapshotPtr disk;  // Its description gives the shape.
 };
 
-// Turns shells into running guests.
+// A fork or a claim whose guest has been told to run. Until finish() has returned, it may not have answered yet.
+struct Launch : Launched {
+  // Waits for the answer, and does what has to come before a client's first command.
+  Task<> finish();
+
+  SnapshotPtr snapshot;
+  Purpose purpose = Purpose::serve;
+  AgentLink::Answer answer;
+  RefillHold hold;
+  std::shared_ptr<void> refill;  // See refill_afterwards().
+};
+
+// When the result goes, the function is queued on the loop. It so runs after the reply that a client is waiting for.
+std::shared_ptr<void> refill_afterwards(const Executor& loop, std::function<void()> refill);
+
+// Turns shells into running guests, which belong to the caller's loop. Any loop may use it.
 class Launcher {
  public:
-  Launcher(ShellStock& shells, Foreground& foreground, snapshot::PageServer& pages, std::string id_prefix = "")
-      : shells_(shells), foreground_(foreground), pages_(pages), id_prefix_(std::move(id_prefix)) {}
+  Launcher(ShellStock& shells, snapshot::PageServer& pages, std::string id_prefix)
+      : shells_(shells), pages_(pages), id_prefix_(std::move(id_prefix)) {}
 
   // For a sandbox.
   std::string new_id() const;
+  // About how much memory the caches of a snapshot have yet to take for a sharing group.
+  uint64_t uncached_bytes(const snapshot::Snapshot& snapshot, const std::string& group) const {
+    return pages_.uncached_bytes(snapshot, group);
+  }
 
-  // `id`, or a new one if it is empty, becomes the guest's host name. `meanwhile` runs while the guest has yet to
-  // answer. The guest maps the caches of the sharing group `group`.
-  using Meanwhile = std::function<void(const Launched&)>;
-  Task<Launched> fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose,
-                      Meanwhile meanwhile = nullptr);
+  // A snapshot in the caches of one sharing group.
+  struct Source {
+    std::shared_ptr<snapshot::MemoryImage> image;
+    RestoreFileCache::FilesPtr files;  // Null if they have yet to be made.
+  };
+  // Throws if this host cannot run the snapshot.
+  Source open(const SnapshotPtr& snapshot, const std::string& group);
+
+  // `id`, or a new one if it is empty, becomes the guest's host name.
+  Task<Launch> start(Source source, std::string id, Purpose purpose);
+  // Opens, starts and finishes.
+  Task<Launched> fork(SnapshotPtr snapshot, std::string group, std::string id, Purpose purpose);
   // `on_start` gets the VM as soon as there is one, so that the caller can stop a boot that is no longer wanted.
   Task<Launched> boot(BootFiles files, std::function<void(const std::shared_ptr<Vm>&)> on_start);
 
-  // Builds shells for a snapshot that is likely to be forked. Throws if this host cannot run it.
-  void expect(const SnapshotPtr& snapshot, const std::string& group) {
-    shells_.expect(recipe_for(snapshot, group, Purpose::serve)->shape);
-  }
+  // Builds shells for a snapshot that is likely to be forked.
+  Task<> expect(std::shared_ptr<const snapshot::MemoryImage> image);
   std::optional<std::string> why_unusable(const proto::SnapshotDescription& description) const;
-  // Closes their restore plans, which hold a guest's registers, and their disks.
-  void forget_closed_snapshots();
-  // The same for all snapshots, to free descriptors. The next fork of each then takes longer.
-  void forget_all_snapshots() { recipes_.clear(); }
+  const proto::CpuModel& cpu() const { return shells_.host().cpu(); }
+  RestoreFileCache& restore_files() { return restore_files_; }
 
  private:
-  // What each fork of a snapshot would otherwise work out again.
-  struct Recipe {
-    std::weak_ptr<const snapshot::Snapshot> snapshot;
-    KeyedShape shape;
-    Fd plan;
-    snapshot::OpenDisk disk;
-  };
-  struct KnownRecipe {
-    std::weak_ptr<const Recipe> in_use;
-    std::shared_ptr<const Recipe> kept;  // Unless the snapshot serves one resume, or one call to branch.
-  };
-
-  std::shared_ptr<const Recipe> recipe_for(const SnapshotPtr& snapshot, const std::string& group, Purpose purpose);
-  void restore(Vm& vm, const Recipe& recipe, const std::shared_ptr<snapshot::MemoryImage>& image, Purpose purpose);
+  void restore(Vm& vm, const Source& source, Purpose purpose);
 
   ShellStock& shells_;
-  Foreground& foreground_;
   snapshot::PageServer& pages_;
-  std::string id_prefix_;
-  std::map<std::string, KnownRecipe> recipes_;
+  const std::string id_prefix_;
+  RestoreFileCache restore_files_;
 };
 
 // Has the agent forget its streams, take fresh entropy and the time, and an identity unless it resumes.

@@ -10,18 +10,45 @@ namespace forkd::pool {
 
 class PacketChannel::State : public std::enable_shared_from_this<State> {
  public:
-  State(const Executor& executor, Fd socket, size_t max_descriptors, Handlers handlers)
-      : socket_(executor, socket.release()), max_descriptors_(max_descriptors), handlers_(std::move(handlers)) {}
+  State(Fd socket, size_t max_descriptors, Handlers handlers)
+      : socket_(std::move(socket)), max_descriptors_(max_descriptors), handlers_(std::move(handlers)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { stop_watching(); }
+
+  // The loop begins to watch the socket only after what it is doing now, which is often a client's request.
+  void join_loop(const Executor& executor) {
+    post_to(executor, [self = shared_from_this(), executor] {
+      if (!self->socket_) return;
+      try {
+        self->watch_.emplace(executor, self->socket_.get());
+      } catch (const std::exception& error) {
+        return self->end(&error);
+      }
+      self->await_input();
+      if (self->has_backlog()) self->await_room();
+    });
+  }
+
+  // What the loop has queued for this state finds it closed.
+  std::shared_ptr<State> move_off_loop() {
+    stop_watching();
+    const auto moved = std::make_shared<State>(std::move(socket_), max_descriptors_, handlers_);
+    moved->backlog_.swap(backlog_);
+    moved->backlog_bytes_ = backlog_bytes_;
+    return moved;
+  }
 
   void await_input() {
-    socket_.async_wait(Socket::wait_read, [self = shared_from_this()](const boost::system::error_code&) {
+    watch_->async_wait(Watch::wait_read, [self = shared_from_this()](const boost::system::error_code&) {
       self->receive(1);
       // Whoever waited for that packet goes on first. Most often there is no other.
-      post_to(self->socket_.get_executor(), [self] {
+      if (!self->watch_) return;
+      post_to(self->watch_->get_executor(), [self] {
         // A peer that floods gets its turn like any other.
         constexpr size_t packets_per_turn = 16;
         self->receive(packets_per_turn);
-        if (self->socket_.is_open()) self->await_input();
+        if (self->watch_) self->await_input();
       });
     });
   }
@@ -30,8 +57,8 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
     // A handler may drain another channel, but has parsed its own packet by then.
     static thread_local std::vector<char> buffer(std::max(max_agent_message_bytes, max_vmm_message_bytes));
     try {
-      for (size_t count = 0; count < most_packets && socket_.is_open(); ++count) {
-        Packet packet = receive_packet(socket_.native_handle(), buffer, Wait::no, max_descriptors_);
+      for (size_t count = 0; count < most_packets && socket_; ++count) {
+        Packet packet = receive_packet(socket_.get(), buffer, Wait::no, max_descriptors_);
         if (packet.outcome == Transfer::would_block) return;
         if (packet.outcome == Transfer::closed) return end(nullptr);
         handlers_.on_packet(packet);
@@ -42,9 +69,9 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
   }
 
   Sent send(std::string bytes, std::span<const int> descriptors) {
-    if (!socket_.is_open()) return Sent::peer_gone;
+    if (!socket_) return Sent::peer_gone;
     if (backlog_.empty()) {
-      const Transfer outcome = send_packet(socket_.native_handle(), bytes, Wait::no, descriptors);
+      const Transfer outcome = send_packet(socket_.get(), bytes, Wait::no, descriptors);
       if (outcome != Transfer::would_block) return outcome == Transfer::done ? Sent::accepted : Sent::peer_gone;
       await_room();
     }
@@ -59,19 +86,25 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
 
   void close() {
     // The VMM holds a copy of this end, so closing alone would tell it nothing.
-    if (socket_.is_open()) ::shutdown(socket_.native_handle(), SHUT_RDWR);
-    boost::system::error_code ignored;
-    static_cast<void>(socket_.close(ignored));
+    if (socket_) ::shutdown(socket_.get(), SHUT_RDWR);
+    stop_watching();
+    socket_.reset();
   }
 
  private:
-  using Socket = asio::posix::stream_descriptor;
+  using Watch = asio::posix::stream_descriptor;
   static constexpr size_t max_backlog_bytes = 96 * mib;
 
   static size_t cost_of(const std::string& bytes) { return sizeof(std::string) + bytes.size(); }
 
+  void stop_watching() {
+    if (watch_) watch_->release();
+    watch_.reset();
+  }
+
   void await_room() {
-    socket_.async_wait(Socket::wait_write, [self = shared_from_this()](const boost::system::error_code&) {
+    if (!watch_) return;
+    watch_->async_wait(Watch::wait_write, [self = shared_from_this()](const boost::system::error_code&) {
       try {
         self->flush();
       } catch (const std::exception& error) {
@@ -81,20 +114,20 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
   }
 
   void flush() {
-    for (; socket_.is_open() && !backlog_.empty(); backlog_.pop_front()) {
-      if (send_packet(socket_.native_handle(), backlog_.front(), Wait::no) == Transfer::would_block)
-        return await_room();
+    for (; socket_ && !backlog_.empty(); backlog_.pop_front()) {
+      if (send_packet(socket_.get(), backlog_.front(), Wait::no) == Transfer::would_block) return await_room();
       backlog_bytes_ -= cost_of(backlog_.front());
     }
   }
 
   void end(const std::exception* error) {
-    if (!socket_.is_open()) return;
+    if (!socket_) return;
     close();
     handlers_.on_end(error);
   }
 
-  Socket socket_;
+  Fd socket_;
+  std::optional<Watch> watch_;
   size_t max_descriptors_;
   Handlers handlers_;
   std::list<std::string> backlog_;
@@ -102,8 +135,16 @@ class PacketChannel::State : public std::enable_shared_from_this<State> {
 };
 
 PacketChannel::PacketChannel(const Executor& executor, Fd socket, size_t max_descriptors, Handlers handlers)
-    : state_(std::make_shared<State>(executor, std::move(socket), max_descriptors, std::move(handlers))) {
-  state_->await_input();
+    : state_(std::make_shared<State>(std::move(socket), max_descriptors, std::move(handlers))) {
+  join_loop(executor);
+}
+
+void PacketChannel::leave_loop() {
+  state_ = state_->move_off_loop();
+}
+
+void PacketChannel::join_loop(const Executor& executor) {
+  state_->join_loop(executor);
 }
 
 PacketChannel::Sent PacketChannel::send(std::string bytes, std::span<const int> descriptors) {

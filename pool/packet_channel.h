@@ -10,7 +10,7 @@
 
 namespace forkd::pool {
 
-// A packet socket on the event loop, to a peer that is not trusted to read or to stop writing.
+// A packet socket on an event loop, to a peer that is not trusted to read or to stop writing.
 class PacketChannel {
  public:
   struct Handlers {
@@ -30,6 +30,9 @@ class PacketChannel {
   bool has_backlog() const;
   // Handles the packets that have arrived already.
   void drain();
+  // In between, the channel is on no loop, and any one thread may send on it, drain it or close it.
+  void leave_loop();
+  void join_loop(const Executor& executor);
   // No handler runs afterwards. A handler may call this, or destroy the channel.
   void close();
 

@@ -5,102 +5,127 @@
 #include <algorithm>
 #include <thread>
 
-#include "base/async/backoff.h"
-
 namespace forkd::pool {
 
-ShellStock::ShellStock(const Executor& executor, Workers& workers, const Foreground& foreground, Cgroups& cgroups,
-                       size_t shells_per_shape, std::string disk_folder, bool own_cores)
-    : workers_(workers),
-      foreground_(foreground),
-      cgroups_(cgroups),
-      shells_per_shape_(shells_per_shape),
-      disk_folder_(std::move(disk_folder)),
-      zygote_(cgroups, own_cores),
-      // Enough to keep every CPU busy, and few enough to fit the zygote's socket.
-      builders_(std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency(), 2, 32)) {
-  for (size_t count = 0; count < refills_at_once(); ++count) spawn(executor, keep_filled());
+ShellStock::ShellStock(const Loops& loops, Workers& workers, Cgroups& cgroups, Settings settings)
+    : loops_(loops), workers_(workers), settings_(std::move(settings)) {
+  // Enough to keep every CPU busy, and few enough to fit a zygote's socket.
+  const size_t at_once = std::clamp<size_t>(size_t{2} * std::thread::hardware_concurrency() / loops.size(), 2, 32);
+  while (builders_.size() < loops.size()) builders_.emplace_back(cgroups, settings_.own_cores, at_once);
+  host_ = builders_.front().zygote.lock()->host();
+}
+
+ShellStock::Shelf& ShellStock::Stock::shelf_for(const KeyedShape& shape) {
+  const auto found = std::ranges::find_if(shelves, [&](const auto& shelf) { return shelf->shape.key == shape.key; });
+  if (found != shelves.end()) {
+    shelves.splice(shelves.begin(), shelves, found);
+  } else {
+    shelves.push_front(std::make_shared<Shelf>(shape));
+    if (shelves.size() > max_shapes) shelves.pop_back();
+  }
+  return *shelves.front();
+}
+
+std::shared_ptr<ShellStock::Shelf> ShellStock::Stock::emptiest_shelf(size_t shells_per_shape) const {
+  const auto fill = [](const auto& shelf) { return shelf->shells.size() + shelf->building; };
+  const auto found = std::ranges::min_element(shelves, {}, fill);
+  return found != shelves.end() && fill(*found) < shells_per_shape ? *found : nullptr;
 }
 
 size_t ShellStock::ready_count() const {
+  const auto stock = stock_.lock();
   size_t count = 0;
-  for (const auto& shelf : shelves_) count += shelf->shells.size();
+  for (const auto& shelf : stock->shelves) count += shelf->shells.size();
   return count;
 }
 
-ShellStock::Shelf& ShellStock::shelf_for(const KeyedShape& shape) {
-  const auto found = std::ranges::find_if(shelves_, [&](const auto& shelf) { return shelf->shape.key == shape.key; });
-  if (found != shelves_.end()) {
-    shelves_.splice(shelves_.begin(), shelves_, found);
-  } else {
-    shelves_.push_front(std::make_shared<Shelf>(shape));
-    if (shelves_.size() > max_shapes) shelves_.pop_back();
-  }
-  return *shelves_.front();
-}
-
 void ShellStock::expect(const KeyedShape& shape) {
-  shelf_for(shape);
+  stock_.lock()->shelf_for(shape);
   refill();
 }
 
 std::shared_ptr<Vm> ShellStock::take(const KeyedShape& shape) {
-  auto& shells = shelf_for(shape).shells;
+  const auto stock = stock_.lock();
+  auto& shells = stock->shelf_for(shape).shells;
   if (shells.empty()) return nullptr;
   // The newest, whose pages are the likeliest to be in the CPU's caches.
   auto shell = std::move(shells.back());
   shells.pop_back();
-  shell->on_stop(nullptr);
+  shell->join_loop(loops_.here());
   return shell;
 }
 
 Task<std::shared_ptr<Vm>> ShellStock::build(const proto::Shape& shape) {
-  const auto permit = co_await builders_.acquire();
-  std::unique_ptr<VmCgroup> cgroup;
-  if (cgroups_.problem().empty()) co_await workers_.run([&] { cgroup = cgroups_.create(shape); });
+  Builder& builder = builders_[Loops::current()];
+  const auto permit = co_await builder.turns.acquire();
   proto::SpawnShell request;
   *request.mutable_shape() = shape;
   request.set_memory_floor_bytes(memory_floor_bytes_);
-  co_return co_await Vm::make_shell(zygote_, workers_, request, disk_folder_, std::move(cgroup));
+  SpawnedShell spawned;
+  co_await run_blocking([&] { spawned = builder.zygote.lock()->spawn_shell(request, settings_.disk_folder); });
+  Task<std::shared_ptr<Vm>> ready = Vm::await_shell(workers_, std::move(spawned));
+  co_return co_await std::move(ready);
+}
+
+void ShellStock::replace_dead_shells() {
+  {
+    const auto stock = stock_.lock();
+    for (const auto& shelf : stock->shelves) std::erase_if(shelf->shells, std::mem_fn(&Vm::has_ended));
+  }
+  refill();
 }
 
 void ShellStock::stop() {
-  shelves_.clear();
-  zygote_.stop();
+  stock_.lock()->shelves.clear();
+  for (Builder& builder : builders_) builder.zygote.lock()->dismiss();
+  for (Builder& builder : builders_) builder.zygote.lock()->wait_for_end();
 }
 
-std::shared_ptr<ShellStock::Shelf> ShellStock::emptiest_shelf() const {
-  const auto fill = [](const auto& shelf) { return shelf->shells.size() + shelf->building; };
-  const auto found = std::ranges::min_element(shelves_, {}, fill);
-  return found != shelves_.end() && fill(*found) < shells_per_shape_ ? *found : nullptr;
+void ShellStock::start_refill(const Executor& loop) {
+  const auto stock = stock_.lock();
+  if (stock->refills == refills_at_once() || !stock->emptiest_shelf(settings_.shells_per_shape)) return;
+  ++stock->refills;
+  spawn_later(loop, refill_one());
 }
 
-Task<> ShellStock::keep_filled() {
-  Backoff backoff;
-  for (;;) {
-    while (!emptiest_shelf()) co_await wanted_.wait();
-    co_await foreground_.give_way();
-    const auto shelf = emptiest_shelf();
-    if (!shelf) continue;
+Task<> ShellStock::refill_one() {
+  const OnExit hand_on([this] {
+    --stock_.lock()->refills;
+    start_refill(loops_.next());
+  });
+  co_await give_way_to_clients();
+  std::shared_ptr<Shelf> shelf;
+  {
+    const auto stock = stock_.lock();
+    shelf = stock->emptiest_shelf(settings_.shells_per_shape);
+    if (!shelf) co_return;
     ++shelf->building;
-    try {
-      auto shell = co_await build(shelf->shape.shape);
-      --shelf->building;
-      shell->on_stop([this, &shells = shelf->shells] {
-        std::erase_if(shells, [](const auto& held) { return held->stop_reason().has_value(); });
-        refill();
-      });
-      shelf->shells.push_back(std::move(shell));
-      backoff.reset();
-      continue;
-    } catch (const std::exception& error) {
-      --shelf->building;
-      spdlog::warn("cannot build a shell ahead: {}", error.what());
-      // Otherwise a shape that can never be built would starve the others. Its next request brings it back.
-      if (shelf->shells.empty()) shelves_.remove(shelf);
-    }
-    co_await sleep_for(backoff.next());
   }
+  start_refill(loops_.next());
+  co_await build_onto(std::move(shelf));
+}
+
+Task<> ShellStock::build_onto(std::shared_ptr<Shelf> shelf) {
+  std::shared_ptr<Vm> shell;
+  try {
+    shell = co_await build(shelf->shape.shape);
+    shell->leave_loop();
+  } catch (const std::exception& error) {
+    spdlog::warn("cannot build a shell ahead: {}", error.what());
+  }
+  Clock::duration rest;
+  {
+    const auto stock = stock_.lock();
+    --shelf->building;
+    if (shell) {
+      shelf->shells.push_back(std::move(shell));
+      co_return stock->backoff.reset();
+    }
+    // Otherwise a shape that can never be built would starve the others. Its next request brings it back.
+    if (shelf->shells.empty()) stock->shelves.remove(shelf);
+    rest = stock->backoff.next();
+  }
+  co_await sleep_for(rest);
 }
 
 }  // namespace forkd::pool

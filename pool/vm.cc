@@ -1,5 +1,7 @@
 #include "pool/vm.h"
 
+#include <poll.h>
+
 #include <csignal>
 
 #include "base/file.h"
@@ -37,28 +39,22 @@ Error vmm_error(const proto::Error& error) {
 
 }  // namespace
 
-Task<std::shared_ptr<Vm>> Vm::make_shell(Zygote& zygote, Workers& workers, const proto::SpawnShell& request,
-                                         const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup) {
+std::optional<Usage> VmGauge::measure() const {
+  const auto file = disk_writes.lock();
+  if (!file) return std::nullopt;
+  return measure_usage(pid, file->get());
+}
+
+Task<std::shared_ptr<Vm>> Vm::await_shell(Workers& workers, SpawnedShell spawned) {
   const Executor executor = co_await asio::this_coro::executor;
-  std::shared_ptr<Vm> vm;
-  {
-    auto [control, their_control] = make_packet_socket_pair();
-    auto [agent, their_agent] = make_packet_socket_pair();
-    Fd disk_writes = open_unnamed_file(disk_folder);
-    const Fd cgroup_folder = cgroup ? cgroup->open() : Fd();
-    std::vector descriptors{their_control.get(), their_agent.get(), disk_writes.get(), control.get(), agent.get()};
-    if (cgroup) descriptors.push_back(cgroup_folder.get());
-    vm = std::make_shared<Vm>(executor, workers, std::move(control), std::move(agent), std::move(disk_writes),
-                              std::move(cgroup));
-    vm->record_.set_vmm_protocol_version(vmm_protocol_version);
-    vm->record_.set_region_plan_version(snapshot::region_plan_version);
-    *vm->record_.mutable_disk_writes() = identity_of(descriptors[2]);
-    *vm->record_.mutable_control() = identity_of(descriptors[3]);
-    *vm->record_.mutable_agent() = identity_of(descriptors[4]);
-    if (vm->cgroup_) vm->record_.set_cgroup(vm->cgroup_->name());
-    zygote.spawn_shell(request, descriptors);
-  }
+  const auto vm = std::make_shared<Vm>(executor, workers, std::move(spawned.control), std::move(spawned.agent),
+                                       std::move(spawned.disk_writes), std::move(spawned.cgroup));
+  vm->record_ = std::move(spawned.record);
   co_await vm->wait_for(vm->pending_.emplace_back(std::make_shared<Pending>()));
+  const pid_t pid = vm->pid();
+  uint64_t start_ticks = 0;
+  co_await run_blocking([&] { start_ticks = start_ticks_of(pid); });
+  vm->record_.set_start_ticks(start_ticks);
   co_return vm;
 }
 
@@ -112,6 +108,27 @@ Vm::~Vm() {
   stop(Error(ErrorCode::cancelled, "the sandbox was removed"));
 }
 
+void Vm::leave_loop() {
+  control_.leave_loop();
+  agent_.leave_loop();
+}
+
+void Vm::join_loop(const Executor& executor) {
+  executor_ = executor;
+  control_.join_loop(executor);
+  agent_.join_loop(executor);
+}
+
+bool Vm::has_ended() const {
+  pollfd ended{.fd = pidfd_.get(), .events = POLLIN};
+  return stop_reason_ || ::poll(&ended, 1, 0) > 0;
+}
+
+Task<> Vm::limit_cpu(uint32_t millis) const {
+  const auto cgroup = cgroup_;
+  if (cgroup) co_await run_blocking([&] { cgroup->limit_cpu(millis); });
+}
+
 void Vm::outlive_daemon() {
   proto::VmmRequest request;
   request.mutable_keep();
@@ -128,14 +145,13 @@ Task<> Vm::until_independent() {
   }
 }
 
-Foreground::Hold Vm::prepare_for_command() {
+RefillHold Vm::prepare_for_command() {
   if (std::exchange(maps_ahead_, false)) {
     proto::VmmRequest request;
     request.mutable_expect_command();
     tell(request);
   }
-  std::optional<Foreground> foreground = std::exchange(foreground_, std::nullopt);
-  return foreground ? foreground->hold() : nullptr;
+  return std::exchange(favours_command_, false) ? hold_refills() : nullptr;
 }
 
 void Vm::tell(const proto::VmmRequest& request, std::span<const int> descriptors) {
@@ -183,7 +199,6 @@ void Vm::receive(Packet& packet) {
   }
   if (first) {
     record_.set_pid(event.ready().pid());
-    record_.set_start_ticks(start_ticks_of(pid()));
     pidfd_ = std::move(packet.descriptors[0]);
     if (packet.descriptors.size() > 1) userfaultfd_ = std::move(packet.descriptors[1]);
   }

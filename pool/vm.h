@@ -18,15 +18,25 @@
 
 namespace forkd::pool {
 
-class Zygote;
+struct SpawnedShell;
+
+// What any thread can measure a VM by. It keeps nothing of the VM alive.
+struct VmGauge {
+  // It reads /proc. Once the VM has stopped, there is no result.
+  std::optional<Usage> measure() const;
+
+  pid_t pid = 0;
+  std::weak_ptr<const Fd> disk_writes;
+  std::weak_ptr<const snapshot::MemoryImage> image;
+  AgentLink::Activity activity;
+};
 
 // The daemon's hold on one forkd-vmm process, from empty shell to the end. Destroying it kills the process.
-// Once a guest has run there, nothing that the process says is trusted.
+// Once a guest has run there, nothing that the process says is trusted. It belongs to one event loop at a time.
 class Vm : public std::enable_shared_from_this<Vm> {
  public:
-  // Returns a shell that is ready. Its disk writes go to an unnamed file in `disk_folder`.
-  static Task<std::shared_ptr<Vm>> make_shell(Zygote& zygote, Workers& workers, const proto::SpawnShell& request,
-                                              const std::string& disk_folder, std::unique_ptr<VmCgroup> cgroup);
+  // Returns once the shell is ready.
+  static Task<std::shared_ptr<Vm>> await_shell(Workers& workers, SpawnedShell spawned);
   // Takes over the VM of an earlier daemon, which started from `base`. Throws if it cannot be served.
   static std::shared_ptr<Vm> adopt(const Executor& executor, Workers& workers, const proto::VmRecord& record, Fd pidfd,
                                    const std::shared_ptr<const snapshot::Snapshot>& base, snapshot::PageServer& pages,
@@ -47,8 +57,15 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // The daemon's own steps.
   StartTimes& start_times() { return start_times_; }
 
-  // Null if the host has no cgroups.
-  const VmCgroup* cgroup() const { return cgroup_.get(); }
+  // It does nothing if the host has no cgroups.
+  Task<> limit_cpu(uint32_t millis) const;
+  VmGauge gauge() const { return {pid(), disk_writes_, image_, agent_.activity()}; }
+
+  // A shell or a parked VM waits in its stock on no loop, so that any loop can take it. Nothing may be under way then,
+  // and only has_ended() shows whether its process is still there.
+  void leave_loop();
+  void join_loop(const Executor& executor);
+  bool has_ended() const;
 
   // What the next daemon needs to adopt the VM. Store it before calling outlive_daemon().
   const proto::VmRecord& record() const { return record_; }
@@ -64,7 +81,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
   // Has the VMM map the pages that a first command touches, when the next command is sent.
   void map_ahead_of_next_command() { maps_ahead_ = true; }
   // Keeps refills waiting for the next command.
-  void favour_next_command(const Foreground& foreground) { foreground_ = foreground; }
+  void favour_next_command() { favours_command_ = true; }
 
   // Keeps the image for as long as the VM maps it. With a server, has the VM's faults served too.
   void use_memory(std::shared_ptr<const snapshot::MemoryImage> image, snapshot::PageServer* server);
@@ -90,14 +107,14 @@ class Vm : public std::enable_shared_from_this<Vm> {
 
   Task<proto::VmmEvent> wait_for(std::shared_ptr<Pending> pending);
   void receive(Packet& packet);
-  Foreground::Hold prepare_for_command();
+  RefillHold prepare_for_command();
 
   Executor executor_;
   Workers& workers_;
   PacketChannel control_;
   AgentLink agent_;
   std::shared_ptr<const Fd> disk_writes_;
-  std::unique_ptr<VmCgroup> cgroup_;
+  std::shared_ptr<const VmCgroup> cgroup_;
   proto::VmRecord record_;
   std::optional<uint64_t> adoption_nonce_;  // Until the VMM has sent it back.
   Fd pidfd_;
@@ -111,7 +128,7 @@ class Vm : public std::enable_shared_from_this<Vm> {
   std::string last_console_;
   StartTimes start_times_;
   bool maps_ahead_ = false;
-  std::optional<Foreground> foreground_;
+  bool favours_command_ = false;
 };
 
 }  // namespace forkd::pool

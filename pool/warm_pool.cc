@@ -26,7 +26,7 @@ std::shared_ptr<WarmPool> WarmPool::start(const Services& services, const proto:
   pool->snapshot_ = std::move(snapshot);
   // The name may have moved since the caller resolved it.
   pool->name_is_stale_ = !automatic;
-  spawn(services.executor, pool->keep_sized(pool));
+  spawn_later(services.loops.home(), pool->keep_sized(pool));
   return pool;
 }
 
@@ -71,7 +71,7 @@ void WarmPool::serve(const std::string& group, Clock::time_point requested) {
       if (requested - last_request_of(*idlest) < idle_before_eviction) return;
       drop_group(idlest);
     }
-    found = stocks_.emplace(group, std::make_shared<ParkedStock>(group, changed_)).first;
+    found = stocks_.emplace(group, std::make_shared<ParkedStock>(group)).first;
     changed_.notify_all();
   }
   found->second->last_request = std::max(found->second->last_request, requested);
@@ -94,6 +94,17 @@ void WarmPool::drop_groups_idle_since(Clock::time_point since) {
   const auto kept = automatic_ ? stocks_.end() : std::ranges::max_element(stocks_, {}, last_request_of);
   for (auto each = stocks_.begin(); each != stocks_.end();) {
     each = each != kept && last_request_of(*each) <= since ? drop_group(each) : std::next(each);
+  }
+}
+
+void WarmPool::refill() {
+  resize(services_.loops.here());
+  if (std::exchange(at_rest_, false)) changed_.notify_all();
+}
+
+void WarmPool::replace_dead_vms() {
+  for (const auto& [group, stock] : stocks_) {
+    if (stock->drop_dead()) changed_.notify_all();
   }
 }
 
@@ -121,32 +132,44 @@ void WarmPool::note_failure(const std::exception& error) {
   if (last_error_ != text) spdlog::log(level, "pool {}: {}", setting_.snapshot(), text);
   last_error_ = text;
   retry_at_ = Clock::now() + backoff_.next();
+  changed_.notify_all();
 }
 
 Task<> WarmPool::keep_sized(std::shared_ptr<WarmPool> /*self*/) {
-  while (!ended_) {
-    if (name_is_stale_ || (!snapshot_ && retry_at_ <= Clock::now())) {
-      co_await follow_name();
-      continue;
+  for (;;) {
+    std::unique_lock lock(services_.mutex);
+    if (ended_) co_return;
+    const std::optional<Clock::time_point> next_look = resize_and_plan_next_look();
+    const std::string name = setting_.snapshot();
+    lock.unlock();
+    if (next_look) {
+      co_await changed_.wait(*next_look);
+    } else {
+      co_await follow_name(name);
     }
-    if (snapshot_) resize();
-    const auto now = Clock::now();
-    const auto at_minimum = [this](const auto& entry) { return entry.second->size() == setting_.min(); };
-    const bool at_rest = snapshot_ && std::ranges::all_of(stocks_, at_minimum);
-    const auto next_look = at_rest ? Clock::time_point::max() : now + resize_interval;
-    co_await changed_.wait(retry_at_ > now ? std::min(retry_at_, next_look) : next_look);
   }
 }
 
-Task<> WarmPool::follow_name() {
-  name_is_stale_ = false;
-  const std::string name = setting_.snapshot();
+std::optional<Clock::time_point> WarmPool::resize_and_plan_next_look() {
+  if (std::exchange(name_is_stale_, false) || (!snapshot_ && retry_at_ <= Clock::now())) return std::nullopt;
+  resize(services_.loops.next());
+  const auto now = Clock::now();
+  const auto at_minimum = [this](const auto& entry) { return entry.second->size() == setting_.min(); };
+  at_rest_ = snapshot_ && std::ranges::all_of(stocks_, at_minimum);
+  const auto next_look = at_rest_ ? Clock::time_point::max() : now + resize_interval;
+  return retry_at_ > now ? std::min(retry_at_, next_look) : next_look;
+}
+
+Task<> WarmPool::follow_name(std::string name) {
   SnapshotPtr current;
+  std::optional<Error> failure;
   try {
     co_await services_.workers.run([&] { current = services_.store.resolve(name); });
   } catch (const Error& error) {
-    note_failure(error);
+    failure = error;
   }
+  const std::scoped_lock lock(services_.mutex);
+  if (failure) note_failure(*failure);
   if (ended_ || current == snapshot_) co_return;
   for (const auto& [group, stock] : stocks_) stock->clear();
   snapshot_ = std::move(current);
@@ -156,7 +179,8 @@ Task<> WarmPool::follow_name() {
   retry_at_ = {};
 }
 
-void WarmPool::resize() {
+void WarmPool::resize(const Executor& first_loop) {
+  if (!snapshot_ || name_is_stale_) return;
   const auto now = Clock::now();
   if (stocks_.empty() && !automatic_) serve(services_.first_group(*this), now);
   for (const auto& [group, stock] : stocks_) {
@@ -167,7 +191,7 @@ void WarmPool::resize() {
 
   // The groups share the pool's refills, so that their caches load one after another, and each is counted in time.
   const size_t at_once = last_error_.empty() ? refills_at_once() : 1;
-  while (launching_ < at_once && retry_at_ <= now) {
+  for (const Executor* loop = &first_loop; launching_ < at_once && retry_at_ <= now; loop = &services_.loops.next()) {
     const auto count = [](const ParkedStock& stock) { return stock.size() + stock.launching(); };
     std::shared_ptr<ParkedStock> emptiest;
     bool lacks_room = false;
@@ -186,24 +210,47 @@ void WarmPool::resize() {
       return;
     }
     ++launching_;
-    Task<> refill = emptiest->park_one(services_.launcher, services_.foreground, snapshot_, automatic_);
-    spawn(services_.executor, finish_refill(shared_from_this(), std::move(emptiest), std::move(refill)));
+    spawn_later(*loop, refill_one(shared_from_this(), emptiest, emptiest->begin_refill(*loop)));
   }
 }
 
-Task<> WarmPool::finish_refill(std::shared_ptr<WarmPool> /*self*/, std::shared_ptr<ParkedStock> /*stock*/,
-                               Task<> refill) {
+Task<> WarmPool::refill_one(std::shared_ptr<WarmPool> /*self*/, std::shared_ptr<ParkedStock> stock,
+                            ParkedStock::RefillPtr refill) {
   try {
-    co_await std::move(refill);
-    if (snapshot_) {
-      last_error_.clear();
-      backoff_.reset();
-    }
+    co_await park_into(*stock, *refill);
   } catch (const std::exception& error) {
-    note_failure(error);
+    const std::scoped_lock lock(services_.mutex);
+    if (!refill->cancelled) note_failure(error);
   }
+  const std::scoped_lock lock(services_.mutex);
+  stock->end_refill(refill);
   --launching_;
-  changed_.notify_all();
+  resize(services_.loops.next());
+  if (std::exchange(at_rest_, false)) changed_.notify_all();
+}
+
+Task<> WarmPool::park_into(ParkedStock& stock, ParkedStock::Refill& refill) {
+  const auto start = Clock::now();
+  co_await give_way_to_clients();
+  std::unique_lock lock(services_.mutex);
+  if (refill.cancelled) co_return;
+  // Under the lock, since a stock and its cache are handed over to a group together.
+  Task<Launch> starting = services_.launcher.start(services_.launcher.open(snapshot_, stock.group), "", Purpose::park);
+  const bool unasked = automatic_;
+  lock.unlock();
+
+  Launch launch = co_await std::move(starting);
+  if (refill.cancelled) co_return;
+  refill.vm = launch.vm;
+  ParkedVm parked = co_await park(launch, unasked);
+  refill.vm.reset();
+
+  lock.lock();
+  if (refill.cancelled) co_return;
+  stock.sizer.note_refill(Clock::now() - start);
+  stock.add(std::move(parked));
+  last_error_.clear();
+  backoff_.reset();
 }
 
 }  // namespace forkd::pool

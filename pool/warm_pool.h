@@ -12,15 +12,17 @@ namespace forkd::pool {
 
 // The warm pool of one name: a stock of parked VMs for each sharing group that it serves, and the task that refills
 // them. A pool that was set follows its name. An automatic one stays with the snapshot that it was made for.
+//
+// All calls need `Services::mutex`, which its tasks take for themselves.
 class WarmPool : public std::enable_shared_from_this<WarmPool> {
  public:
   // Each group's stock holds a cache of its own, so this bounds what one pool's minimum can cost.
   static constexpr size_t max_groups = 64;
 
   struct Services {
-    Executor executor;
+    const Loops& loops;
+    std::mutex& mutex;
     Launcher& launcher;
-    Foreground& foreground;
     snapshot::Store& store;
     snapshot::PageServer& pages;
     Workers& workers;
@@ -32,7 +34,8 @@ class WarmPool : public std::enable_shared_from_this<WarmPool> {
   // Starts the pool's task. If `snapshot` is null, the task looks it up.
   static std::shared_ptr<WarmPool> start(const Services& services, const proto::PoolSetting& setting,
                                          SnapshotPtr snapshot, bool automatic);
-  WarmPool(const Services& services, bool automatic) : services_(services), automatic_(automatic) {}
+  WarmPool(const Services& services, bool automatic)
+      : services_(services), automatic_(automatic), changed_(services.loops.home()) {}
 
   const proto::PoolSetting& setting() const { return setting_; }
   bool automatic() const { return automatic_; }
@@ -52,9 +55,10 @@ class WarmPool : public std::enable_shared_from_this<WarmPool> {
   void drop_groups_idle_since(Clock::time_point since);
 
   // Call after taking VMs from a stock.
-  void refill() { changed_.notify_all(); }
+  void refill();
   // The same, if they were taken to free memory: otherwise that memory would go to a refill.
   void rest();
+  void replace_dead_vms();
   void follow_name_again();
   // Ends its VMs and its task, and lets go of its snapshot.
   void end();
@@ -64,15 +68,18 @@ class WarmPool : public std::enable_shared_from_this<WarmPool> {
   Stocks::iterator drop_group(Stocks::iterator stock);
   void note_failure(const std::exception& error);
   Task<> keep_sized(std::shared_ptr<WarmPool> self);
-  Task<> follow_name();
-  void resize();
-  Task<> finish_refill(std::shared_ptr<WarmPool> self, std::shared_ptr<ParkedStock> stock, Task<> refill);
+  // Empty if the name has to be looked up first.
+  std::optional<Clock::time_point> resize_and_plan_next_look();
+  Task<> follow_name(std::string name);
+  void resize(const Executor& first_loop);
+  Task<> refill_one(std::shared_ptr<WarmPool> self, std::shared_ptr<ParkedStock> stock, ParkedStock::RefillPtr refill);
+  Task<> park_into(ParkedStock& stock, ParkedStock::Refill& refill);
 
   const Services& services_;
   bool automatic_;
   proto::PoolSetting setting_;
   SnapshotPtr snapshot_;
-  Notifier changed_;
+  Wakeup changed_;
   Stocks stocks_;
   size_t launching_ = 0;
   Backoff backoff_;
@@ -80,6 +87,7 @@ class WarmPool : public std::enable_shared_from_this<WarmPool> {
   std::string last_error_;
   bool lacks_room_ = false;
   bool name_is_stale_ = false;
+  bool at_rest_ = false;  // Its task sets no time for its next look.
   bool ended_ = false;
 };
 

@@ -24,10 +24,9 @@ bool can_park_unasked(const snapshot::Snapshot& snapshot, const snapshot::PageSe
 
 }  // namespace
 
-WarmPools::WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
-                     snapshot::PageServer& pages, Workers& workers, const Admission& admission, Settings settings)
-    : services_{std::move(executor), launcher, foreground, store, pages, workers},
-      admission_(admission),
+WarmPools::WarmPools(const Loops& loops, Launcher& launcher, snapshot::Store& store, snapshot::PageServer& pages,
+                     Workers& workers, Settings settings)
+    : services_{loops, mutex_, launcher, store, pages, workers},
       settings_(std::move(settings)),
       demand_(settings_.options) {
   services_.has_room = [this](const WarmPool& pool, const std::string& group) {
@@ -68,6 +67,7 @@ std::string WarmPools::first_group(const std::string& name, const snapshot::Snap
 }
 
 void WarmPools::note_request(const std::string& name, const SnapshotPtr& snapshot, const std::string& group) {
+  const std::scoped_lock lock(mutex_);
   const auto now = Clock::now();
   const bool repeated = !name.empty() && demand_.note_request(name, snapshot->id(), group, now);
   bool is_set = false;
@@ -115,7 +115,8 @@ void WarmPools::serve_automatically(const std::string& name, const SnapshotPtr& 
   found->second->serve(group, Clock::now());
 }
 
-Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, std::string group, Launcher::Meanwhile meanwhile) {
+WarmPools::Claim WarmPools::claim(const SnapshotPtr& snapshot, const std::string& group, bool is_retry) {
+  std::unique_lock lock(mutex_);
   std::shared_ptr<WarmPool> pool;
   std::shared_ptr<ParkedStock> stock;
   for (const auto& [name, each] : pools_) {
@@ -125,12 +126,24 @@ Task<WarmPools::Claim> WarmPools::claim(SnapshotPtr snapshot, std::string group,
       stock = found->second;
     }
   }
-  Claim claim{.has_pool = stock != nullptr};
-  if (!stock) co_return claim;
-  stock->sizer.note_arrival(Clock::now());
-  const OnExit refill([&pool] { pool->refill(); });
-  claim.launched = co_await stock->claim(services_.foreground, std::move(meanwhile));
-  co_return claim;
+  if (!stock) return {};
+  if (!is_retry) stock->sizer.note_arrival(Clock::now());
+  const Executor& loop = services_.loops.here();
+  std::shared_ptr<void> refill = refill_afterwards(loop, [this, pool] {
+    const std::scoped_lock again(mutex_);
+    pool->refill();
+  });
+  if (stock->size() == 0) return {.has_pool = true};
+  Launched parked = stock->take_newest();
+  lock.unlock();
+  try {
+    Launch launch = unpark(std::move(parked), loop);
+    launch.refill = std::move(refill);
+    return {true, std::move(launch)};
+  } catch (const Error&) {
+    // It died in the stock.
+    return claim(snapshot, group, true);
+  }
 }
 
 Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
@@ -143,13 +156,19 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
   const std::string& name = setting.snapshot();
   SnapshotPtr snapshot;
   co_await services_.workers.run([&] { snapshot = services_.store.resolve(name); });
+  std::unique_lock lock(mutex_);
   const auto groups = demand_.groups_of(name, snapshot->id(), Clock::now());
+  // Under the lock, as in WarmPool::park_into().
+  Launcher::Source source;
   if (setting.max() > 0) {
-    services_.launcher.expect(snapshot, groups.empty() ? first_group(name, *snapshot) : groups.begin()->first);
+    source = services_.launcher.open(snapshot, groups.empty() ? first_group(name, *snapshot) : groups.begin()->first);
   }
+  lock.unlock();
+  if (source.image) co_await services_.launcher.expect(source.image);
 
   const auto permit = co_await settings_writer_.acquire();
   co_await save(name, setting);
+  lock.lock();
   if (stopped_) fail(ErrorCode::unavailable, "the daemon is stopping; the pool is set for its next start");
   std::shared_ptr<WarmPool>& entry = pools_[name];
   if (!entry) entry = WarmPool::start(services_, setting, snapshot, false);
@@ -168,27 +187,36 @@ Task<proto::Pool> WarmPools::set(proto::SetPoolRequest request) {
 Task<> WarmPools::remove(std::string name) {
   name = pool_name(name);
   const auto permit = co_await settings_writer_.acquire();
+  std::unique_lock lock(mutex_);
   if (!pools_.contains(name)) fail(ErrorCode::not_found, "there is no pool for ", name, "; see `forkctl pool ls`");
-  if (!pools_.at(name)->automatic()) co_await save(name, std::nullopt);
+  if (!pools_.at(name)->automatic()) {
+    lock.unlock();
+    co_await save(name, std::nullopt);
+    lock.lock();
+  }
   pools_.extract(name).mapped()->end();
 }
 
 Task<> WarmPools::save(std::string changed_name, std::optional<proto::PoolSetting> setting) {
   proto::PoolSettings stored;
+  std::unique_lock lock(mutex_);
   for (const auto& [name, pool] : pools_) {
     if (name != changed_name && !pool->automatic()) *stored.add_pools() = pool->setting();
   }
+  lock.unlock();
   if (setting) *stored.add_pools() = *setting;
   co_await services_.workers.run(
       [&] { snapshot::write_checked_file(settings_.path, settings_type, stored.SerializeAsString()); });
 }
 
 void WarmPools::stop() {
+  const std::scoped_lock lock(mutex_);
   stopped_ = true;
   for (const auto& [name, pool] : pools_) pool->end();
 }
 
 proto::PoolList WarmPools::list(const std::optional<std::string>& group) const {
+  const std::scoped_lock lock(mutex_);
   proto::PoolList all;
   for (const auto& [name, pool] : pools_) {
     if (!group || !pool->automatic() || pool->stocks().contains(*group)) *all.add_pools() = pool->describe(group);
@@ -197,6 +225,11 @@ proto::PoolList WarmPools::list(const std::optional<std::string>& group) const {
 }
 
 WarmPools::Totals WarmPools::totals(bool automatic_only) const {
+  const std::scoped_lock lock(mutex_);
+  return add_up(automatic_only);
+}
+
+WarmPools::Totals WarmPools::add_up(bool automatic_only) const {
   Totals sum;
   for (const auto& [name, pool] : pools_) {
     if (automatic_only && !pool->automatic()) continue;
@@ -210,6 +243,7 @@ WarmPools::Totals WarmPools::totals(bool automatic_only) const {
 }
 
 void WarmPools::for_each_stock(const std::function<void(const WarmPool&, const ParkedStock&)>& visit) const {
+  const std::scoped_lock lock(mutex_);
   for (const auto& [name, pool] : pools_) {
     for (const auto& [group, stock] : pool->stocks()) visit(*pool, *stock);
   }
@@ -225,6 +259,7 @@ void WarmPools::end_automatic_pools(const std::function<bool(const WarmPool&)>& 
 }
 
 void WarmPools::names_changed() {
+  const std::scoped_lock lock(mutex_);
   end_automatic_pools(
       [this](const WarmPool& pool) { return services_.store.find_open(pool.setting().snapshot()) != pool.snapshot(); });
   for (const auto& [name, pool] : pools_) {
@@ -232,20 +267,23 @@ void WarmPools::names_changed() {
   }
 }
 
-void WarmPools::drop_idle() {
+void WarmPools::tidy_up() {
+  const std::scoped_lock lock(mutex_);
   const auto now = Clock::now();
   const PoolOptions& options = settings_.options;
   demand_.forget_old_requests(now);
   for (const auto& [name, pool] : pools_) {
     pool->drop_groups_idle_since(now - (pool->automatic() ? options.automatic_idle : options.group_idle));
+    pool->replace_dead_vms();
   }
   end_automatic_pools([](const WarmPool& pool) { return pool.stocks().empty(); });
 }
 
 ParkingRoom WarmPools::room(uint64_t more_guest_bytes) const {
-  const Capacity& capacity = admission_.capacity();
-  const Holding& held = admission_.held();
-  const Totals all = totals(), automatic = totals(true);
+  const Occupancy host = settings_.occupancy();
+  const Capacity& capacity = host.capacity;
+  const Holding& held = host.held;
+  const Totals all = add_up(false), automatic = add_up(true);
   return {.spare_bytes = capacity.under_pressure() ? -1 : capacity.spare_bytes(held.memory_bytes + more_guest_bytes),
           .spare_vms = int64_t{settings_.max_vms} - static_cast<int64_t>(held.running + all.vms + all.launching),
           .automatic_bytes = static_cast<int64_t>(automatic.private_bytes),
@@ -275,7 +313,12 @@ std::optional<uint64_t> WarmPools::drop_one_vm(bool automatic_only) {
 }
 
 bool WarmPools::empty_automatic_pools() {
-  const bool any_parked = totals(true).vms > 0;
+  const std::scoped_lock lock(mutex_);
+  return empty_automatic_stocks();
+}
+
+bool WarmPools::empty_automatic_stocks() {
+  const bool any_parked = add_up(true).vms > 0;
   for (const auto& [name, pool] : pools_) {
     if (!pool->automatic()) continue;
     for (const auto& [group, stock] : pool->stocks()) stock->clear();
@@ -285,11 +328,12 @@ bool WarmPools::empty_automatic_pools() {
 }
 
 bool WarmPools::fit_to_host() {
+  const std::scoped_lock lock(mutex_);
   bool dropped = false;
   for (ParkingRoom left = room(); left.spare_vms < 0 || automatic_pools_must_shrink(left); left = room()) {
     if (!drop_one_vm(left.spare_vms >= 0)) {
       // What remains is still launching, and its memory is not counted anywhere yet.
-      empty_automatic_pools();
+      empty_automatic_stocks();
       break;
     }
     dropped = true;
@@ -298,6 +342,7 @@ bool WarmPools::fit_to_host() {
 }
 
 uint64_t WarmPools::shed(uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
   uint64_t freed = 0;
   while (freed < bytes) {
     const auto dropped = drop_one_vm(false);

@@ -10,7 +10,8 @@
 
 namespace forkd::pool {
 
-// All warm pools: those that an administrator has set, and automatic ones for other names that are in demand.
+// All warm pools: those that an administrator has set, and automatic ones for other names that are in demand. Any
+// thread may use them. They call the functions of their settings under their lock.
 class WarmPools {
  public:
   static constexpr uint32_t max_size = 10000;
@@ -21,11 +22,12 @@ class WarmPools {
     uint32_t max_vms = 0;  // Running and parked together.
     std::function<std::string(const std::string& tenant)> group_of;
     std::function<bool(const std::string& group)> may_run;  // A VM runs for a moment before it is parked.
+    std::function<Occupancy()> occupancy;
   };
 
   // Starts filling the pools that the file lists.
-  WarmPools(Executor executor, Launcher& launcher, Foreground& foreground, snapshot::Store& store,
-            snapshot::PageServer& pages, Workers& workers, const Admission& admission, Settings settings);
+  WarmPools(const Loops& loops, Launcher& launcher, snapshot::Store& store, snapshot::PageServer& pages,
+            Workers& workers, Settings settings);
 
   // Call once for each request to create sandboxes, ahead of its claims. `name` is as the store has it, or empty if
   // the snapshot has none.
@@ -33,11 +35,11 @@ class WarmPools {
 
   struct Claim {
     bool has_pool = false;
-    std::optional<Launched> launched;
+    std::optional<Launch> launch;
   };
-  // Wakes a parked VM of exactly this snapshot and group, if there is one that answers. `meanwhile` runs for each that
-  // is tried.
-  Task<Claim> claim(SnapshotPtr snapshot, std::string group, Launcher::Meanwhile meanwhile = nullptr);
+  // Wakes a parked VM of exactly this snapshot and group, if there is one. A retry, after such a VM has failed to
+  // answer, does not count as demand.
+  Claim claim(const SnapshotPtr& snapshot, const std::string& group, bool is_retry);
 
   // The settings are durable when these return.
   Task<proto::Pool> set(proto::SetPoolRequest request);
@@ -55,8 +57,8 @@ class WarmPools {
 
   // Call when a name may have come to mean another snapshot.
   void names_changed();
-  // Call about once a second. Ends the stocks whose demand has ended.
-  void drop_idle();
+  // Call about once a second. Ends the stocks whose demand has ended, and replaces the VMs that have died.
+  void tidy_up();
   // Call when the host has less room than before. Returns whether parked VMs had to go.
   bool fit_to_host();
   // Ends all automatic pools' VMs. Returns whether any was parked.
@@ -68,6 +70,9 @@ class WarmPools {
   void stop();
 
  private:
+  // All of these but save() need the lock.
+  Totals add_up(bool automatic_only) const;
+  bool empty_automatic_stocks();
   ParkingRoom room(uint64_t more_guest_bytes = 0) const;
   std::string first_group(const std::string& name, const snapshot::Snapshot& snapshot) const;
   void serve_automatically(const std::string& name, const SnapshotPtr& snapshot, const std::string& group);
@@ -76,8 +81,8 @@ class WarmPools {
   std::optional<uint64_t> drop_one_vm(bool automatic_only);
   Task<> save(std::string changed_name, std::optional<proto::PoolSetting> setting);
 
+  mutable std::mutex mutex_;
   WarmPool::Services services_;
-  const Admission& admission_;
   Settings settings_;
   Demand demand_;
   Semaphore settings_writer_{1};

@@ -1,9 +1,12 @@
 #include "pool/zygote.h"
 
+#include "base/file.h"
 #include "base/install_paths.h"
 #include "base/packet_socket.h"
+#include "pool/vm_process.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
+#include "snapshot/store/regions.h"
 
 namespace forkd::pool {
 
@@ -32,14 +35,23 @@ void Zygote::start() {
   socket_ = std::move(ours);
 }
 
-void Zygote::stop() {
-  socket_.reset();
+void Zygote::wait_for_end() {
   if (process_) process_->wait_for(std::chrono::seconds(2));
   process_.reset();
 }
 
-void Zygote::spawn_shell(const proto::SpawnShell& request, std::span<const int> descriptors) {
+SpawnedShell Zygote::spawn_shell(const proto::SpawnShell& request, const std::string& disk_folder) {
   if (!socket_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  SpawnedShell shell{.disk_writes = open_unnamed_file(disk_folder), .cgroup = cgroups_.create(request.shape())};
+  Fd their_control, their_agent;
+  std::tie(shell.control, their_control) = make_packet_socket_pair();
+  std::tie(shell.agent, their_agent) = make_packet_socket_pair();
+  const Fd cgroup_folder = shell.cgroup ? shell.cgroup->open() : Fd();
+  // In the order that proto::SpawnShell gives.
+  std::vector descriptors{their_control.get(), their_agent.get(), shell.disk_writes.get(), shell.control.get(),
+                          shell.agent.get()};
+  if (shell.cgroup) descriptors.push_back(cgroup_folder.get());
+
   const auto send = [&] { return send_packet(socket_.get(), request.SerializeAsString(), Wait::no, descriptors); };
   Transfer outcome = send();
   if (outcome == Transfer::closed) {
@@ -47,6 +59,14 @@ void Zygote::spawn_shell(const proto::SpawnShell& request, std::span<const int> 
     outcome = send();
   }
   if (outcome != Transfer::done) fail(ErrorCode::unavailable, "forkd-vmm takes no requests for new VMs");
+
+  shell.record.set_vmm_protocol_version(vmm_protocol_version);
+  shell.record.set_region_plan_version(snapshot::region_plan_version);
+  *shell.record.mutable_disk_writes() = identity_of(shell.disk_writes.get());
+  *shell.record.mutable_control() = identity_of(shell.control.get());
+  *shell.record.mutable_agent() = identity_of(shell.agent.get());
+  if (shell.cgroup) shell.record.set_cgroup(shell.cgroup->name());
+  return shell;
 }
 
 }  // namespace forkd::pool

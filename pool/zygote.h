@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "base/child.h"
 #include "pool/cgroups.h"
@@ -9,27 +8,35 @@
 
 namespace forkd::pool {
 
-// The forkd-vmm process from which all shells are forked. It is started again if it dies, which takes
-// shells and parked VMs with it, but no sandbox.
+// The daemon's side of a shell that has been asked for, and has yet to say that it is ready.
+struct SpawnedShell {
+  Fd control;
+  Fd agent;
+  Fd disk_writes;
+  std::unique_ptr<VmCgroup> cgroup;
+  proto::VmRecord record;  // The process itself is not known yet.
+};
+
+// A forkd-vmm process from which shells are forked. It is started again if it dies, which takes its shells and parked
+// VMs with it, but no sandbox. Its calls block, so none belongs on an event loop.
 class Zygote {
  public:
   // Throws if this host's KVM cannot be used. With `own_cores`, which needs core scheduling, no VM shares a core.
-  explicit Zygote(const Cgroups& cgroups, bool own_cores = false) : cgroups_(cgroups), own_cores_(own_cores) {
-    start();
-  }
+  Zygote(Cgroups& cgroups, bool own_cores) : cgroups_(cgroups), own_cores_(own_cores) { start(); }
 
   const proto::ZygoteReady& host() const { return host_; }
 
-  // The descriptors are those of proto::SpawnShell.
-  void spawn_shell(const proto::SpawnShell& request, std::span<const int> descriptors);
+  // The shell's disk writes go to an unnamed file in `disk_folder`.
+  SpawnedShell spawn_shell(const proto::SpawnShell& request, const std::string& disk_folder);
 
-  // Returns once it has ended, and with it every VM that was not told to Keep. It is not started again.
-  void stop();
+  // It then ends, and with it every VM that was not told to Keep. It is not started again.
+  void dismiss() { socket_.reset(); }
+  void wait_for_end();
 
  private:
   void start();
 
-  const Cgroups& cgroups_;
+  Cgroups& cgroups_;
   bool own_cores_;
   Fd socket_;
   std::optional<Child> process_;

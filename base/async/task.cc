@@ -58,6 +58,10 @@ void spawn(const Executor& executor, Task<> task) {
   });
 }
 
+void spawn_later(const Executor& executor, Task<> task) {
+  asio::post(executor, [executor, queued = std::move(task)]() mutable { spawn(executor, std::move(queued)); });
+}
+
 void post_to(const Executor& executor, std::function<void()> job) {
   asio::post(executor, std::move(job));
 }

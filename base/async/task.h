@@ -23,8 +23,11 @@ using Clock = std::chrono::steady_clock;
 template <typename T = void>
 using Task = asio::awaitable<T>;
 
-// Starts a task that nobody waits for. An exception that leaves it is a bug, and is logged. Any thread may call.
+// Both start a task that nobody waits for. An exception that leaves it is a bug, and is logged. Any thread may call
+// them. On the caller's own loop, the first runs the task until it waits. The second never does, so its caller may hold
+// a lock.
 void spawn(const Executor& executor, Task<> task);
+void spawn_later(const Executor& executor, Task<> task);
 
 // Whether the calling thread runs the executor's loop.
 bool is_current(const Executor& executor);

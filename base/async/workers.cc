@@ -13,8 +13,12 @@ Workers::Workers(size_t threads) : threads_(std::make_unique<Threads>(threads)) 
 
 Workers::~Workers() = default;
 
+Executor Workers::executor() const {
+  return threads_->get_executor();
+}
+
 Task<> Workers::run(std::function<void()> job) {
-  return call_on(threads_->get_executor(), std::move(job));
+  return call_on(executor(), std::move(job));
 }
 
 void Workers::post(std::function<void()> job) {

@@ -12,6 +12,9 @@ class Workers {
   Workers& operator=(const Workers&) = delete;
   ~Workers();
 
+  // With one thread, this is an event loop on which tasks may block.
+  Executor executor() const;
+
   // Rethrows what the job throws. A single thread takes its jobs in order.
   Task<> run(std::function<void()> job);
   // For a job that nobody waits for, and that does not throw.

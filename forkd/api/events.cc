@@ -7,29 +7,35 @@ Events::Events(SandboxTable& table, Tenants& tenants) : tenants_(tenants) {
 }
 
 Task<> Events::stream_to(CallPtr call) {
-  const auto place = listeners_.insert(listeners_.end(), call);
+  listeners_.lock()->insert(call);
   proto::Reply listening;
   listening.mutable_done();
   call->send(std::move(listening));
   while (!call->ended()) co_await call->next();
-  listeners_.erase(place);
+  listeners_.lock()->erase(call);
 }
 
 void Events::publish(proto::Event::Kind kind, const Sandbox& sandbox) {
-  for (const CallPtr& call : listeners_) {
-    try {
-      // Anew each time, since the listener's key may have been removed.
-      if (!tenants_.identify(call->peer()).can_see(sandbox.tenant)) continue;
-      if (call->far_behind())
-        fail(ErrorCode::exhausted, "the client does not keep up, and has missed events from here on");
-      proto::Reply reply;
-      reply.mutable_event()->set_kind(kind);
-      reply.mutable_event()->set_unix_ns(unix_time_ns());
-      *reply.mutable_event()->mutable_sandbox() = sandbox.description;
-      call->send(std::move(reply));
-    } catch (const Error& error) {
-      call->finish(error);
-    }
+  const std::set<CallPtr> listeners = *listeners_.lock();
+  if (listeners.empty()) return;
+  const auto reply = std::make_shared<proto::Reply>();
+  reply->mutable_event()->set_kind(kind);
+  reply->mutable_event()->set_unix_ns(unix_time_ns());
+  *reply->mutable_event()->mutable_sandbox() = sandbox.describe();
+  for (const CallPtr& call : listeners) {
+    dispatch_to(call->loop(), [this, call, &owner = sandbox.tenant, reply] { tell(*call, owner, *reply); });
+  }
+}
+
+void Events::tell(Call& listener, const Tenant& owner, const proto::Reply& event) {
+  try {
+    // Anew each time, since the listener's key may have been removed.
+    if (!tenants_.identify(listener.peer()).can_see(owner)) return;
+    if (listener.far_behind())
+      fail(ErrorCode::exhausted, "the client does not keep up, and has missed events from here on");
+    listener.send(event);
+  } catch (const Error& error) {
+    listener.finish(error);
   }
 }
 

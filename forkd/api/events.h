@@ -1,12 +1,12 @@
 #pragma once
 
-#include <list>
+#include <set>
 
 #include "forkd/sandbox/table.h"
 
 namespace forkd::daemon {
 
-// Tells each client that listens what becomes of the sandboxes that it can see.
+// Tells each client that listens what becomes of the sandboxes that it can see. Any loop may use it.
 class Events {
  public:
   Events(SandboxTable& table, Tenants& tenants);
@@ -16,9 +16,10 @@ class Events {
 
  private:
   void publish(proto::Event::Kind kind, const Sandbox& sandbox);
+  void tell(Call& listener, const Tenant& owner, const proto::Reply& event);
 
   Tenants& tenants_;
-  std::list<CallPtr> listeners_;
+  Locked<std::set<CallPtr>> listeners_;
 };
 
 }  // namespace forkd::daemon

@@ -1,13 +1,27 @@
 #pragma once
 
-#include "forkd/host/host.h"
-#include "forkd/sandbox/table.h"
+#include "forkd/api/ask.h"
+#include "forkd/host/disk_quota.h"
+#include "forkd/volumes/catalog.h"
 
-// The calls that create, list, remove, export and import volumes.
-namespace forkd::volumes {
+namespace forkd::daemon {
 
-bool is_volume_call(const proto::Request& request);
-Task<> serve_volume_call(daemon::Host& host, const daemon::SandboxTable& table, daemon::Call& call,
-                         const daemon::Tenant& caller, const proto::Request& request);
+// The calls about volumes. They run on the home loop.
+struct VolumeCalls {
+  // For `create_volume` and `import_volume`.
+  Task<> make(const Ask& ask) const;
+  Task<> list(const Ask& ask) const;
+  Task<> send(const Ask& ask) const;
+  Task<> remove(const Ask& ask) const;
 
-}  // namespace forkd::volumes
+  volumes::Catalog& catalog;
+  DiskQuota& quota;
+  Workers& workers;
+
+ private:
+  Task<volumes::Lease> lease(const Ask& ask, const proto::VolumeRef& request, volumes::Access access,
+                             std::string holder) const;
+  Task<> receive_data(Call& call, int file, uint64_t size_bytes) const;
+};
+
+}  // namespace forkd::daemon

@@ -2,6 +2,5 @@
 add_library(forkd_audit_log STATIC log.cc reader.cc record.cc segments.cc)
 target_link_libraries(forkd_audit_log PUBLIC forkd_pool Boost::json)
 
-# These call into the daemon, so they are linked as part of it.
-add_library(forkd_audit OBJECT calls.cc changes.cc options.cc service.cc trail.cc)
-target_link_libraries(forkd_audit PUBLIC forkd_audit_log OpenSSL::Crypto)
+add_library(forkd_audit STATIC calls.cc changes.cc options.cc service.cc trail.cc)
+target_link_libraries(forkd_audit PUBLIC forkd_audit_log forkd_network PRIVATE OpenSSL::Crypto)

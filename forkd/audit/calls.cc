@@ -65,7 +65,7 @@ class CommandWatcher final : public daemon::Call::Watcher {
     if (!reply.last() || command_->closed) return;
     const daemon::Sandbox& sandbox = trail_->sandbox();
     // A pause cuts off the call, and keeps the command.
-    if (command_->pid != 0 && (detached_ || (sandbox.pausing && !sandbox.vm))) {
+    if (command_->pid != 0 && (detached_ || (sandbox.state.is(daemon::Phase::pausing) && !sandbox.vm))) {
       trail_->write("detached", {{"command", command_->id}, {"pid", command_->pid}});
     } else {
       trail_->close_command(command_, reply.error().message());

@@ -72,7 +72,7 @@ Task<> collect_changes(TrailPtr trail) {
   }
   if (!incomplete.empty()) trail->write("changes", {{"incomplete", incomplete}});
   // A pause can fail, and the sandbox then runs on.
-  if (!trail->sandbox().removed && trail->sandbox().vm) trail->tracking = tracking;
+  if (!trail->sandbox().state.is(daemon::Phase::removing) && trail->sandbox().vm) trail->tracking = tracking;
 }
 
 void note_uncollected_changes(Trail& trail) {

@@ -27,7 +27,10 @@ size_t bytes_in(const std::deque<std::string>& records) {
 }  // namespace
 
 Log::Log(const Executor& executor, std::string folder, const Limits& limits)
-    : folder_(std::move(folder)), limits_(limits), marked_open_(::access(marker_path().c_str(), F_OK) == 0) {
+    : folder_(std::move(folder)),
+      limits_(limits),
+      marked_open_(::access(marker_path().c_str(), F_OK) == 0),
+      appended_(executor) {
   spawn(executor, write_as_records_come());
   if (!marked_open_) return;
   try {
@@ -44,12 +47,28 @@ Log::Queue& Log::queue_of(const std::string& tenant) {
 }
 
 bool Log::is_full(const std::string& tenant) {
+  const std::scoped_lock lock(mutex_);
   return queue_of(tenant).bytes >= limits_.backlog_bytes;
 }
 
+bool Log::is_behind(const std::string& tenant) {
+  const std::scoped_lock lock(mutex_);
+  return queue_of(tenant).bytes >= limits_.behind_bytes;
+}
+
+bool Log::has_fresh_records() const {
+  const std::scoped_lock lock(mutex_);
+  return fresh_records_;
+}
+
 void Log::append(const std::string& tenant, std::string record) {
+  const std::scoped_lock lock(mutex_);
+  add_record(tenant, std::move(record));
+}
+
+void Log::add_record(const std::string& tenant, std::string record) {
   Queue& queue = queue_of(tenant);
-  if (is_full(tenant)) {
+  if (queue.bytes >= limits_.backlog_bytes) {
     if (++queue.lost == 1) spdlog::error("the audit log of {} is so far behind that records are lost", tenant);
     return;
   }
@@ -59,22 +78,21 @@ void Log::append(const std::string& tenant, std::string record) {
 }
 
 Task<> Log::keep_up(const std::string& tenant) {
-  const Queue& queue = queue_of(tenant);
-  if (queue.bytes < limits_.behind_bytes) co_return;
+  if (!is_behind(tenant)) co_return;
   co_await flush();
-  if (queue.bytes >= limits_.behind_bytes && !queue.problem.empty()) {
-    throw Refusal("audit", cat(problem(tenant), "; sandboxes can only be paused or removed until that is mended"),
-                  retry_time);
+  if (const std::string why = problem(tenant); is_behind(tenant) && !why.empty()) {
+    throw Refusal("audit", cat(why, "; sandboxes can only be paused or removed until that is mended"), retry_time);
   }
 }
 
 Task<> Log::flush() {
   co_await write_batch(false);
   // That may have made room for the count of those that were lost.
-  if (fresh_records_) co_await write_batch(false);
+  if (has_fresh_records()) co_await write_batch(false);
 }
 
 std::string Log::problem(const std::string& tenant) const {
+  const std::scoped_lock lock(mutex_);
   for (const auto& [name, queue] : queues_) {
     if (queue.problem.empty() || (!tenant.empty() && name != tenant)) continue;
     return cat(format_size(queue.bytes), " of audit records wait in memory: ", queue.problem);
@@ -87,13 +105,14 @@ Task<> Log::close() {
   co_await write_batch(true);
   if (const std::string left = problem(""); !left.empty()) co_return spdlog::error("{}; they are lost", left);
   const auto permit = co_await turn_.acquire();
-  if (fresh_records_) co_return;
+  if (has_fresh_records()) co_return;
   ::unlink(marker_path().c_str());
   marked_open_ = false;
 }
 
 Task<> Log::write_batch(bool sync) {
   const auto permit = co_await turn_.acquire();
+  std::unique_lock lock(mutex_);
   fresh_records_ = false;
   std::map<std::string, Queue*> due;
   for (auto& [tenant, queue] : queues_) {
@@ -101,9 +120,11 @@ Task<> Log::write_batch(bool sync) {
     if (sync || !queue.writing.empty() || !queue.problem.empty()) due[tenant] = &queue;
   }
   if (due.empty()) co_return;
+  lock.unlock();
   co_await writer_.run([&] {
     for (const auto& [tenant, queue] : due) write_queue(*queue, sync);
   });
+  lock.lock();
   for (const auto& [tenant, queue] : due) settle(tenant, *queue);
 }
 
@@ -133,7 +154,7 @@ void Log::settle(const std::string& tenant, Queue& queue) {
   if (queue.lost == 0 || queue.bytes >= limits_.backlog_bytes) return;
   const Fields fields{{"records", std::exchange(queue.lost, 0)},
                       {"reason", before.empty() ? "the disk did not keep up" : before}};
-  append(tenant, make_record(tenant, "lost", fields));
+  add_record(tenant, make_record(tenant, "lost", fields));
 }
 
 Task<> Log::write_as_records_come() {
@@ -141,10 +162,10 @@ Task<> Log::write_as_records_come() {
   for (auto sync_due = never;;) {
     if (!problem("").empty()) {
       co_await sleep_for(retry_time);
-    } else if (!fresh_records_) {
+    } else if (!has_fresh_records()) {
       co_await appended_.wait(sync_due);
     }
-    if (fresh_records_) co_await sleep_for(batch_time);
+    if (has_fresh_records()) co_await sleep_for(batch_time);
     const bool sync = Clock::now() >= sync_due;
     sync_due = sync ? never : std::min(sync_due, Clock::now() + sync_time);
     co_await write_batch(sync);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "base/async/notifier.h"
 #include "base/async/semaphore.h"
@@ -10,7 +11,7 @@
 
 namespace forkd::audit {
 
-// Takes records on the event loop, and has a thread of its own write them in batches. Each tenant has its own files
+// Takes records from any loop, and has a thread of its own write them in batches. Each tenant has its own files
 // and its own backlog, so none can push out another's records.
 class Log {
  public:
@@ -53,7 +54,12 @@ class Log {
     std::string latest_problem;
   };
 
+  // These two need the lock.
   Queue& queue_of(const std::string& tenant);
+  void add_record(const std::string& tenant, std::string record);
+
+  bool has_fresh_records() const;
+  bool is_behind(const std::string& tenant);
   std::string marker_path() const { return folder_ + "/.open"; }
   Task<> write_batch(bool sync);
   void write_queue(Queue& queue, bool sync);
@@ -62,10 +68,11 @@ class Log {
 
   std::string folder_;
   Limits limits_;
+  mutable std::mutex mutex_;  // For the next two.
   std::map<std::string, Queue> queues_;
   bool fresh_records_ = false;
   bool marked_open_ = false;  // The writer's.
-  Notifier appended_;
+  Wakeup appended_;
   Semaphore turn_{1};
   Workers writer_{1};
 };

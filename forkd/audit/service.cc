@@ -17,8 +17,7 @@ Fields describe_stop(Trail& trail, bool with_usage) {
   const uint64_t now = std::max(unix_time_ns(), about.created_unix_ns());
   fields["age_ms"] = (now - about.created_unix_ns()) / std::micro::den;
   if (!with_usage) return fields;
-  const pool::Usage last_seen{about.private_memory_bytes(), about.written_disk_bytes(),
-                              std::chrono::milliseconds(about.cpu_ms())};
+  const pool::Usage last_seen = trail.sandbox().summary.lock()->usage;
   const pool::Usage usage = std::exchange(trail.final_usage, std::nullopt).value_or(last_seen);
   fields["cpu_ms"] = usage.cpu.count();
   fields["private_memory_bytes"] = usage.private_bytes;
@@ -47,31 +46,29 @@ void check_query(const daemon::Tenant& caller, const proto::AuditRequest& reques
 
 }  // namespace
 
-Service::Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecycle& lifecycle,
-                 network::Service& network)
-    : host_(host), table_(table) {
-  if (!host.settings.audit.enabled) return;
-  log_ = std::make_unique<Log>(host.executor, host.settings.state_dir + "/audit",
-                               Log::Limits{.keep_bytes = host.settings.audit.keep_bytes});
-  table.observe([this](Event::Kind kind, const daemon::SandboxPtr& sandbox) { record_event(kind, sandbox); });
-  network.observe([this](const network::Decision& decision) { record_decision(decision); });
-  network.pace_with(std::bind_front(&Service::pace_connection, this));
-  lifecycle.before_stop(std::bind_front(&Service::before_stop, this));
+Service::Service(const Uses& uses, const std::string& folder, const Settings& settings)
+    : loops_(uses.loops), workers_(uses.workers), settings_(settings), trails_(loops_.size()) {
+  if (!settings.enabled) return;
+  log_ = std::make_unique<Log>(loops_.home(), folder, Log::Limits{.keep_bytes = settings.keep_bytes});
+  uses.table.observe([this](Event::Kind kind, const daemon::SandboxPtr& sandbox) { record_event(kind, sandbox); });
+  uses.egress.observe([this](const network::Decision& decision) { record_decision(decision); });
+  uses.egress.pace_with(std::bind_front(&Service::pace_connection, this));
+  uses.lifecycle.before_stop(std::bind_front(&Service::before_stop, this));
 }
 
 Service::~Service() = default;
 
 TrailPtr Service::trail_of(const daemon::Sandbox& sandbox) const {
-  const auto found = trails_.find(sandbox.id());
-  return found == trails_.end() ? nullptr : found->second;
+  const auto found = trails_[sandbox.loop].find(sandbox.id);
+  return found == trails_[sandbox.loop].end() ? nullptr : found->second;
 }
 
 void Service::record_event(Event::Kind kind, const daemon::SandboxPtr& sandbox) {
-  TrailPtr& place = trails_[sandbox->id()];
+  TrailPtr& place = trails_[sandbox->loop][sandbox->id];
   // A new daemon announces the sandboxes that were paused already.
   const bool is_known = place != nullptr;
   if (!is_known) {
-    place = std::make_shared<Trail>(host_.executor, *log_, sandbox, host_.settings.audit.guest_bytes_per_minute);
+    place = std::make_shared<Trail>(loops_[sandbox->loop], *log_, sandbox, settings_.guest_bytes_per_minute);
   }
   const TrailPtr trail = place;
   if (kind == Event::UPDATED) {
@@ -87,7 +84,7 @@ void Service::record_event(Event::Kind kind, const daemon::SandboxPtr& sandbox) 
     trail->write_count();
     write_leases(*trail, "released");
     trail->write("ended", describe_stop(*trail, is_known && sandbox->paused_snapshot_id.empty()));
-    trails_.erase(sandbox->id());
+    trails_[sandbox->loop].erase(sandbox->id);
   } else {
     if (kind == Event::CREATED) {
       trail->write("created", describe_creation(sandbox->description, sandbox->options));
@@ -135,25 +132,22 @@ Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
   const TrailPtr trail = trail_of(*sandbox);
   if (!trail) co_return;
   if (!urgent && sandbox->options.audit_changes()) co_await collect_changes(trail);
-  if (urgent && !sandbox->removed && trail->tracking) {
+  if (urgent && !sandbox->state.is(daemon::Phase::removing) && trail->tracking) {
     trail->write("changes", {{"incomplete", "the sandbox was paused in a hurry; they follow after its resume"}});
   }
-  if (const auto& vm = sandbox->vm; vm && !vm->stop_reason() && !urgent) {
-    trail->final_usage = pool::measure_usage(vm->pid(), vm->disk_writes()->get());
-  }
+  if (!sandbox->vm || urgent) co_return;
+  const pool::VmGauge gauge = sandbox->vm->gauge();
+  std::optional<pool::Usage> usage;
+  co_await run_blocking([&] { usage = gauge.measure(); });
+  if (usage) trail->final_usage = usage;
 }
 
-Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request,
-                      const daemon::CallKind& kind) {
-  if (!log_) co_return;
+Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox* sandbox,
+                      const proto::Request& request, const daemon::CallKind& kind) {
   const bool waits = kind.audit.when_behind == daemon::Audit::WhenBehind::waits;
-  if (kind.subject.sandbox == nullptr) {
-    if (waits) co_await log_->keep_up(caller.name);
-    co_return record_host_call(call, *log_, caller.name, kind);
-  }
-  if (!waits && kind.audit.kind == daemon::Audit::Kind::none) co_return;
-  const daemon::SandboxPtr sandbox = table_.find(caller, *kind.subject.sandbox);
-  if (waits) co_await log_->keep_up(sandbox->tenant.name);
+  if (!log_ || (!waits && kind.audit.kind == daemon::Audit::Kind::none)) co_return;
+  if (waits) co_await log_->keep_up(sandbox != nullptr ? sandbox->tenant.name : caller.name);
+  if (sandbox == nullptr) co_return record_host_call(call, *log_, caller.name, kind);
   call.throw_if_ended();
   if (const TrailPtr trail = trail_of(*sandbox)) record_sandbox_call(call, trail, caller.name, request, kind);
 }
@@ -168,9 +162,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto:
   if (!log_) fail(ErrorCode::unsupported, "this daemon keeps no audit log; see `enabled` under [audit]");
   check_query(caller, request);
   if (!caller.admin) request.set_tenant(caller.name);
-  for (const auto& [id, trail] : trails_) {
-    if (caller.can_see(trail->sandbox().tenant)) trail->write_count();
-  }
+  co_await write_counts(&caller);
   co_await log_->flush();
   const std::string problem = log_->problem(request.tenant());
 
@@ -180,7 +172,7 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto:
     proto::AuditRecords& records = *reply.mutable_audit();
     {
       const auto permit = co_await readers_.acquire();
-      co_await host_.workers.run([&] {
+      co_await workers_.run([&] {
         if (!reader) reader.emplace(log_->folder(), request);
         more = reader->read_some(records);
       });
@@ -192,9 +184,18 @@ Task<> Service::serve(daemon::CallPtr call, const daemon::Tenant& caller, proto:
   call->finish(Error(ErrorCode::exhausted, cat("the latest records are not shown. ", problem)));
 }
 
+// This also waits for the records of each reply that a loop has sent already.
+Task<> Service::write_counts(const daemon::Tenant* caller) {
+  co_await loops_.call_on_each([&] {
+    for (const auto& [id, trail] : trails_[Loops::current()]) {
+      if (caller == nullptr || caller->can_see(trail->sandbox().tenant)) trail->write_count();
+    }
+  });
+}
+
 Task<> Service::close() {
   if (!log_) co_return;
-  for (const auto& [id, trail] : trails_) trail->write_count();
+  co_await write_counts(nullptr);
   co_await log_->close();
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include "base/async/semaphore.h"
-#include "forkd/network/service.h"
+#include "forkd/audit/settings.h"
+#include "forkd/network/egress.h"
 #include "forkd/rpc/call_table.h"
+#include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::audit {
 
@@ -13,15 +15,22 @@ class Trail;
 // nothing here has any effect.
 class Service {
  public:
-  Service(daemon::Host& host, daemon::SandboxTable& table, daemon::Lifecycle& lifecycle, network::Service& network);
+  struct Uses {
+    const Loops& loops;
+    Workers& workers;
+    daemon::SandboxTable& table;
+    daemon::Lifecycle& lifecycle;
+    network::Egress& egress;
+  };
+  Service(const Uses& uses, const std::string& folder, const Settings& settings);
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   ~Service();
 
-  // For each request, before it is served. Records the call if it is of a kind that gets records. Holds back new work
-  // while the log is behind, and refuses it if the log cannot be written.
-  Task<> admit(daemon::Call& call, const daemon::Tenant& caller, const proto::Request& request,
-               const daemon::CallKind& kind);
+  // For each request, before it is served, with the sandbox that it works on or null. Records the call if it is of a
+  // kind that gets records. Holds back new work while the log is behind, and refuses it if the log cannot be written.
+  Task<> admit(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox* sandbox,
+               const proto::Request& request, const daemon::CallKind& kind);
   // For `exec`, once the command has its defaults.
   void follow_command(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox& sandbox,
                       const proto::Command& command);
@@ -36,11 +45,14 @@ class Service {
   void record_decision(const network::Decision& decision);
   Task<> pace_connection(daemon::SandboxPtr sandbox);
   Task<> before_stop(daemon::SandboxPtr sandbox, bool urgent);
+  // Of the sandboxes that the caller can see, or with null of all.
+  Task<> write_counts(const daemon::Tenant* caller);
 
-  daemon::Host& host_;
-  daemon::SandboxTable& table_;
+  const Loops& loops_;
+  Workers& workers_;
+  const Settings settings_;
   std::unique_ptr<Log> log_;
-  std::map<std::string, std::shared_ptr<Trail>> trails_;
+  std::vector<std::map<std::string, std::shared_ptr<Trail>>> trails_;  // By loop.
   Semaphore readers_{2};
 };
 

@@ -15,10 +15,10 @@ Fields exit_fields(const proto::Exit& exit) {
 }  // namespace
 
 size_t write_record(Log& log, const daemon::Sandbox& sandbox, std::string_view kind, Fields fields) {
-  Fields all{{"sandbox", sandbox.id()}};
+  Fields all{{"sandbox", sandbox.id}};
   all.reserve(fields.size() + 2);
   for (auto& field : fields) all.emplace(field.key(), std::move(field.value()));
-  const auto& given = sandbox.description.labels();
+  const auto& given = *sandbox.labels;
   Fields& labels = all["labels"].emplace_object();
   for (const auto& [key, value] : std::map<std::string_view, std::string_view>(given.begin(), given.end())) {
     labels[key] = value;

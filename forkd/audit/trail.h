@@ -23,7 +23,7 @@ using CommandPtr = std::shared_ptr<OpenCommand>;
 // Returns the record's size.
 size_t write_record(Log& log, const daemon::Sandbox& sandbox, std::string_view kind, Fields fields);
 
-// One sandbox's records, and what must be remembered between them.
+// One sandbox's records, and what must be remembered between them. It belongs to the sandbox's loop.
 class Trail : public std::enable_shared_from_this<Trail> {
  public:
   Trail(Executor executor, Log& log, daemon::SandboxPtr sandbox, uint64_t guest_bytes_per_minute);

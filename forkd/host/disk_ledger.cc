@@ -8,32 +8,29 @@ constexpr uint64_t daemons_floor_bytes = 2 * mib;
 
 }  // namespace
 
-DiskLedger::Reservation::Reservation(DiskLedger& ledger, uint64_t bytes, Semaphore::Permit permit)
-    : ledger_(ledger), bytes_(bytes), permit_(std::move(permit)) {
-  ledger_.reserved_bytes_ += bytes_;
-}
-
-DiskLedger::Reservation::~Reservation() {
-  ledger_.reserved_bytes_ -= bytes_;
-  ledger_.changed_.notify_all();
-}
-
 DiskSpace DiskLedger::space() const {
   DiskSpace space = disk_space(folder_);
-  space.available_bytes = space.available_above(volumes_.unwritten_bytes());
+  space.available_bytes = space.available_above(promised_bytes_());
   return space;
 }
 
 uint64_t DiskLedger::floor_bytes(Spender spender) const {
-  const uint64_t reserve = capacity_.disk_reserve_bytes();
-  return spender == Spender::tenant ? reserve + volumes_.unwritten_bytes() : std::min(reserve, daemons_floor_bytes);
+  const uint64_t reserve = gate_.capacity().disk_reserve_bytes();
+  return spender == Spender::tenant ? reserve + promised_bytes_() : std::min(reserve, daemons_floor_bytes);
 }
 
 uint64_t DiskLedger::room_bytes(Spender spender) const {
   return disk_space(folder_).available_above(floor_bytes(spender));
 }
 
-Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t bytes, Spender spender) {
+Task<bool> DiskLedger::fits(uint64_t bytes, Spender spender) const {
+  uint64_t room = 0;
+  if (reserved_bytes_ == 0) co_return true;
+  co_await run_blocking([&] { room = room_bytes(spender); });
+  co_return reserved_bytes_ + bytes <= room;
+}
+
+Task<DiskLedger::Hold> DiskLedger::wait_in_line(uint64_t bytes, Spender spender) {
   const bool for_daemon = spender == Spender::daemon;
   const auto first = co_await (for_daemon ? daemons_line_ : tenants_line_).acquire();
   if (for_daemon) daemon_waits_ = true;
@@ -42,10 +39,20 @@ Task<std::unique_ptr<DiskLedger::Reservation>> DiskLedger::reserve(uint64_t byte
     changed_.notify_all();
   });
   auto permit = co_await writers_.acquire();
-  while ((daemon_waits_ && !for_daemon) || (reserved_bytes_ > 0 && reserved_bytes_ + bytes > room_bytes(spender))) {
-    co_await changed_.wait();
+  for (;;) {
+    const uint64_t releases_before = releases_;
+    const bool has_room = co_await fits(bytes, spender);
+    if (has_room && (for_daemon || !daemon_waits_)) break;
+    if (releases_ == releases_before) co_await changed_.wait();
   }
-  co_return std::make_unique<Reservation>(*this, bytes, std::move(permit));
+  reserved_bytes_ += bytes;
+  co_return Hold(this, [this, bytes, permit = std::move(permit)](void*) mutable {
+    dispatch_to(home_, [this, bytes, held = std::move(permit)] {
+      reserved_bytes_ -= bytes;
+      ++releases_;
+      changed_.notify_all();
+    });
+  });
 }
 
 }  // namespace forkd::daemon

@@ -2,35 +2,35 @@
 
 namespace forkd::daemon {
 
-Task<uint64_t> measure_disk_use(Host& host, const SandboxTable& table, const Tenant& tenant, pool::SnapshotPtr added) {
-  std::vector<std::string> snapshot_ids = host.drafts.ids_of(tenant.name);
-  if (added) snapshot_ids.push_back(added->id());
-  uint64_t bytes = 0;
-  for (const auto& [id, sandbox] : table.of_tenant(tenant)) {
-    bytes += sandbox->description.written_disk_bytes();
-    snapshot_ids.push_back(sandbox->base ? sandbox->base->id() : sandbox->paused_snapshot_id);
-  }
-  std::ranges::sort(snapshot_ids);
-  snapshot_ids.erase(std::unique(snapshot_ids.begin(), snapshot_ids.end()), snapshot_ids.end());
-  co_await host.workers.run([&] { bytes += host.store.private_bytes(tenant.name, snapshot_ids); });
-  bytes += host.volumes.charged_bytes(tenant.name);
-  if (!added) host.gate.observe_disk(tenant, bytes);
-  co_return bytes;
+uint64_t DiskQuota::used_bytes(const Tenant& tenant, const snapshot::Snapshot* added) const {
+  Holdings holdings = holdings_of_(tenant);
+  std::vector<std::string>& ids = holdings.snapshot_ids;
+  if (added != nullptr) ids.push_back(added->id());
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  return holdings.other_bytes + store_.private_bytes(tenant.name, ids);
 }
 
-Task<uint64_t> require_disk_room(Host& host, const SandboxTable& table, const Tenant& tenant, pool::SnapshotPtr added) {
-  const uint64_t room = host.disk.room_bytes(Spender::tenant);
+void DiskQuota::require_reserve_intact() {
+  const pool::Capacity capacity = gate_.capacity();
+  if (capacity.reading.available_disk_bytes > capacity.disk_reserve_bytes()) return;
+  gate_.refuse(pool::host_disk_refusal(capacity.disk_reserve_bytes()));
+}
+
+Task<uint64_t> DiskQuota::require_room(const Tenant& tenant, pool::SnapshotPtr added) {
+  uint64_t room = 0, used = 0;
+  co_await run_blocking([&] { room = ledger_.room_bytes(Spender::tenant); });
   // What has been written already took its room then.
-  if (room == 0 && !added)
-    host.gate.refuse(pool::host_disk_refusal(host.gate.admission().capacity().disk_reserve_bytes()));
+  if (room == 0 && !added) gate_.refuse(pool::host_disk_refusal(gate_.capacity().disk_reserve_bytes()));
   if (!tenant.quota.disk_bytes) co_return room;
-  const uint64_t used = co_await measure_disk_use(host, table, tenant, std::move(added));
-  if (used >= *tenant.quota.disk_bytes) host.gate.refuse(pool::tenant_disk_refusal(*tenant.quota.disk_bytes, used));
+  co_await workers_.run([&] { used = used_bytes(tenant, added.get()); });
+  if (!added) gate_.observe_disk(tenant, used);
+  if (used >= *tenant.quota.disk_bytes) gate_.refuse(pool::tenant_disk_refusal(*tenant.quota.disk_bytes, used));
   co_return std::min(room, *tenant.quota.disk_bytes - used);
 }
 
-Task<> require_room_for_volumes(Host& host, const SandboxTable& table, const Tenant& tenant, uint64_t bytes) {
-  const uint64_t left = co_await require_disk_room(host, table, tenant);
+Task<> DiskQuota::require_room_for_volumes(const Tenant& tenant, uint64_t bytes) {
+  const uint64_t left = co_await require_room(tenant);
   if (bytes <= left) co_return;
   fail(ErrorCode::exhausted, "that takes ", format_size(bytes), " of disk, and ", format_size(left),
        " is left for you; each volume counts at its full size");

@@ -1,7 +1,5 @@
 #include "forkd/host/gate.h"
 
-#include "pool/warm_pools.h"
-
 namespace forkd::daemon {
 
 Reservation& Reservation::operator=(Reservation&& other) noexcept {
@@ -14,8 +12,9 @@ Reservation& Reservation::operator=(Reservation&& other) noexcept {
 Reservation::~Reservation() {
   if (holding_ == pool::Holding()) return;
   gate_->cores_.count_running(tenant_->sharing_group, -int64_t{holding_.running});
-  gate_->admission_.release(tenant_->name, holding_);
-  gate_->decide();
+  const auto state = gate_->state_.lock();
+  state->admission.release(tenant_->name, holding_);
+  state->decide();
 }
 
 Reservation Reservation::split(const pool::Holding& part) {
@@ -23,45 +22,64 @@ Reservation Reservation::split(const pool::Holding& part) {
   return {*gate_, *tenant_, part};
 }
 
-Gate::Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
+Gate::Gate(const Executor& home, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
            pool::CoreGuard& cores)
-    : admission_(limits), metrics_(metrics), pools_(pools), cores_(cores) {
-  spawn(executor, decide_as_time_passes());
+    : state_(limits), metrics_(metrics), pools_(pools), cores_(cores), queued_(home) {
+  spawn(home, decide_as_time_passes());
+}
+
+pool::Occupancy Gate::occupancy() const {
+  const auto state = state_.lock();
+  return {state->admission.capacity(), state->admission.held(), state->admission.queued()};
 }
 
 void Gate::observe(const pool::HostReading& reading) {
   cores_.look_again();
-  admission_.observe(reading);
-  decide();
+  const auto state = state_.lock();
+  state->admission.observe(reading);
+  state->decide();
+}
+
+// The headroom counts parked VMs as free, but cannot know what the kernel holds for them. So before a request is
+// refused for memory, the automatic pools go, and it waits until the host has been measured without them.
+Clock::duration Gate::make_way(const Tenant& tenant, const pool::Admission::Request& request) {
+  constexpr Clock::duration time_to_free = std::chrono::seconds(2);
+  if (!state_.lock()->admission.lacks_memory(tenant.name, tenant.quota, request, Clock::now())) return {};
+  const bool emptied = pools_.empty_automatic_pools();
+  const auto state = state_.lock();
+  if (emptied) state->freed_by = Clock::now() + time_to_free;
+  return state->freed_by - Clock::now();
 }
 
 Task<Reservation> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
                               Clock::duration wait) {
-  // The headroom counts parked VMs as free, but cannot know what the kernel holds for them. So before a request is
-  // refused, the automatic pools go, and it waits until the host has been measured without them.
-  constexpr Clock::duration time_to_free = std::chrono::seconds(2);
-  if (admission_.lacks_memory(tenant.name, tenant.quota, {.wanted = wanted, .cache_bytes = cache_bytes},
-                              Clock::now())) {
-    if (pools_.empty_automatic_pools()) freed_by_ = Clock::now() + time_to_free;
-    wait = std::max(wait, freed_by_ - Clock::now());
+  const Executor executor = co_await asio::this_coro::executor;
+  pool::Admission::Request request{.wanted = wanted, .cache_bytes = cache_bytes};
+  wait = std::max(wait, make_way(tenant, request));
+  request.deadline = Clock::now() + wait;
+  const Wakeup changed(executor);
+  {
+    const auto state = state_.lock();
+    // A connection's requests then keep their order, whichever loops bring them here.
+    request.id = call.arrival().time_since_epoch().count();
+    while (state->waiters.contains(request.id)) ++request.id;
+    state->waiters.emplace(request.id, Waiter{.changed = changed});
+    state->admission.submit(tenant.name, tenant.quota, request);
+    state->decide();
   }
-
-  const uint64_t id = ++last_id_;
-  Waiter& waiter = waiters_[id];
-  admission_.submit(tenant.name, tenant.quota, {id, wanted, cache_bytes, Clock::now() + wait});
-  decide();
-  if (!waiter.decision) {
+  if (!is_decided(request.id)) {
     queued_.notify_all();
-    call.on_cancel([&waiter] { waiter.changed.notify_all(); });
-    while (!waiter.decision && !call.ended()) co_await waiter.changed.wait();
+    call.on_cancel([&changed] { changed.notify_all(); });
+    while (!is_decided(request.id) && !call.ended()) co_await changed.wait();
     call.on_cancel(nullptr);
   }
-  const auto decision = std::move(waiter.decision);
-  waiters_.erase(id);
-  if (!decision) {
-    admission_.withdraw(tenant.name, id);
-    call.throw_if_ended();
+  std::optional<pool::Admission::Decision> decision;
+  {
+    const auto state = state_.lock();
+    decision = std::move(state->waiters.extract(request.id).mapped().decision);
+    if (!decision) state->admission.withdraw(tenant.name, request.id);
   }
+  if (!decision) call.throw_if_ended();
   if (decision->refusal) refuse(*decision->refusal);
   cores_.count_running(tenant.sharing_group, wanted.running);
   Reservation reservation(*this, tenant, wanted);
@@ -71,9 +89,15 @@ Task<Reservation> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wa
 }
 
 Reservation Gate::take(const Tenant& tenant, const pool::Holding& holding) {
-  admission_.take(tenant.name, holding);
+  state_.lock()->admission.take(tenant.name, holding);
   cores_.count_running(tenant.sharing_group, holding.running);
   return {*this, tenant, holding};
+}
+
+Reservation Gate::take_to_run(const Tenant& tenant, const pool::Holding& holding) {
+  Reservation reservation = take(tenant, holding);
+  if (const auto refusal = cores_.refusal_for(tenant.sharing_group)) throw Refusal(*refusal);
+  return reservation;
 }
 
 void Gate::refuse(const Refusal& refusal) {
@@ -81,9 +105,9 @@ void Gate::refuse(const Refusal& refusal) {
   throw Refusal(refusal);
 }
 
-void Gate::decide() {
-  for (auto& decision : admission_.decide(Clock::now())) {
-    Waiter& waiter = waiters_.at(decision.id);
+void Gate::State::decide() {
+  for (auto& decision : admission.decide(Clock::now())) {
+    Waiter& waiter = waiters.at(decision.id);
     waiter.decision = std::move(decision);
     waiter.changed.notify_all();
   }
@@ -93,9 +117,9 @@ void Gate::decide() {
 Task<> Gate::decide_as_time_passes() {
   constexpr auto step = std::chrono::milliseconds(10);
   for (;;) {
-    while (admission_.queued() == 0) co_await queued_.wait();
+    while (occupancy().queued == 0) co_await queued_.wait();
     co_await sleep_for(step);
-    decide();
+    state_.lock()->decide();
   }
 }
 

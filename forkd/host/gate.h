@@ -6,10 +6,7 @@
 #include "forkd/rpc/call.h"
 #include "pool/admission.h"
 #include "pool/core_guard.h"
-
-namespace forkd::pool {
-class WarmPools;
-}
+#include "pool/warm_pools.h"
 
 namespace forkd::daemon {
 
@@ -36,22 +33,25 @@ class Reservation {
   pool::Holding holding_;
 };
 
-// Admission control on the event loop: calls wait here for room.
+// Admission control: calls wait here for room. Any thread may use it.
 class Gate {
  public:
-  // Has `pools` give way to requests. It is not used before the first enter().
-  Gate(const Executor& executor, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
+  // It has `pools` give way to requests.
+  Gate(const Executor& home, const pool::HostLimits& limits, Metrics& metrics, pool::WarmPools& pools,
        pool::CoreGuard& cores);
 
-  const pool::Admission& admission() const { return admission_; }
+  pool::Occupancy occupancy() const;
+  pool::Capacity capacity() const { return occupancy().capacity; }
   void observe(const pool::HostReading& reading);
-  void observe_disk(const Tenant& tenant, uint64_t bytes) { admission_.observe_disk(tenant.name, bytes); }
+  void observe_disk(const Tenant& tenant, uint64_t bytes) { state_.lock()->admission.observe_disk(tenant.name, bytes); }
 
   // Throws a Refusal, or that the call was cancelled.
   Task<Reservation> enter(Call& call, const Tenant& tenant, pool::Holding wanted, uint64_t cache_bytes,
                           Clock::duration wait);
   // For a sandbox that exists already, whatever the limits say.
   Reservation take(const Tenant& tenant, const pool::Holding& holding);
+  // The same, but it throws if the tenant's guests may not run on the host's cores now.
+  Reservation take_to_run(const Tenant& tenant, const pool::Holding& holding);
   // Counts it, and throws it.
   [[noreturn]] void refuse(const Refusal& refusal);
 
@@ -59,20 +59,28 @@ class Gate {
   friend class Reservation;
   struct Waiter {
     std::optional<pool::Admission::Decision> decision;
-    Notifier changed;
+    Wakeup changed;
+  };
+  struct State {
+    explicit State(const pool::HostLimits& limits) : admission(limits) {}
+    void decide();
+
+    pool::Admission admission;
+    Clock::time_point freed_by;  // When the memory of the automatic pools that were last emptied will be free.
+    uint64_t last_id = 0;
+    std::map<uint64_t, Waiter> waiters;
   };
 
-  void decide();
+  // Returns how long the request should wait at least.
+  Clock::duration make_way(const Tenant& tenant, const pool::Admission::Request& request);
+  bool is_decided(uint64_t id) const { return state_.lock()->waiters.at(id).decision.has_value(); }
   Task<> decide_as_time_passes();
 
-  pool::Admission admission_;
+  mutable Locked<State> state_;
   Metrics& metrics_;
   pool::WarmPools& pools_;
   pool::CoreGuard& cores_;
-  Clock::time_point freed_by_;  // When the memory of the automatic pools that were last emptied will be free.
-  uint64_t last_id_ = 0;
-  std::map<uint64_t, Waiter> waiters_;
-  Notifier queued_;
+  Wakeup queued_;
 };
 
 }  // namespace forkd::daemon

@@ -1,59 +1,38 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <vector>
-
-#include "base/fd.h"
-#include "proto/sandbox.pb.h"
+#include "base/async/workers.h"
+#include "forkd/host/journal_file.h"
 
 namespace forkd::daemon {
 
-// The running sandboxes, in a file from which the next daemon adopts them. Each change is appended in one write.
-// Nothing is synced, because no VM outlives the host's page cache.
-//
-// A sandbox's variables may be secrets, so an entry that has any is overwritten with zeros once a later one replaces
-// it.
+// The journal's file behind a thread of its own, which makes the changes in the order in which they were asked for.
+// Any thread may use it.
 class Journal {
  public:
-  // Locks the state folder against a second daemon, and reads what the last one left.
-  explicit Journal(const std::string& state_dir);
+  explicit Journal(const std::string& state_dir) : file_(state_dir), inherited_(file_.entries()) {}
 
-  std::vector<proto::JournalEntry> entries() const;
-  bool from_this_boot(const proto::JournalEntry& entry) const { return entry.boot_id() == boot_id_; }
+  // What the last daemon left. The second is for recovery, and leaves nothing behind.
+  const std::vector<proto::JournalEntry>& inherited() const { return inherited_; }
+  std::vector<proto::JournalEntry> take_inherited() { return std::exchange(inherited_, {}); }
+  bool from_this_boot(const proto::JournalEntry& entry) const { return file_.from_this_boot(entry); }
 
-  void put(proto::JournalEntry entry);
-  // Never throws: an entry that stays names a process that has ended, and is passed over.
-  void erase(const std::string& id);
+  Task<> put(std::vector<proto::JournalEntry> entries) {
+    co_await writer_.run([&] {
+      for (proto::JournalEntry& entry : entries) file_.put(std::move(entry));
+    });
+  }
+  void erase(std::string id) {
+    writer_.post([this, id = std::move(id)] { file_.erase(id); });
+  }
+  // Returns once the earlier changes have been made.
+  Task<> flush() {
+    return writer_.run([] {});
+  }
 
  private:
-  // Where a frame's payload lies in the file.
-  struct Extent {
-    uint64_t offset = 0;
-    size_t bytes = 0;
-  };
-  struct Stored {
-    proto::JournalEntry entry;
-    Extent extent;
-  };
-
-  void load(std::string_view payload, Extent extent);
-  Extent append(const std::string& frame);
-  // These two never throw. The first drops the sandbox's entry, if it has one.
-  void retire(const std::string& id);
-  void blank(Extent extent);
-  // Never throws, since the file is whole without it.
-  void rewrite_if_due();
-  void rewrite();
-
-  std::string path_;
-  std::string draft_path_;
-  std::string boot_id_;
-  Fd lock_;
-  Fd file_;
-  uint64_t file_bytes_ = 0;
-  uint64_t rewrite_at_bytes_ = 0;
-  std::map<std::string, Stored> entries_;
+  JournalFile file_;
+  std::vector<proto::JournalEntry> inherited_;
+  Workers writer_{1};
 };
 
 }  // namespace forkd::daemon

@@ -40,19 +40,33 @@ class Exposition {
 }  // namespace
 
 void Metrics::note_creation(proto::Sandbox::Tier tier, std::chrono::duration<double> took) {
+  const std::scoped_lock lock(mutex_);
   Histogram& histogram = creations_[tier];
   for (size_t i = 0; i < bounds_seconds.size(); ++i) histogram.at_most[i] += took.count() <= bounds_seconds[i] ? 1 : 0;
   ++histogram.count;
   histogram.sum_seconds += took.count();
 }
 
+void Metrics::note_pool_request(bool hit) {
+  const std::scoped_lock lock(mutex_);
+  ++(hit ? pool_hits_ : pool_misses_);
+}
+
+void Metrics::note_refusal(const std::string& resource) {
+  const std::scoped_lock lock(mutex_);
+  ++refusals_[resource];
+}
+
 void Metrics::note_event(proto::Event::Kind kind, proto::Sandbox::Cause cause) {
+  const std::scoped_lock lock(mutex_);
   if (kind == proto::Event::ENDED) ++ends_[lower_case(proto::Sandbox::Cause_Name(cause))];
   if (kind == proto::Event::PAUSED) ++pauses_[lower_case(proto::Sandbox::Cause_Name(cause))];
 }
 
 std::string Metrics::render(const proto::Status& status, size_t running, const proto::PoolList& pools,
                             const snapshot::PageServerStatistics& pages) const {
+  const uint64_t peak_bytes = proc_field(read_file("/proc/self/status"), "VmHWM") * kib;
+  const std::scoped_lock lock(mutex_);
   Exposition out;
   out.family("create_seconds", "histogram",
              "From reading a request to the guest's answer, any wait for room included.");
@@ -90,8 +104,7 @@ std::string Metrics::render(const proto::Status& status, size_t running, const p
   out.single("queued_requests", "Requests that wait for room.", status.queued());
   out.single("shells", "Empty VMs that are ready.", status.shells());
   out.single("private_memory_bytes", "Of all VMs, parked ones included.", status.private_memory_bytes());
-  out.single("daemon_peak_memory_bytes", "The most that the daemon has had resident.",
-             proc_field(read_file("/proc/self/status"), "VmHWM") * kib);
+  out.single("daemon_peak_memory_bytes", "The most that the daemon has had resident.", peak_bytes);
   out.single("shared_memory_bytes", "In the caches of snapshots.", pages.cache_bytes);
   out.single("headroom_bytes", "Memory for more sandboxes, after all reserves.", status.headroom_bytes());
   out.single("available_disk_bytes", "Where the state folder is.", status.available_disk_bytes());

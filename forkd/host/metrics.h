@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <map>
+#include <mutex>
 #include <string>
 
 #include "proto/api.pb.h"
@@ -10,15 +11,15 @@
 
 namespace forkd::daemon {
 
-// What the daemon has counted since it started.
+// What the daemon has counted since it started. Any thread may use it.
 class Metrics {
  public:
   void note_creation(proto::Sandbox::Tier tier, std::chrono::duration<double> took);
-  void note_pool_request(bool hit) { ++(hit ? pool_hits_ : pool_misses_); }
-  void note_refusal(const std::string& resource) { ++refusals_[resource]; }
+  void note_pool_request(bool hit);
+  void note_refusal(const std::string& resource);
   void note_event(proto::Event::Kind kind, proto::Sandbox::Cause cause);
 
-  // In Prometheus's text format.
+  // In Prometheus's text format. It reads /proc.
   std::string render(const proto::Status& status, size_t running, const proto::PoolList& pools,
                      const snapshot::PageServerStatistics& pages) const;
 
@@ -30,6 +31,7 @@ class Metrics {
     double sum_seconds = 0;
   };
 
+  mutable std::mutex mutex_;
   std::map<proto::Sandbox::Tier, Histogram> creations_{
       {proto::Sandbox::CLAIM, {}}, {proto::Sandbox::FORK, {}}, {proto::Sandbox::SCRATCH, {}}};
   uint64_t pool_hits_ = 0;

@@ -34,13 +34,19 @@ size_t launches_at_once() {
   return per_refill * pool::refills_at_once();
 }
 
+size_t removals_at_once() {
+  constexpr size_t per_refill = 8;
+  return per_refill * pool::refills_at_once();
+}
+
 void Tenant::require_admin(std::string_view action) const {
   if (!admin) fail(ErrorCode::permission_denied, "only an administrator can ", action, ", and you are tenant ", name);
 }
 
-Tenants::Tenants(const Settings& settings, Workers& workers)
-    : settings_(settings), workers_(workers), keys_path_(settings.state_dir + "/keys") {
-  for (const auto& [name, tenant] : settings.tenants) {
+Tenants::Tenants(Settings settings, Workers& workers)
+    : settings_(std::move(settings)), workers_(workers), keys_path_(settings_.state_dir + "/keys") {
+  const auto keys = keys_.lock();
+  for (const auto& [name, tenant] : settings_.configured) {
     if (tenant.uid) names_by_uid_[*tenant.uid] = name;
   }
   // Both can read the state folder anyway.
@@ -50,25 +56,25 @@ Tenants::Tenants(const Settings& settings, Workers& workers)
     if (std::filesystem::exists(revocation_path(key.key().id()))) {
       revoked_ids_.push_back(key.key().id());
     } else {
-      keys_[key.sha256()] = key.key();
+      keys->by_digest[key.sha256()] = key.key();
     }
   }
-  for (const auto& [name, tenant] : settings.tenants) {
+  for (const auto& [name, tenant] : settings_.configured) {
     for (const std::string& digest : tenant.key_digests) {
       // The same on each node, as tokens need.
-      proto::Key& key = keys_[digest];
+      proto::Key& key = keys->by_digest[digest];
       if (!key.id().empty())
         fail(ErrorCode::invalid_argument, "a key of tenant ", name, " is also ", key.tenant(), "'s");
       key.set_id(to_hex(sha256(digest).substr(0, sizeof(uint64_t))));
       key.set_tenant(name);
     }
   }
-  index_keys();
+  keys->index();
 }
 
-void Tenants::index_keys() {
-  digests_by_id_.clear();
-  for (const auto& [digest, key] : keys_) digests_by_id_[key.id()] = digest;
+void Tenants::KeyRing::index() {
+  digests_by_id.clear();
+  for (const auto& [digest, key] : by_digest) digests_by_id[key.id()] = digest;
 }
 
 std::string Tenants::revocation_path(const std::string& id) const {
@@ -76,45 +82,54 @@ std::string Tenants::revocation_path(const std::string& id) const {
 }
 
 Tenant& Tenants::identify(const Peer& peer) {
+  return named(name_of(peer));
+}
+
+std::string Tenants::name_of(const Peer& peer) const {
   if (peer.scope) {
-    const auto digest = digests_by_id_.find(peer.scope->key_id);
-    if (digest == digests_by_id_.end() || !peer.scope->is_proven_by(digest->second)) {
+    const auto keys = keys_.lock();
+    const auto digest = keys->digests_by_id.find(peer.scope->key_id);
+    if (digest == keys->digests_by_id.end() || !peer.scope->is_proven_by(digest->second)) {
       fail(ErrorCode::permission_denied, "the token is wrong, or its API key has been removed");
     }
-    return named(keys_.at(digest->second).tenant());
+    return keys->by_digest.at(digest->second).tenant();
   }
   if (peer.key_digest) {
-    const auto key = keys_.find(*peer.key_digest);
-    if (key == keys_.end()) fail(ErrorCode::permission_denied, "the API key is wrong, or has been removed");
-    return named(key->second.tenant());
+    const auto keys = keys_.lock();
+    const auto key = keys->by_digest.find(*peer.key_digest);
+    if (key == keys->by_digest.end()) fail(ErrorCode::permission_denied, "the API key is wrong, or has been removed");
+    return key->second.tenant();
   }
   const auto known = names_by_uid_.find(peer.uid);
-  return named(known == names_by_uid_.end() ? cat("uid-", peer.uid) : known->second);
+  return known == names_by_uid_.end() ? cat("uid-", peer.uid) : known->second;
 }
 
 proto::Tokens Tenants::tokens_for(const Peer& peer, const std::string& sandbox) const {
-  const auto key = keys_.find(peer.key_digest.value_or(""));
-  if (key == keys_.end()) fail(ErrorCode::permission_denied, "tokens come from an API key: authenticate with one");
+  const auto keys = keys_.lock();
+  const auto key = keys->by_digest.find(peer.key_digest.value_or(""));
+  if (key == keys->by_digest.end())
+    fail(ErrorCode::permission_denied, "tokens come from an API key: authenticate with one");
   return make_tokens(key->second.id(), key->first, sandbox);
 }
 
 Tenant& Tenants::named(const std::string& name) {
-  if (const auto known = tenants_.find(name); known != tenants_.end()) return known->second;
-  const auto configured = settings_.tenants.find(name);
-  const TenantSettings own = configured == settings_.tenants.end() ? TenantSettings() : configured->second;
+  const auto tenants = tenants_.lock();
+  if (const auto known = tenants->find(name); known != tenants->end()) return *known->second;
+  const auto configured = settings_.configured.find(name);
+  const TenantSettings own = configured == settings_.configured.end() ? TenantSettings() : configured->second;
   const bool admin = own.admin || name == admin_tenant;
   std::string group = own.sharing_group.empty() ? settings_.sharing_group : own.sharing_group;
   // No configured group is spelled like this, so a tenant cannot join one by the choice of its name.
   if (group.empty()) group = "@" + name;
-  Tenant tenant{name, admin, std::move(group), admin ? own.quota : on_top_of(own.quota, settings_.default_quota),
-                Semaphore(launches_at_once())};
-  return tenants_.emplace(name, std::move(tenant)).first->second;
+  const pool::Quota quota = admin ? own.quota : on_top_of(own.quota, settings_.default_quota);
+  return *tenants->emplace(name, std::make_unique<Tenant>(name, admin, std::move(group), quota)).first->second;
 }
 
 std::vector<const Tenant*> Tenants::with_disk_quota() const {
+  const auto tenants = tenants_.lock();
   std::vector<const Tenant*> found;
-  for (const auto& [name, tenant] : tenants_) {
-    if (tenant.quota.disk_bytes) found.push_back(&tenant);
+  for (const auto& [name, tenant] : *tenants) {
+    if (tenant->quota.disk_bytes) found.push_back(tenant.get());
   }
   return found;
 }
@@ -130,7 +145,7 @@ Task<proto::Key> Tenants::create_key(std::string tenant) {
   key.set_created_unix_ns(unix_time_ns());
 
   const auto permit = co_await keys_writer_.acquire();
-  Keys keys = keys_;
+  Keys keys = keys_.lock()->by_digest;
   keys[sha256(secret)] = key;
   co_await replace_keys(std::move(keys));
   key.set_secret(secret);
@@ -139,20 +154,21 @@ Task<proto::Key> Tenants::create_key(std::string tenant) {
 
 Task<> Tenants::remove_key(std::string id) {
   const auto permit = co_await keys_writer_.acquire();
-  for (const auto& [digest, key] : keys_) {
+  Keys keys = keys_.lock()->by_digest;
+  for (const auto& [digest, key] : keys) {
     if (key.id() == id && is_configured(key))
       fail(ErrorCode::conflict, "that key is in the configuration; remove it there");
   }
-  const bool is_known = std::erase_if(keys_, [&](const auto& entry) { return entry.second.id() == id; }) != 0;
+  const bool is_known = std::erase_if(keys, [&](const auto& entry) { return entry.second.id() == id; }) != 0;
   if (is_known) {
     // From now on, whatever the disk does.
-    index_keys();
+    use_keys(keys);
     revoked_ids_.push_back(id);
   } else if (std::ranges::count(revoked_ids_, id) == 0 || std::filesystem::exists(revocation_path(id))) {
     fail(ErrorCode::not_found, "there is no key with that ID; see `forkctl key ls`");
   }
   try {
-    co_await replace_keys(keys_);
+    co_await replace_keys(std::move(keys));
     co_return;
   } catch (const Error& error) {
     spdlog::warn("key {} is only marked as removed: {}", id, error.what());
@@ -180,13 +196,19 @@ Task<> Tenants::replace_keys(Keys keys) {
     for (const std::string& id : revoked_ids_) ::unlink(revocation_path(id).c_str());
   });
   revoked_ids_.clear();
-  keys_ = std::move(keys);
-  index_keys();
+  use_keys(std::move(keys));
+}
+
+void Tenants::use_keys(Keys keys) {
+  KeyRing ring{.by_digest = std::move(keys)};
+  ring.index();
+  std::swap(*keys_.lock(), ring);
 }
 
 proto::KeyList Tenants::list_keys() const {
   proto::KeyList list;
-  for (const auto& [digest, key] : keys_) *list.add_keys() = key;
+  const Keys keys = keys_.lock()->by_digest;
+  for (const auto& [digest, key] : keys) *list.add_keys() = key;
   std::sort(list.mutable_keys()->begin(), list.mutable_keys()->end(),
             [](const auto& left, const auto& right) { return left.created_unix_ns() < right.created_unix_ns(); });
   return list;

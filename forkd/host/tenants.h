@@ -1,12 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <optional>
 
 #include "base/async/semaphore.h"
 #include "base/async/workers.h"
+#include "forkd/host/tenant_settings.h"
 #include "forkd/rpc/call.h"
-#include "forkd/settings.h"
 #include "proto/sandbox.pb.h"
 
 namespace forkd::daemon {
@@ -14,30 +15,43 @@ namespace forkd::daemon {
 // Of root and of the daemon's own user.
 constexpr std::string_view admin_tenant = "admin";
 
-// For one tenant.
+// How many sandboxes of one tenant may be starting at once.
 size_t launches_at_once();
+// How many of its VMs may be ending at once. Each takes a CPU for a while, and waits for the kernel in between.
+size_t removals_at_once();
 
+// Any thread may use it.
 struct Tenant {
   bool can_see(const Tenant& owner) const { return admin || this == &owner; }
   // Throws unless this is an administrator.
   void require_admin(std::string_view action) const;
 
-  std::string name;
-  bool admin = false;
-  std::string sharing_group;  // Only guests of one group share physical pages.
-  pool::Quota quota;
-  // Keeps one tenant's burst from filling the line for shells.
-  Semaphore launches;
+  const std::string name;
+  const bool admin = false;
+  const std::string sharing_group;  // Only guests of one group share physical pages.
+  const pool::Quota quota;
+
+  // These keep one tenant's burst from filling a line that all share.
+  Semaphore launches{launches_at_once()};
+  Semaphore removals{removals_at_once()};
   Semaphore last_wakings{1};  // Of paused sandboxes that run once more, to write out their volumes as they are removed.
-  size_t calls = 0;
-  size_t connections = 0;  // Of its guests.
-  Semaphore lookups{8};    // Half of the resolver's threads, which a name server that never answers can hold.
+  Semaphore lookups{8};       // Half of the resolver's threads, which a name server that never answers can hold.
+  Semaphore list_parts{1};
+  std::atomic<size_t> calls = 0;
+  std::atomic<size_t> connections = 0;  // Of its guests.
+  std::atomic<size_t> published_ports = 0;
 };
 
-// The tenants, which live as long as the daemon, and their API keys.
+// The tenants, which live as long as the daemon, and their API keys. Any thread may use them.
 class Tenants {
  public:
-  Tenants(const Settings& settings, Workers& workers);
+  struct Settings {
+    std::string state_dir;
+    std::map<std::string, TenantSettings> configured;
+    std::string sharing_group;  // Of the tenants that name none.
+    pool::Quota default_quota;
+  };
+  Tenants(Settings settings, Workers& workers);
 
   // Throws if the peer's key is unknown, or has been removed since.
   Tenant& identify(const Peer& peer);
@@ -54,18 +68,25 @@ class Tenants {
  private:
   using Keys = std::map<std::string, proto::Key>;  // By the digest of the secret.
 
+  struct KeyRing {
+    void index();
+    Keys by_digest;
+    std::map<std::string, std::string> digests_by_id;
+  };
+
+  std::string name_of(const Peer& peer) const;
   Task<> replace_keys(Keys keys);
-  void index_keys();
+  void use_keys(Keys keys);
   std::string revocation_path(const std::string& id) const;
 
-  const Settings& settings_;
+  const Settings settings_;
   Workers& workers_;
-  std::string keys_path_;
-  std::map<std::string, Tenant> tenants_;
+  const std::string keys_path_;
   std::map<uid_t, std::string> names_by_uid_;
-  Keys keys_;
-  std::map<std::string, std::string> digests_by_id_;
-  std::vector<std::string> revoked_ids_;  // Of keys that only their marks keep out, since the file still has them.
+  mutable Locked<std::map<std::string, std::unique_ptr<Tenant>>> tenants_;
+  mutable Locked<KeyRing> keys_;
+  // Of keys that only their marks keep out, since the file still has them. It needs the writer's permit.
+  std::vector<std::string> revoked_ids_;
   Semaphore keys_writer_{1};
 };
 

@@ -2,10 +2,9 @@
 
 #include <sys/socket.h>
 
-#include <boost/asio/posix/stream_descriptor.hpp>
 #include <sstream>
 
-#include "base/async/notifier.h"
+#include "base/async/descriptor.h"
 #include "base/base64.h"
 #include "base/error.h"
 #include "base/number.h"
@@ -16,18 +15,12 @@
 namespace forkd::network {
 namespace {
 
-using Descriptor = asio::posix::stream_descriptor;
-
 constexpr size_t resolver_threads = 16;
 // For a proxy or the uplink, each of which may have to resolve and connect first.
 constexpr std::chrono::seconds answer_limit{60};
 
-Task<> until_ready(int fd, Descriptor::wait_type event, Clock::time_point deadline) {
-  const Executor executor = co_await asio::this_coro::executor;
-  Descriptor watched(executor, duplicate(fd).release());
-  const auto ready = std::make_shared<Notifier>();
-  watched.async_wait(event, [ready](const boost::system::error_code&) { ready->notify_all(); });
-  const bool in_time = co_await ready->wait(deadline);
+Task<> await_socket(int socket, ReadyFor use, Clock::time_point deadline) {
+  const bool in_time = co_await until_ready(socket, use, deadline);
   if (!in_time) fail(ErrorCode::timeout, "there was no answer in time");
 }
 
@@ -37,7 +30,7 @@ Task<std::string> converse(int socket, std::string request, std::string_view ter
   write_all(socket, bytes_of(request), "a request to connect");
   std::string answer;
   while (answer.size() < max_answer_bytes) {
-    co_await until_ready(socket, Descriptor::wait_read, deadline);
+    co_await await_socket(socket, ReadyFor::reading, deadline);
     const size_t before = answer.size();
     answer.resize(before + kib);
     const ssize_t count = ::recv(socket, &answer[before], kib, MSG_PEEK);
@@ -81,7 +74,7 @@ Task<std::vector<Address>> HostNetwork::resolve(const Destination& destination) 
     std::istringstream words(answer.text);
     for (std::string word; words >> word;) addresses.push_back(Address::parse(word).value());
   } else {
-    if (!resolvers_) resolvers_.emplace(resolver_threads);
+    std::call_once(resolvers_made_, [this] { resolvers_.emplace(resolver_threads); });
     co_await resolvers_->run([&] { addresses = look_up(destination.host); });
   }
   if (addresses.empty()) fail(ErrorCode::not_found, "cannot resolve ", destination.host);
@@ -94,7 +87,7 @@ Task<Fd> HostNetwork::connect(Address address, uint16_t port) {
     co_return std::move(answer.socket);
   }
   Fd socket = start_connecting(address, port);
-  co_await until_ready(socket.get(), Descriptor::wait_write, Clock::now() + connect_limit);
+  co_await await_socket(socket.get(), ReadyFor::writing, Clock::now() + connect_limit);
   finish_connecting(socket.get());
   co_return socket;
 }
@@ -140,7 +133,7 @@ Task<Fd> HostNetwork::accept(const Listener& listener) {
     co_return std::move(answer.socket);
   }
   for (;;) {
-    co_await until_ready(listener.handle.get(), Descriptor::wait_read, Clock::time_point::max());
+    co_await await_socket(listener.handle.get(), ReadyFor::reading, Clock::time_point::max());
     if (Fd socket = accept_waiting(listener.handle.get())) co_return socket;
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 
 #include "base/async/workers.h"
@@ -9,7 +10,8 @@
 namespace forkd::network {
 
 // The network of the machine that the user sees: this one, or from the emulated host the outer one, through
-// emulated-host/uplink.h. It applies no policy. References must outlive the tasks that they are passed to.
+// emulated-host/uplink.h. It applies no policy, and any loop may use it. References must outlive the tasks that they
+// are passed to.
 class HostNetwork {
  public:
   HostNetwork(const Settings& settings, bool emulated) : settings_(settings), emulated_(emulated) {}
@@ -29,6 +31,7 @@ class HostNetwork {
   bool emulated_;
   // Made on first use. They are not the daemon's workers, so that a slow name server holds up no snapshot.
   std::optional<Workers> resolvers_;
+  std::once_flag resolvers_made_;
 };
 
 }  // namespace forkd::network

@@ -169,20 +169,18 @@ void check_job(const proto::CreateRequest& request) {
   check_command(request.command());
   size_t bytes = request.command().ByteSizeLong();
   for (const std::string& variable : request.options().env()) bytes += variable.size();
-  if (constexpr size_t limit = max_agent_message_bytes - kib; bytes > limit) {
-    fail(ErrorCode::invalid_argument, "a command and its environment must be smaller than ", format_size(limit));
-  }
+  pool::check_request_size(bytes);
 }
 
-std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPtr& call,
-                                          const std::shared_ptr<pool::Vm>& vm, proto::Command command) {
+std::shared_ptr<GuestRelay> start_command(const CallPtr& call, const std::shared_ptr<pool::Vm>& vm,
+                                          proto::Command command) {
   check_command(command);
   const uint64_t timeout_ms = command.timeout_ms();
   proto::HostMessage request;
   *request.mutable_exec() = std::move(command);
   auto relay = std::make_shared<CommandRelay>(call, vm, request);
   relay->start(std::move(request));
-  if (timeout_ms != 0) spawn(executor, back_up_timeout(call, timeout_ms));
+  if (timeout_ms != 0) spawn(call->loop(), back_up_timeout(call, timeout_ms));
   return relay;
 }
 

@@ -10,8 +10,8 @@ void check_environment(const google::protobuf::RepeatedPtrField<std::string>& va
 void check_job(const proto::CreateRequest& request);
 
 // Sends a command to the guest before it returns. The caller then awaits the relay's pass_input().
-std::shared_ptr<GuestRelay> start_command(const Executor& executor, const CallPtr& call,
-                                          const std::shared_ptr<pool::Vm>& vm, proto::Command command);
+std::shared_ptr<GuestRelay> start_command(const CallPtr& call, const std::shared_ptr<pool::Vm>& vm,
+                                          proto::Command command);
 
 // Serves `list_commands`, `attach`, `steer` and `kill`.
 Task<> relay_detached_call(CallPtr call, std::shared_ptr<pool::Vm> vm, const proto::Request& request);

@@ -2,12 +2,12 @@
 
 #include "proto/wire_limits.h"
 
-namespace forkd::network {
+namespace forkd::daemon {
 namespace {
 
 class PortRelay : public std::enable_shared_from_this<PortRelay> {
  public:
-  PortRelay(daemon::CallPtr call, const std::shared_ptr<pool::Vm>& vm) : call_(std::move(call)), vm_(vm) {}
+  PortRelay(CallPtr call, const std::shared_ptr<pool::Vm>& vm) : call_(std::move(call)), vm_(vm) {}
 
   void start(uint16_t guest_port) {
     proto::HostMessage request;
@@ -91,7 +91,7 @@ class PortRelay : public std::enable_shared_from_this<PortRelay> {
     if (const auto vm = vm_.lock()) vm->agent().send(stream_, std::move(message));
   }
 
-  daemon::CallPtr call_;
+  CallPtr call_;
   std::weak_ptr<pool::Vm> vm_;
   uint64_t stream_ = 0;
   bool connected_ = false;
@@ -103,7 +103,7 @@ class PortRelay : public std::enable_shared_from_this<PortRelay> {
 
 }  // namespace
 
-Task<> relay_port(daemon::CallPtr call, std::shared_ptr<pool::Vm> vm, uint16_t guest_port) {
+Task<> relay_port(CallPtr call, std::shared_ptr<pool::Vm> vm, uint16_t guest_port) {
   const auto relay = std::make_shared<PortRelay>(call, vm);
   relay->start(guest_port);
   try {
@@ -118,4 +118,4 @@ Task<> relay_port(daemon::CallPtr call, std::shared_ptr<pool::Vm> vm, uint16_t g
   relay->cancel();
 }
 
-}  // namespace forkd::network
+}  // namespace forkd::daemon

@@ -3,9 +3,9 @@
 #include "forkd/rpc/call.h"
 #include "pool/vm.h"
 
-namespace forkd::network {
+namespace forkd::daemon {
 
 // Makes the call a TCP connection to a port of the guest's loopback, until either side ends it.
-Task<> relay_port(daemon::CallPtr call, std::shared_ptr<pool::Vm> vm, uint16_t guest_port);
+Task<> relay_port(CallPtr call, std::shared_ptr<pool::Vm> vm, uint16_t guest_port);
 
-}  // namespace forkd::network
+}  // namespace forkd::daemon

@@ -4,16 +4,9 @@
 #include "proto/errors.h"
 
 namespace forkd::daemon {
-namespace {
 
-size_t queue_cost(const proto::Request& request) {
-  return sizeof request + request.ByteSizeLong();
-}
-
-}  // namespace
-
-Call::Call(std::shared_ptr<Connection> connection, uint64_t id)
-    : connection_(std::move(connection)), id_(id), peer_(connection_->peer()) {}
+Call::Call(std::shared_ptr<Connection> connection, uint64_t id, Executor loop)
+    : connection_(std::move(connection)), id_(id), peer_(connection_->peer()), loop_(std::move(loop)) {}
 
 void Call::throw_if_ended() const {
   if (ended_) fail(ErrorCode::cancelled, "the call was cancelled");
@@ -35,6 +28,8 @@ void Call::send(proto::Reply reply) {
 }
 
 void Call::finish(proto::Reply reply) {
+  // The connection lets go of the call with its last reply.
+  const CallPtr self = weak_from_this().lock();
   reply.set_last(true);
   send(std::move(reply));
   end();
@@ -51,7 +46,7 @@ Task<std::optional<proto::Request>> Call::next() {
   if (ended_) co_return std::nullopt;
   proto::Request request = std::move(inbox_.front());
   inbox_.pop_front();
-  connection_->release_input(queue_cost(request));
+  connection_->release_input(request);
   if (watcher_) watcher_->on_request(request);
   co_return request;
 }
@@ -67,22 +62,28 @@ bool Call::congested() const {
 
 void Call::when_writable(std::function<void()> callback) {
   if (ended_) return;
-  if (congested()) {
-    on_writable_ = std::move(callback);
-  } else {
-    callback();
-  }
+  if (!congested()) return callback();
+  if (!std::exchange(on_writable_, std::move(callback))) connection_->tell_when_writable(shared_from_this());
 }
 
 Task<> Call::until_writable() {
   while (!ended_ && congested()) {
-    on_writable_ = [self = shared_from_this()] { self->changed_.notify_all(); };
-    co_await changed_.wait();
+    // The connection's loop may have sent it all just now.
+    const auto writable = std::make_shared<bool>(false);
+    when_writable([self = shared_from_this(), writable] {
+      *writable = true;
+      self->changed_.notify_all();
+    });
+    if (!*writable) co_await changed_.wait();
   }
 }
 
+void Call::note_writable() {
+  if (const auto callback = std::exchange(on_writable_, nullptr)) callback();
+}
+
 void Call::deliver(proto::Request request) {
-  connection_->hold_input(queue_cost(request));
+  if (ended_) return connection_->release_input(request);
   inbox_.push_back(std::move(request));
   changed_.notify_all();
 }
@@ -95,10 +96,10 @@ void Call::cancel() {
 
 void Call::end() {
   if (std::exchange(ended_, true)) return;
-  for (const auto& request : std::exchange(inbox_, {})) connection_->release_input(queue_cost(request));
+  for (const auto& request : std::exchange(inbox_, {})) connection_->release_input(request);
   on_writable_ = on_cancel_ = nullptr;
   changed_.notify_all();
-  connection_->forget(id_);
+  watcher_.reset();
 }
 
 }  // namespace forkd::daemon

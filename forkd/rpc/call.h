@@ -22,7 +22,8 @@ struct Peer {
   std::optional<Scope> scope;             // If that was a token, or it asked for public ports.
 };
 
-// One request of a client, from its arrival to its last reply.
+// One request of a client, from its arrival to its last reply. It belongs to the loop that serves it, which need not
+// be that of its connection.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // Sees the requests that continue a call, and each reply.
@@ -33,15 +34,16 @@ class Call : public std::enable_shared_from_this<Call> {
     virtual void on_reply(const proto::Reply& reply) = 0;
   };
 
-  Call(std::shared_ptr<Connection> connection, uint64_t id);
+  Call(std::shared_ptr<Connection> connection, uint64_t id, Executor loop);
   // For work that no client asked for. It never ends, and nothing can be sent on it.
   Call() = default;
   void watch(std::unique_ptr<Watcher> watcher) { watcher_ = std::move(watcher); }
 
   uint64_t connection_number() const;
   Clock::time_point arrival() const { return arrival_; }
-  // As of the call's arrival.
+  // Any thread may use these two. The peer is as of the call's arrival.
   const Peer& peer() const { return peer_; }
+  const Executor& loop() const { return loop_; }
 
   // Once its last reply is sent, or the client has cancelled it or gone.
   bool ended() const { return ended_; }
@@ -75,11 +77,13 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void deliver(proto::Request request);
   void cancel();
+  void note_writable();
   void end();
 
   std::shared_ptr<Connection> connection_;
   uint64_t id_ = 0;
   Peer peer_;
+  Executor loop_;
   Clock::time_point arrival_ = Clock::now();
   bool ended_ = false;
   std::deque<proto::Request> inbox_;

@@ -6,8 +6,8 @@ namespace {
 using Request = proto::Request;
 using To = Route::Kind;
 
-constexpr Subject new_sandbox{Subject::Kind::new_sandbox}, host{Subject::Kind::host},
-    connection{Subject::Kind::connection}, open_call{Subject::Kind::open_call};
+constexpr Subject new_sandbox{Subject::Kind::new_sandbox}, on_host{Subject::Kind::host},
+    on_connection{Subject::Kind::connection}, open_call{Subject::Kind::open_call};
 Subject on(const std::string& sandbox) {
   return {Subject::Kind::sandbox, &sandbox};
 }
@@ -58,30 +58,30 @@ CallKind kind_of(const Request& request) {
 
     // The connection and the host
     case Request::kAuthenticate:
-      return {"authenticate", connection, any_token, {To::gateway}, unrecorded()};
+      return {"authenticate", on_connection, any_token, {To::gateway}, unrecorded()};
     case Request::kStatus:
-      return {"status", connection, any_token, {To::gateway}, unrecorded()};
+      return {"status", on_connection, any_token, {To::gateway}, unrecorded()};
     case Request::kMetrics:
       return {"metrics",
-              connection,
+              on_connection,
               admin("read the metrics"),
               {To::refused, "a gateway has no metrics: scrape each node's"},
               unrecorded()};
     case Request::kEvents:
-      return {"events", connection, tenant, {To::events}, unrecorded()};
+      return {"events", on_connection, tenant, {To::events}, unrecorded()};
     case Request::kAudit:
-      return {"audit", host, tenant, {To::audit_logs, request.audit().sandbox()}, unrecorded()};
+      return {"audit", on_host, tenant, {To::audit_logs, request.audit().sandbox()}, unrecorded()};
     case Request::kCreateKey:
       return {"create_key",
-              host,
+              on_host,
               admin("create keys"),
               {To::refused, no_fleet_keys},
               recorded({{"for_tenant", request.create_key().tenant()}})};
     case Request::kListKeys:
-      return {"list_keys", host, admin("list keys"), {To::any_node}, unrecorded()};
+      return {"list_keys", on_host, admin("list keys"), {To::any_node}, unrecorded()};
     case Request::kRemoveKey:
       return {"remove_key",
-              host,
+              on_host,
               admin("remove keys"),
               {To::refused, no_fleet_keys},
               recorded({{"key_id", request.remove_key().id()}})};
@@ -94,9 +94,9 @@ CallKind kind_of(const Request& request) {
     case Request::kBranch:
       return {"branch", on(request.branch().sandbox()), tenant, {To::sandbox_node}, work(Audit::Kind::none)};
     case Request::kListSandboxes:
-      return {"list_sandboxes", connection, tenant, {To::every_node}, unrecorded()};
+      return {"list_sandboxes", on_connection, tenant, {To::every_node}, unrecorded()};
     case Request::kKeep:
-      return {"keep", connection, tenant, {To::each_sandbox}, unrecorded()};
+      return {"keep", on_connection, tenant, {To::each_sandbox}, unrecorded()};
     case Request::kInspect:
       return {"inspect", on(request.inspect().id()), sandbox_token, {To::sandbox_node}, unrecorded()};
     case Request::kLogs:
@@ -161,59 +161,62 @@ CallKind kind_of(const Request& request) {
 
     // Snapshots
     case Request::kListSnapshots:
-      return {"list_snapshots", connection, tenant, {To::every_node}, unrecorded()};
+      return {"list_snapshots", on_connection, tenant, {To::every_node}, unrecorded()};
     case Request::kInspectSnapshot:
       return {"inspect_snapshot",
-              connection,
+              on_connection,
               tenant,
               {To::snapshot_holder, request.inspect_snapshot().name()},
               unrecorded()};
     case Request::kVerifySnapshot:
-      return {"verify_snapshot", host, tenant, {To::every_node}, unrecorded()};
+      return {"verify_snapshot", on_host, tenant, {To::every_node}, unrecorded()};
     case Request::kTagSnapshot:
       return {"tag_snapshot",
-              host,
+              on_host,
               tenant,
               {To::snapshot_holder, request.tag_snapshot().snapshot()},
               recorded({{"snapshot", request.tag_snapshot().name()}})};
     case Request::kRollbackSnapshot:
       return {"rollback_snapshot",
-              host,
+              on_host,
               tenant,
               {To::snapshot_holder, request.rollback_snapshot().name()},
               recorded({{"snapshot", request.rollback_snapshot().name()}})};
     case Request::kRemoveSnapshot:
       return {"remove_snapshot",
-              host,
+              on_host,
               tenant,
               {To::every_node},
               recorded({{"snapshot", request.remove_snapshot().name()}})};
     case Request::kExportSnapshot:
       return {"export_snapshot",
-              host,
+              on_host,
               tenant,
               {To::snapshot_holder, request.export_snapshot().snapshot()},
               recorded({{"snapshot", request.export_snapshot().snapshot()}})};
     case Request::kImportSnapshot:
-      return {
-          "import_snapshot", host, tenant, {To::builder}, recorded({{"snapshot", request.import_snapshot().name()}})};
+      return {"import_snapshot",
+              on_host,
+              tenant,
+              {To::builder},
+              recorded({{"snapshot", request.import_snapshot().name()}})};
     case Request::kCollectGarbage:
-      return {"collect_garbage", host, admin("collect garbage"), {To::every_node}, recorded({})};
+      return {"collect_garbage", on_host, admin("collect garbage"), {To::every_node}, recorded({})};
 
     // Warm pools
     case Request::kSetPool:
       return {"set_pool",
-              host,
+              on_host,
               admin("change pools"),
               {To::every_node},
               recorded({{"snapshot", request.set_pool().snapshot()},
                         {"min", request.set_pool().min()},
                         {"max", request.set_pool().max()}})};
     case Request::kListPools:
-      return {"list_pools", connection, tenant, {To::every_node}, unrecorded()};
+      return {"list_pools", on_connection, tenant, {To::every_node}, unrecorded()};
     case Request::kRemovePool:
       return {"remove_pool",
-              host,
+              on_host,
               admin("change pools"),
               {To::every_node},
               recorded({{"snapshot", request.remove_pool().name()}})};
@@ -221,27 +224,27 @@ CallKind kind_of(const Request& request) {
     // Volumes
     case Request::kCreateVolume:
       return {"create_volume",
-              host,
+              on_host,
               tenant,
               {To::new_volume, request.create_volume().name()},
               recorded({{"volume", request.create_volume().name()}})};
     case Request::kImportVolume:
       return {"import_volume",
-              host,
+              on_host,
               tenant,
               {To::new_volume, request.import_volume().name()},
               recorded({{"volume", request.import_volume().name()}})};
     case Request::kListVolumes:
-      return {"list_volumes", host, tenant, {To::every_node}, unrecorded()};
+      return {"list_volumes", on_host, tenant, {To::every_node}, unrecorded()};
     case Request::kExportVolume:
       return {"export_volume",
-              host,
+              on_host,
               tenant,
               {To::volume_holder, request.export_volume().name()},
               recorded({{"volume", request.export_volume().name()}})};
     case Request::kRemoveVolume:
       return {"remove_volume",
-              host,
+              on_host,
               tenant,
               {To::volume_holder, request.remove_volume().name()},
               recorded({{"volume", request.remove_volume().name()}})};
@@ -249,7 +252,7 @@ CallKind kind_of(const Request& request) {
     case Request::BODY_NOT_SET:
       break;
   }
-  return {"", connection, tenant, {To::refused, unknown_to_gateway}, unrecorded()};
+  return {"", on_connection, tenant, {To::refused, unknown_to_gateway}, unrecorded()};
 }
 
 }  // namespace forkd::daemon

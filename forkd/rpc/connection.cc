@@ -18,6 +18,18 @@ constexpr size_t max_queued_bytes = 2 * max_frame_bytes;
 // Of one that opens a call.
 constexpr size_t max_request_bytes = 256 * kib;
 
+// A client that sends many at once lets the others in after so many.
+constexpr size_t frames_per_turn = 8;
+
+size_t queue_cost(const proto::Request& request) {
+  return sizeof request + request.ByteSizeLong();
+}
+
+Task<> run_counted(std::shared_ptr<Connection> connection, std::atomic<size_t>& of_user, std::atomic<size_t>& of_loop) {
+  co_await Connection::run(std::move(connection), of_user);
+  --of_loop;
+}
+
 Task<> serve_call(Service& service, CallPtr call, proto::Request request) {
   try {
     co_await service.serve(call, std::move(request));
@@ -30,11 +42,13 @@ Task<> serve_call(Service& service, CallPtr call, proto::Request request) {
 
 }  // namespace
 
-Task<> accept_connections(Fd listener, Service& service) {
+Task<> accept_connections(Fd listener, Service& service, std::vector<Executor> loops) {
   const Executor executor = co_await asio::this_coro::executor;
+  if (loops.empty()) loops.push_back(executor);
   set_nonblocking(listener.get());
   asio::posix::stream_descriptor socket(executor, listener.release());
-  std::map<uid_t, size_t> open_counts;
+  std::map<uid_t, std::atomic<size_t>> counts_by_user;
+  std::vector<std::atomic<size_t>> counts_by_loop(loops.size());
   for (uint64_t number = 1;; ++number) {
     co_await socket.async_wait(asio::posix::stream_descriptor::wait_read, asio::use_awaitable);
     try {
@@ -44,8 +58,11 @@ Task<> accept_connections(Fd listener, Service& service) {
       ucred peer{};
       socklen_t size = sizeof peer;
       check(::getsockopt(client.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "identify a client");
-      auto connection = std::make_shared<Connection>(executor, std::move(client), number, peer.uid, service);
-      spawn(executor, Connection::run(std::move(connection), open_counts[peer.uid]));
+      const auto fewest = std::ranges::min_element(counts_by_loop, {}, [](const auto& count) { return count.load(); });
+      const Executor& loop = loops[fewest - counts_by_loop.begin()];
+      auto connection = std::make_shared<Connection>(loop, std::move(client), number, peer.uid, service);
+      ++*fewest;
+      spawn(loop, run_counted(std::move(connection), counts_by_user[peer.uid], *fewest));
       continue;
     } catch (const std::exception& error) {
       spdlog::warn("{}", error.what());
@@ -55,7 +72,7 @@ Task<> accept_connections(Fd listener, Service& service) {
   }
 }
 
-Task<> Connection::run(std::shared_ptr<Connection> self, size_t& open_count) {
+Task<> Connection::run(std::shared_ptr<Connection> self, std::atomic<size_t>& open_count) {
   try {
     const uid_t uid = self->peer_.uid;
     if (++open_count > max_connections_per_user && uid != 0 && uid != ::geteuid()) {
@@ -64,19 +81,22 @@ Task<> Connection::run(std::shared_ptr<Connection> self, size_t& open_count) {
     co_await self->read_frames();
   } catch (const std::exception& error) {
     spdlog::debug("closing a connection: {}", error.what());
-    proto::Reply reply;
-    reply.set_last(true);
-    *reply.mutable_error() = to_proto(error);
-    self->write(reply);
+    self->refuse(0, error);
   }
   --open_count;
   self->broken_ = true;
   self->socket_.close();
-  for (const auto& [id, call] : std::exchange(self->calls_, {})) call->cancel();
-  self->service_.disconnected(self->number_);
+  self->awaiting_room_.clear();
+  for (const auto& entry : std::exchange(self->calls_, {})) {
+    dispatch_to(entry.second->loop(), [call = entry.second] { call->cancel(); });
+  }
+  for (const Executor& loop : self->serving_loops_) {
+    dispatch_to(loop, [self] { self->service_.disconnected(self->number_); });
+  }
 }
 
 Task<> Connection::read_frames() {
+  size_t frames = 0;
   while (!broken_) {
     if (!has_room()) {
       // Nothing is read meanwhile, so the end of the input would not show that the client has gone.
@@ -84,7 +104,9 @@ Task<> Connection::read_frames() {
       if (pollfd gone{.fd = socket_.native_handle()}; !woken && ::poll(&gone, 1, 0) > 0) co_return;
     } else if (const auto frame = decoder_.next()) {
       dispatch(*frame);
+      if (++frames % frames_per_turn == 0) co_await yield_to_others();
     } else {
+      frames = 0;
       // Even if more has arrived, so that other clients get their turn.
       co_await socket_.async_wait(Socket::wait_read, asio::use_awaitable);
       const std::span<char> space = decoder_.space();
@@ -104,7 +126,7 @@ bool Connection::has_room() const {
 }
 
 bool Connection::outbox_is_full() const {
-  return outbox_bytes_ >= max_queued_bytes;
+  return unsent_bytes_ >= max_queued_bytes;
 }
 
 void Connection::dispatch(std::string_view frame) {
@@ -117,9 +139,8 @@ void Connection::dispatch(std::string_view frame) {
 
   const auto open = calls_.find(id);
   if (kind_of(request).subject.kind == Subject::Kind::open_call) {
-    if (open == calls_.end()) return;
-    const CallPtr call = open->second;
-    return request.has_cancel() ? call->cancel() : call->deliver(std::move(request));
+    if (open != calls_.end()) continue_call(CallPtr(open->second), std::move(request));
+    return;
   }
   if (open != calls_.end()) fail(ErrorCode::invalid_argument, "call ", id, " is still open, so its ID is not free");
 
@@ -132,35 +153,72 @@ void Connection::dispatch(std::string_view frame) {
     peer_.key_digest = sha256(request.authenticate().key());
     peer_.scope = Scope::claimed_by(request.authenticate());
   }
-  const auto call = std::make_shared<Call>(shared_from_this(), id);
   if (calls_.size() >= max_open_calls) {
-    return call->finish(Error(ErrorCode::exhausted, cat("the connection has ", max_open_calls, " calls open already")));
+    return refuse(id, Error(ErrorCode::exhausted, cat("the connection has ", max_open_calls, " calls open already")));
   }
   if (frame.size() > max_request_bytes) {
-    return call->finish(
-        Error(ErrorCode::invalid_argument, cat("a request must fit in ", format_size(max_request_bytes))));
+    return refuse(id,
+                  Error(ErrorCode::invalid_argument, cat("a request must fit in ", format_size(max_request_bytes))));
   }
-  calls_.emplace(id, call);
-  spawn(socket_.get_executor(), serve_call(service_, call, std::move(request)));
+  const Executor loop = service_.place(peer_, request, calls_.empty()).value_or(loop_);
+  if (std::ranges::count(serving_loops_, loop) == 0) serving_loops_.push_back(loop);
+  const CallPtr call = calls_[id] = std::make_shared<Call>(shared_from_this(), id, loop);
+  spawn(loop, serve_call(service_, call, std::move(request)));
 }
 
-void Connection::release_input(size_t bytes) {
-  held_input_bytes_ -= bytes;
-  room_made_.notify_all();
+void Connection::continue_call(const CallPtr& call, proto::Request request) {
+  if (request.has_cancel()) return dispatch_to(call->loop(), [call] { call->cancel(); });
+  held_input_bytes_ += queue_cost(request);
+  dispatch_to(call->loop(), [call, request = std::move(request)]() mutable { call->deliver(std::move(request)); });
+}
+
+void Connection::refuse(uint64_t call_id, const std::exception& error) {
+  proto::Reply reply;
+  reply.set_id(call_id);
+  reply.set_last(true);
+  *reply.mutable_error() = to_proto(error);
+  write(reply);
+}
+
+void Connection::release_input(const proto::Request& request) {
+  dispatch_to(loop_, [self = shared_from_this(), bytes = queue_cost(request)] {
+    self->held_input_bytes_ -= bytes;
+    self->room_made_.notify_all();
+  });
 }
 
 bool Connection::congested() const {
-  return outbox_bytes_ > stream_window_bytes;
+  return unsent_bytes_ > stream_window_bytes;
+}
+
+void Connection::tell_when_writable(CallPtr call) {
+  dispatch_to(loop_, [self = shared_from_this(), call = std::move(call)] {
+    if (self->broken_) return;
+    self->awaiting_room_.insert(call);
+    self->note_room();
+  });
 }
 
 void Connection::write(const proto::Reply& reply) {
+  std::string frame;
+  append_frame(frame, reply.SerializeAsString());
+  unsent_bytes_ += frame.size();
+  const uint64_t ended_id = reply.last() ? reply.id() : 0;
+  dispatch_to(loop_, [self = shared_from_this(), frame = std::move(frame), ended_id]() mutable {
+    self->enqueue(std::move(frame));
+    if (const auto ended = self->calls_.extract(ended_id)) self->awaiting_room_.erase(ended.mapped());
+  });
+}
+
+void Connection::enqueue(std::string frame) {
   if (broken_) return;
   const bool idle = outbox_.empty();
   // Small replies share a buffer, and so a system call.
-  if (idle || outbox_.back().size() >= max_data_bytes) outbox_.emplace_back();
-  const size_t before = outbox_.back().size();
-  append_frame(outbox_.back(), reply.SerializeAsString());
-  outbox_bytes_ += outbox_.back().size() - before;
+  if (idle || outbox_.back().size() >= max_data_bytes) {
+    outbox_.push_back(std::move(frame));
+  } else {
+    outbox_.back() += frame;
+  }
   if (idle) flush();
 }
 
@@ -169,34 +227,32 @@ void Connection::flush() {
     const std::string_view rest = std::string_view(outbox_.front()).substr(front_sent_bytes_);
     const ssize_t count =
         retry_interrupted([&] { return ::send(socket_.native_handle(), rest.data(), rest.size(), MSG_NOSIGNAL); });
-    if (count < 0 && errno == EAGAIN) return await_writable();
+    if (count < 0 && errno == EAGAIN) {
+      socket_.async_wait(Socket::wait_write,
+                         [self = shared_from_this()](const boost::system::error_code&) { self->flush(); });
+      break;
+    }
     if (count < 0) {
       // The reader cleans up, whichever of the two it waits for.
       broken_ = true;
       ::shutdown(socket_.native_handle(), SHUT_RDWR);
-      room_made_.notify_all();
-      return;
+      break;
     }
-    outbox_bytes_ -= count;
+    unsent_bytes_ -= count;
     front_sent_bytes_ += count;
     if (front_sent_bytes_ < outbox_.front().size()) continue;
     outbox_.pop_front();
     front_sent_bytes_ = 0;
   }
+  note_room();
 }
 
-void Connection::await_writable() {
-  socket_.async_wait(Socket::wait_write, [self = shared_from_this()](const boost::system::error_code&) {
-    self->flush();
-    self->room_made_.notify_all();
-    if (self->congested()) return;
-    // A callback may end calls.
-    std::vector<std::function<void()>> callbacks;
-    for (const auto& [id, call] : self->calls_) {
-      if (call->on_writable_) callbacks.push_back(std::exchange(call->on_writable_, nullptr));
-    }
-    for (const auto& callback : callbacks) callback();
-  });
+void Connection::note_room() {
+  room_made_.notify_all();
+  if (congested()) return;
+  // Always queued, since the call may be in the middle of sending.
+  for (const CallPtr& call : std::exchange(awaiting_room_, {}))
+    post_to(call->loop(), [call] { call->note_writable(); });
 }
 
 }  // namespace forkd::daemon

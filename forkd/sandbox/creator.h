@@ -1,80 +1,66 @@
 #pragma once
 
-#include "base/async/notifier.h"
-#include "forkd/sandbox/lifecycle.h"
+#include "forkd/network/settings.h"
+#include "forkd/sandbox/order.h"
+#include "forkd/sandbox/table.h"
+#include "forkd/snapshots/service.h"
 
 namespace forkd::daemon {
 
-// Makes sandboxes, once there is room for them.
+// The sandboxes of one request. Reply first and then call Creator::announce(), with no wait in between, so that the
+// client does not wait for the observers.
+struct Created {
+  std::vector<SandboxPtr> sandboxes;
+  bool announced = false;
+};
+
+// Makes sandboxes, once there is room for them. They belong to the caller's loop.
 //
 // If the call has ended by the time they are ready, nobody would learn their IDs, so they are dropped. With an
 // idempotency key they stay, for the retry.
 class Creator {
  public:
-  static constexpr uint32_t max_count = 1000;
+  struct Uses {
+    SandboxTable& table;
+    const Directory& directory;
+    SnapshotService& snapshots;
+    volumes::Catalog& volumes;
+    Gate& gate;
+    pool::WarmPools& pools;
+    pool::Launcher& launcher;
+    Metrics& metrics;
+    const pool::Cgroups& cgroups;
+    const network::Settings& network;
+  };
+  explicit Creator(const Uses& uses) : uses_(uses) {}
 
-  Creator(Host& host, SandboxTable& table, SnapshotService& snapshots, Lifecycle& lifecycle)
-      : host_(host), table_(table), snapshots_(snapshots), lifecycle_(lifecycle) {}
+  Task<Created> create(Call& call, Tenant& tenant, const proto::CreateRequest& request);
+  // It does nothing the second time.
+  void announce(Created& created);
 
-  // `answer` is called at the earliest moment, ahead of bookkeeping that the client need not wait for. From then
-  // on create() returns without waiting for anything.
-  using Answer = std::function<void(const std::vector<SandboxPtr>&)>;
-  Task<> create(Call& call, Tenant& tenant, const proto::CreateRequest& request, Answer answer);
-  Task<std::vector<SandboxPtr>> branch(Call& call, const Tenant& caller, const proto::BranchRequest& request);
-  Task<SandboxPtr> boot(Call& call, Tenant& tenant, const proto::BootRequest& request);
+  // The steps of create(), for branches and boots.
+  void check(const Order& order) const;
+  Task<> lease_volumes(Order& order);
+  Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
+  Task<Created> fork_all(Order& order, pool::SnapshotPtr snapshot);
+  // In place of fork_all(), for a guest that runs already.
+  Task<Created> enrol_booted(Order& order, pool::Launched launched, pool::SnapshotPtr disk);
+  void check_still_wanted(const Order& order) const;
 
-  // Launches that are under way fail from now on.
+  // Launches that are under way fail from now on. Any thread may call it.
   void close() { closed_ = true; }
 
  private:
-  // The volumes of a sandbox that is being made.
-  struct Share {
-    std::string sandbox_id;
-    volumes::Attachment volumes;
-  };
+  Task<Created> create_anew(Order& order);
+  Task<> launch_one(Order& order, size_t index, pool::SnapshotPtr snapshot);
+  Task<bool> finish_launch(Order& order, size_t index, pool::Launch& launch, pool::SnapshotPtr snapshot);
+  Task<> journal_launched(Order& order, pool::SnapshotPtr base);
+  Task<Created> enrol(Order& order, pool::SnapshotPtr base);
+  void drop_journalled(Order& order);
 
-  // One request, and the sandboxes that are being made for it.
-  struct Order {
-    // For leases and room together.
-    Clock::time_point deadline() const { return began + checked_wait(at_once ? 0 : options.wait_ms()); }
-
-    Call& call;
-    Tenant& tenant;
-    proto::SandboxOptions options;
-    uint32_t count = 1;
-    std::string snapshot_name;
-    std::string branched_from;
-    proto::Origin origin;
-    pool::Purpose purpose = pool::Purpose::serve;
-    bool at_once = false;
-    Reservation room;
-    std::vector<Share> shares;  // One for each sandbox, if they have volumes.
-    Answer answer = [](const std::vector<SandboxPtr>&) {};
-    Clock::time_point began = Clock::now();
-    Clock::time_point admitted;
-    std::vector<pool::Launched> launched;  // Not yet drafted.
-    std::vector<SandboxPtr> drafts;        // In the journal, but not yet in the table.
-  };
-
-  Task<> lease_volumes(Order& order);
-  Task<pool::SnapshotPtr> capture_parent(Order& order, SandboxPtr parent);
-  static Task<> prepare(Order& order, size_t index, const pool::Launched& launched);
-  Task<> admit(Order& order, uint32_t vcpus, uint64_t memory_bytes, uint64_t cache_bytes);
-  Task<> create_anew(Order& order);
-  Task<std::vector<SandboxPtr>> fork_all(Order& order, pool::SnapshotPtr snapshot);
-  Task<> fork_one(Order& order, size_t index, pool::SnapshotPtr snapshot);
-  void check_still_wanted(const Order& order) const;
-  void draft(Order& order, const pool::Launched& launched, const pool::SnapshotPtr& base);
-  Task<std::vector<SandboxPtr>> enrol(Order& order, pool::SnapshotPtr base);
-  void drop_drafts(Order& order);
-
-  Host& host_;
-  SandboxTable& table_;
-  SnapshotService& snapshots_;
-  Lifecycle& lifecycle_;
-  std::set<std::pair<const Tenant*, std::string>> keys_in_flight_;
-  Notifier key_settled_;
-  bool closed_ = false;
+  const Uses uses_;
+  KeyedMutex keys_;  // The idempotency keys of the requests that are under way.
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace forkd::daemon

@@ -2,199 +2,178 @@
 
 #include <spdlog/spdlog.h>
 
-#include "base/async/semaphore.h"
-#include "forkd/host/disk_quota.h"
-#include "forkd/sandbox/options.h"
+#include "base/async/descriptor.h"
 #include "forkd/sandbox/workspace.h"
-#include "pool/working_set.h"
-#include "snapshot/store/snapshot_writer.h"
 
 namespace forkd::daemon {
 namespace {
 
-// For a call that needs the guest.
-const std::shared_ptr<pool::Vm>& awake_vm(const Sandbox& sandbox) {
-  const auto& vm = sandbox.running_vm();
-  if (sandbox.halted) fail(ErrorCode::conflict, "sandbox ", sandbox.id(), " has timed out; resume it first");
-  return vm;
-}
-
-pool::CaptureOptions capture_options_for(const proto::CommitRequest& request) {
-  constexpr size_t most_secrets = 4096, max_secret_bytes = 64 * kib;
-  if (request.draft() && !request.name().empty()) fail(ErrorCode::invalid_argument, "a draft has no name");
-  if (request.disk_only() && request.record_working_set()) {
-    fail(ErrorCode::invalid_argument, "a disk alone has no working set");
+Task<> hold_until_process_ends(std::shared_ptr<pool::Vm> vm, Semaphore::Permit /*permit*/) {
+  constexpr std::chrono::milliseconds longest(250);
+  try {
+    co_await until_ready(vm->pidfd(), ReadyFor::reading, Clock::now() + longest);
+  } catch (const Error&) {
+    // Descriptors have run out, and the next removal frees some.
+    co_return;
   }
-  const auto misfits = [](const std::string& secret) { return secret.empty() || secret.size() > max_secret_bytes; };
-  if (std::cmp_greater(request.secrets_size(), request.disk_only() ? most_secrets : 0) ||
-      std::ranges::any_of(request.secrets(), misfits)) {
-    fail(ErrorCode::invalid_argument, "`secrets` needs `disk_only`, and takes up to ", most_secrets, " of 1 byte to ",
-         format_size(max_secret_bytes));
-  }
-  return {.sync = true,
-          .scrub = true,
-          .settle = request.record_working_set(),
-          .disk_only = request.disk_only(),
-          .secrets = {request.secrets().begin(), request.secrets().end()}};
 }
 
 }  // namespace
 
+const std::shared_ptr<pool::Vm>& awake_vm(const Sandbox& sandbox) {
+  const auto& vm = sandbox.running_vm();
+  if (sandbox.state.is(Phase::frozen))
+    fail(ErrorCode::conflict, "sandbox ", sandbox.id, " has timed out; resume it first");
+  return vm;
+}
+
+bool is_still_paused(const Sandbox& sandbox) {
+  if (sandbox.state.is_on_disk()) return true;
+  sandbox.running_vm();
+  return false;
+}
+
 Task<std::shared_ptr<pool::Vm>> Lifecycle::use(Call& call, SandboxPtr sandbox) {
-  sandbox->last_active = Clock::now();
-  while (sandbox->pausing) co_await sandbox->turn.acquire();
-  const bool asleep = sandbox->state() == proto::Sandbox::PAUSED || sandbox->halted;
+  SandboxState& state = sandbox->state;
+  sandbox->summary.lock()->last_active = Clock::now();
+  if (state.is(Phase::pausing)) co_await state.until_past(Phase::pausing);
+  const bool asleep = state.is_on_disk() || state.is(Phase::frozen);
   if (asleep && (wakes_on_use(sandbox->description.cause()) || sandbox->options.resume_on_use())) {
     co_await resume(call, sandbox);
   }
   co_return awake_vm(*sandbox);
 }
 
-Task<pool::SnapshotPtr> Lifecycle::capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
-                                           const volumes::Attachment* copies, pool::CaptureOptions options) {
-  co_await require_disk_room(host_, table_, payer);
-  co_await use(call, sandbox);
-  const auto permit = co_await sandbox->turn.acquire();
-  call.throw_if_ended();
-  if (sandbox->gives_way) throw Error(*sandbox->gives_way);
-  const auto vm = awake_vm(*sandbox);
-  // Its guest would wait for its disk.
-  if (options.sync && sandbox->disk_held) {
-    host_.gate.refuse(pool::host_disk_refusal(2 * host_.gate.admission().capacity().disk_reserve_bytes()));
+Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
+  SandboxState& state = sandbox->state;
+  SandboxState::Turn turn = co_await state.take_turn();
+  // Only one call waits for room.
+  while (state.is(Phase::resuming)) {
+    turn.reset();
+    co_await state.until_past(Phase::resuming);
+    turn = co_await state.take_turn();
   }
-  options.sandbox_id = sandbox->id();
-  options.keep_free_bytes = host_.disk.floor_bytes(Spender::tenant);
-  pool::Captured captured;
-  if (copies != nullptr) {
-    captured = co_await capture_with_volumes(sandbox, *copies, std::move(options));
-  } else {
-    captured = co_await pool::capture(vm, sandbox->base, pool::AfterCapture::carry_on, host_.store, host_.workers,
-                                      std::move(options));
+  if (!is_still_paused(*sandbox)) {
+    turn.reset();
+    proto::UpdateRequest time_anew;
+    time_anew.set_ttl_ms(sandbox->options.ttl_ms());
+    if (state.is(Phase::frozen)) co_await uses_.editor.update(sandbox, time_anew);
+    co_return;
   }
-  sandbox->description.set_last_stall_us(captured.stall_us);
-  co_await require_disk_room(host_, table_, payer, captured.snapshot);
-  co_return captured.snapshot;
+
+  state.move_to(Phase::resuming);
+  const OnExit unless_woken([&state] {
+    if (state.is(Phase::resuming)) state.move_to(Phase::paused);
+  });
+  pool::SnapshotPtr snapshot = co_await uses_.pins.open(*sandbox);
+  const uint64_t cache_bytes = uses_.launcher.uncached_bytes(*snapshot, sandbox->tenant.sharing_group);
+  // It waits without these two, which a removal has to free.
+  snapshot.reset();
+  turn.reset();
+  const std::chrono::milliseconds wait(sandbox->options.wait_ms());
+  const pool::Holding wanted = sandbox->running_holding();
+  Reservation room = co_await uses_.gate.enter(call, sandbox->tenant, wanted, cache_bytes, wait);
+  co_await wake(sandbox, std::move(room));
 }
 
-// The guest's memory holds the state of its file systems, so it cannot run until the copies match that.
-Task<pool::Captured> Lifecycle::capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies,
-                                                     pool::CaptureOptions options) {
-  const auto vm = sandbox->running_vm();
-  const auto start = Clock::now();
-  pool::Captured captured = co_await pool::capture(vm, sandbox->base, pool::AfterCapture::stay_paused, host_.store,
-                                                   host_.workers, std::move(options));
-  const OnExit carry_on([&vm] { pool::abandon_capture(*vm); });
-  co_await copies.copy_from(sandbox->volumes, host_.volumes.folder(), host_.workers);
-  // Once it has ended, another may have written to them.
-  vm->throw_if_stopped();
-  captured.stall_us = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start).count();
-  co_return captured;
-}
+Task<> Lifecycle::wake(SandboxPtr sandbox, Reservation room) {
+  if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  const auto turn = co_await sandbox->state.take_turn();
+  if (!is_still_paused(*sandbox)) co_return;
 
-Task<proto::Snapshot> Lifecycle::commit(Call& call, const Tenant& caller, const proto::CommitRequest& request) {
-  pool::CaptureOptions options = capture_options_for(request);
-  const std::string name = request.draft() ? "" : SnapshotService::own_name(caller, request.name());
-  const SandboxPtr sandbox = table_.find(caller, request.sandbox());
-  if (!sandbox->volumes.empty()) {
-    fail(ErrorCode::conflict, "sandbox ", sandbox->id(),
-         " has volumes mounted, which a snapshot cannot hold; `branch` copies a sandbox with its volumes");
+  const pool::SnapshotPtr snapshot = co_await uses_.pins.open(*sandbox);
+  const std::vector<Fd> volume_files = co_await sandbox->volumes.open();
+  const pool::Purpose purpose = sandbox->unready ? pool::Purpose::revive : pool::Purpose::resume;
+  const pool::Launched launched =
+      co_await uses_.launcher.fork(snapshot, sandbox->tenant.sharing_group, sandbox->id, purpose);
+  try {
+    is_still_paused(*sandbox);
+    sandbox->vm = launched.vm;
+    sandbox->base = snapshot;
+    if (sandbox->options.cpu_millis() != 0) co_await sandbox->limit_cpu();
+    is_still_paused(*sandbox);
+    if (sandbox->options.on_timeout() == proto::ON_TIMEOUT_PAUSE) {
+      sandbox->description.set_expires_unix_ns(expiry_from_now(sandbox->options));
+    }
+    sandbox->description.set_tier(launched.tier);
+    // The journal has the sandbox before the pin goes, so that a crash at any point leaves one of them.
+    std::vector<SandboxPtr> alone(1, sandbox);
+    co_await uses_.table.journal_vms(std::move(alone));
+    co_await launched.vm->until_independent();
+    launched.vm->throw_if_stopped();
+    co_await uses_.pins.unpin(*sandbox);
+    is_still_paused(*sandbox);
+  } catch (const Error& error) {
+    uses_.table.drop_vm(*sandbox, error);
+    throw;
   }
-  co_await use(call, sandbox);
-  const proto::Command warm_up = sandbox->complete(request.warm_up());
-  pool::SnapshotPtr snapshot = co_await capture(call, caller, sandbox, nullptr, std::move(options));
-
-  if (request.record_working_set()) {
-    const auto permit = co_await sandbox->tracers.acquire();
-    call.throw_if_ended();
-    // The clone that is traced runs the client's command, so it counts like any other. Its parent is there already.
-    const Reservation room = host_.gate.take(caller, sandbox->residence_holding());
-    proto::SnapshotDescription description = snapshot->description();
-    // The clone also runs the sandbox's processes, so it belongs to that tenant's group, whoever the caller is.
-    *description.mutable_working_set() = co_await pool::record_working_set(host_.launcher, host_.workers, snapshot,
-                                                                           sandbox->tenant.sharing_group, warm_up);
-    co_await host_.workers.run(
-        [&] { snapshot = snapshot::SnapshotWriter::repack(host_.store, snapshot, description); });
-  }
-  call.throw_if_ended();
-  if (request.draft()) {
-    host_.drafts.keep(call.connection_number(), caller.name, snapshot);
-    co_return snapshots_.inspect(caller, snapshot->id());
-  }
-  proto::Snapshot published = co_await snapshots_.publish(caller, snapshot, name);
-  // A golden snapshot is made to be forked. Any other may be a mere checkpoint.
-  if (request.record_working_set()) host_.launcher.expect(snapshot, sandbox->tenant.sharing_group);
-  co_return published;
-}
-
-Task<> Lifecycle::update(SandboxPtr sandbox, const proto::UpdateRequest& request) {
-  // A running sandbox changes in one step, so an extension of its TTL need not wait for a commit.
-  Semaphore::Permit permit;
-  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) permit = co_await sandbox->turn.acquire();
-  const bool paused = sandbox->state() == proto::Sandbox::PAUSED && !sandbox->removed;
-  if (!paused) sandbox->running_vm();
-
-  proto::SandboxRecord record = sandbox->record();
-  proto::SandboxOptions& options = *record.mutable_options();
-  options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
-  apply_update(request, options);
-  check_options(options, host_.cgroups);
-  options.mutable_labels()->swap(*record.mutable_sandbox()->mutable_labels());
-  describe_options(options, *record.mutable_sandbox());
-  if (request.has_ttl_ms()) record.mutable_sandbox()->set_expires_unix_ns(expiry_from_now(options));
-
-  if (paused) {
-    const pool::SnapshotPtr snapshot = co_await open_paused(*sandbox);
-    co_await pin(*sandbox, snapshot, record);
-  } else {
-    table_.write_down(*sandbox, record);
-    if (request.has_cpu_millis()) limit_cpu(*sandbox->vm, options, sandbox->description.vcpus());
-  }
-  sandbox->options = options;
-  describe_options(options, sandbox->description);
-  *sandbox->description.mutable_labels() = record.sandbox().labels();
-  sandbox->description.set_expires_unix_ns(record.sandbox().expires_unix_ns());
-  table_.announce(proto::Event::UPDATED, sandbox);
-  if (sandbox->halted && !sandbox->has_timed_out()) end_halt(*sandbox);
+  sandbox->room = std::move(room);
+  uses_.table.start(sandbox);
+  uses_.table.announce_start(sandbox, proto::Event::RESUMED);
+  // Not before the pin has gone: its memory would no longer match a volume that this VM had written to.
+  sandbox->volumes.attach(*launched.vm, volume_files);
 }
 
 Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason) {
+  SandboxState& state = sandbox->state;
+  const Executor executor = co_await asio::this_coro::executor;
   const bool emergency = cause == proto::Sandbox::MEMORY;
-  const bool flushes = sandbox->volumes.has_lasting_writes() && !emergency;
+  sandbox->volumes.mark_leaving();
   std::string problem;
   Semaphore::Permit waking;
-  sandbox->volumes.mark_leaving();
-  while (flushes && sandbox->pausing) co_await sandbox->turn.acquire();
-  if (flushes && sandbox->state() == proto::Sandbox::PAUSED && sandbox->unready && !sandbox->removed) {
-    // Its memory may hold writes that its volumes lack. It takes no admission, which could refuse it for good.
-    waking = co_await sandbox->tenant.last_wakings.acquire();
-    if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
-    try {
-      if (const auto refusal = host_.cores.refusal_for(sandbox->tenant.sharing_group)) throw Refusal(*refusal);
-      co_await wake(sandbox, host_.gate.take(sandbox->tenant, sandbox->residence_holding()));
-    } catch (const Error& error) {
-      problem = unflushed_because(error);
+  if (!emergency && sandbox->volumes.has_lasting_writes()) {
+    co_await state.until_past(Phase::pausing);
+    if (state.is_on_disk() && sandbox->unready) {
+      waking = co_await sandbox->tenant.last_wakings.acquire();
+      problem = co_await wake_to_flush(sandbox);
     }
   }
+  if (state.is(Phase::ended)) co_return;
 
-  sandbox->removed = true;
-  if (sandbox->halted && !sandbox->pausing) pool::resume_vcpus(*sandbox->vm);
-  if (before_stop_ && sandbox->vm && !sandbox->pausing) co_await before_stop_(sandbox, emergency);
-  if (sandbox->state() == proto::Sandbox::PAUSED || sandbox->pausing) {
+  const bool has_guest = sandbox->vm && !state.is(Phase::pausing) && !state.is_on_disk();
+  const bool was_frozen = state.is(Phase::frozen);
+  state.move_to(Phase::removing);
+  if (has_guest) {
+    if (was_frozen) pool::resume_vcpus(*std::shared_ptr(sandbox->vm));
+    problem = co_await stop_guest(sandbox, emergency);
+  } else {
     // At once, so that whoever has the turn and waits for the guest gives it up.
-    const std::string id = sandbox->id();
-    table_.detach(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", id, " has ended: ", reason)));
-    const auto permit = co_await sandbox->turn.acquire();
-    co_await host_.workers.run([&] { host_.store.unpin(id); });
+    uses_.table.drop_vm(*sandbox, Error(ErrorCode::cancelled, cat("sandbox ", sandbox->id, " has ended: ", reason)));
+    const auto turn = co_await state.take_turn();
+    co_await uses_.pins.unpin(*sandbox);
   }
-  if (sandbox->vm && flushes) {
-    sandbox->vm->on_stop(nullptr);
-    problem = co_await flush_volumes_for_good(sandbox->vm);
-  }
-  if (!problem.empty() && sandbox->state() != proto::Sandbox::ENDED) {
-    spdlog::warn("sandbox {} ends, and {}", sandbox->id(), problem);
+  // Hundreds of processes that end at once would take the CPUs from all other tenants.
+  Semaphore::Permit ending;
+  if (sandbox->vm && !emergency) ending = co_await sandbox->tenant.removals.acquire();
+  const std::shared_ptr<pool::Vm> vm = sandbox->vm;
+  if (!problem.empty() && !state.is(Phase::ended)) {
+    spdlog::warn("sandbox {} ends, and {}", sandbox->id, problem);
     reason += cat(", and ", problem);
   }
-  table_.end(sandbox, cause, reason);
+  uses_.table.end(sandbox, cause, reason);
+  if (vm && ending) spawn_later(executor, hold_until_process_ends(vm, std::move(ending)));
+  co_await uses_.table.flush_journal();
+}
+
+// The memory of one that was not ready for its pause may hold writes that its volumes lack. It takes no admission,
+// which could refuse it for good. Returns what went wrong, or nothing.
+Task<std::string> Lifecycle::wake_to_flush(SandboxPtr sandbox) {
+  if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  try {
+    Reservation room = uses_.gate.take_to_run(sandbox->tenant, sandbox->running_holding());
+    co_await wake(sandbox, std::move(room));
+  } catch (const Error& error) {
+    co_return unflushed_because(error);
+  }
+  co_return "";
+}
+
+// Gets from a guest what should outlast it. Returns what went wrong, or nothing.
+Task<std::string> Lifecycle::stop_guest(SandboxPtr sandbox, bool emergency) {
+  if (before_stop_ && sandbox->vm) co_await before_stop_(sandbox, emergency);
+  if (emergency || !sandbox->vm || !sandbox->volumes.has_lasting_writes()) co_return "";
+  sandbox->vm->on_stop(nullptr);
+  co_return co_await flush_volumes_for_good(sandbox->vm);
 }
 
 }  // namespace forkd::daemon

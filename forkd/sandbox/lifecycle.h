@@ -1,8 +1,7 @@
 #pragma once
 
-#include "forkd/sandbox/table.h"
-#include "forkd/snapshots/service.h"
-#include "pool/capture.h"
+#include "forkd/host/disk_quota.h"
+#include "forkd/sandbox/editor.h"
 
 namespace forkd::daemon {
 
@@ -11,11 +10,20 @@ constexpr bool wakes_on_use(proto::Sandbox::Cause cause) {
   return cause == proto::Sandbox::MEMORY || cause == proto::Sandbox::DAEMON;
 }
 
-// What happens to a sandbox once it exists. pausing.cc has the way to the disk and back.
+// Pauses, resumes and removes sandboxes. Call it on the sandbox's loop. pausing.cc has the way to the disk.
 class Lifecycle {
  public:
-  Lifecycle(Host& host, SandboxTable& table, SnapshotService& snapshots)
-      : host_(host), table_(table), snapshots_(snapshots) {}
+  struct Uses {
+    SandboxTable& table;
+    Editor& editor;
+    const Pins& pins;
+    Gate& gate;
+    DiskLedger& disk;
+    DiskQuota& quota;
+    pool::Launcher& launcher;
+    std::string volumes_folder;
+  };
+  explicit Lifecycle(Uses uses) : uses_(std::move(uses)) {}
 
   // The hook runs before a running sandbox is paused or removed. If that is `urgent`, it must not wait.
   using StopHook = std::function<Task<>(SandboxPtr, bool urgent)>;
@@ -25,41 +33,44 @@ class Lifecycle {
   // has `resume_on_use`.
   Task<std::shared_ptr<pool::Vm>> use(Call& call, SandboxPtr sandbox);
 
-  // A snapshot without a name, charged to `payer`. The sandbox carries on.
-  // If `copies` is given, it gets the sandbox's writable volumes as they are at the same instant.
-  Task<pool::SnapshotPtr> capture(Call& call, const Tenant& payer, SandboxPtr sandbox,
-                                  const volumes::Attachment* copies = nullptr, pool::CaptureOptions options = {});
-  Task<proto::Snapshot> commit(Call& call, const Tenant& caller, const proto::CommitRequest& request);
-  Task<> update(SandboxPtr sandbox, const proto::UpdateRequest& request);
-
   // Each does nothing if the sandbox is in that state already.
   //
   // A pause gives the guest a moment to get ready, unless it is `urgent`, and needs nothing from it. If a pause fails,
-  // the sandbox carries on, unless its time has run out: then it stays halted.
+  // the sandbox carries on, unless its time has run out: then it is frozen.
   Task<> pause(SandboxPtr sandbox, proto::Sandbox::Cause cause, bool urgent = false);
   Task<> resume(Call& call, SandboxPtr sandbox);
 
   Task<> remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::string reason);
 
-  // No resume begins from now on.
+  // No resume begins from now on. Any thread may call it.
   void close() { closed_ = true; }
 
  private:
-  Task<pool::Captured> capture_with_volumes(SandboxPtr sandbox, const volumes::Attachment& copies,
-                                            pool::CaptureOptions options);
-  Task<> put_on_disk(SandboxPtr sandbox, proto::Sandbox::Cause cause, Spender spender, bool urgent);
-  Task<> store_halted(SandboxPtr sandbox, proto::Sandbox::Cause cause, Spender spender);
-  static void end_halt(Sandbox& sandbox);
+  // One attempt to pause a sandbox.
+  struct Pause {
+    SandboxPtr sandbox;
+    proto::Sandbox::Cause cause;
+    Spender spender;
+    bool urgent = false;
+    bool halted = false;  // Its vCPUs stand still.
+  };
+  Task<SandboxState::Turn> turn_to_pause(SandboxPtr sandbox, proto::Sandbox::Cause cause, bool urgent);
+  Task<> put_on_disk(Pause& pause);
+  Task<> store_halted(const Pause& pause);
+
   // Gives a paused sandbox a VM again, in `room`.
   Task<> wake(SandboxPtr sandbox, Reservation room);
-  Task<> pin(const Sandbox& sandbox, pool::SnapshotPtr snapshot, proto::SandboxRecord record);
-  Task<pool::SnapshotPtr> open_paused(const Sandbox& sandbox);
+  Task<std::string> wake_to_flush(SandboxPtr sandbox);
+  Task<std::string> stop_guest(SandboxPtr sandbox, bool emergency);
 
-  Host& host_;
-  SandboxTable& table_;
-  SnapshotService& snapshots_;
+  const Uses uses_;
   StopHook before_stop_;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
 };
+
+// For a call that needs the guest. Throws unless it can run.
+const std::shared_ptr<pool::Vm>& awake_vm(const Sandbox& sandbox);
+// Throws if the sandbox is neither paused nor in memory.
+bool is_still_paused(const Sandbox& sandbox);
 
 }  // namespace forkd::daemon

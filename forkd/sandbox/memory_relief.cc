@@ -12,127 +12,127 @@ namespace forkd::daemon {
 namespace {
 
 // What each holds of its own, and an equal share of each cache that it maps: a resumed sandbox has nearly all there.
-std::vector<pool::Resident> as_residents(const std::vector<SandboxPtr>& sandboxes) {
+std::vector<pool::Resident> as_residents(const Census& census) {
   using Caches = std::vector<std::shared_ptr<snapshot::Cache>>;
-  const auto caches_of = [](const SandboxPtr& each) {
-    return each->vm->image() != nullptr ? each->vm->image()->caches() : Caches();
-  };
+  std::vector<Caches> mapped;
   std::map<std::shared_ptr<snapshot::Cache>, uint64_t> users;
-  for (const SandboxPtr& each : sandboxes) {
-    for (const auto& cache : caches_of(each)) ++users[cache];
+  for (const Running& each : census) {
+    const auto image = each.vm.image.lock();
+    for (const auto& cache : mapped.emplace_back(image ? image->caches() : Caches())) ++users[cache];
   }
   std::vector<pool::Resident> residents;
-  for (const SandboxPtr& each : sandboxes) {
-    residents.push_back({each->tenant.name, each->description.private_memory_bytes()});
-    for (const auto& cache : caches_of(each)) residents.back().bytes += cache->bytes() / users.at(cache);
+  for (const Running& each : census) {
+    uint64_t bytes = each.usage.private_bytes;
+    for (const auto& cache : mapped[residents.size()]) bytes += cache->bytes() / users.at(cache);
+    residents.push_back({each.sandbox->tenant.name, bytes});
   }
   return residents;
 }
 
+// On the sandbox's loop. Returns the pidfd of the VM that it had, if it had one.
+Task<Fd> push_out(Lifecycle& lifecycle, SandboxPtr sandbox, bool ends) {
+  // A stopped VM holds little else.
+  const std::shared_ptr<pool::Vm> vm = sandbox->vm;
+  if (!vm) co_return Fd();
+  if (ends) {
+    const std::string reason = "the host ran out of memory, its tenant held the most, and it could not be paused";
+    co_await lifecycle.remove(sandbox, proto::Sandbox::MEMORY, reason);
+  } else {
+    co_await lifecycle.pause(sandbox, proto::Sandbox::MEMORY, true);
+    spdlog::warn("memory has run out: paused sandbox {}, whose tenant held the most", sandbox->id);
+  }
+  co_return duplicate(vm->pidfd());
+}
+
+// Of a VM that is being ended. Without this wait, one shortage would cost two sandboxes.
+void wait_until_freed(int pidfd) {
+  constexpr int patience_ms = 2000;
+  // Left to itself, the VM would free its memory only as fast as its CPU cap and the other guests let it.
+  ::syscall(SYS_process_mrelease, pidfd, 0);
+  pollfd ended{.fd = pidfd, .events = POLLIN};
+  ::poll(&ended, 1, patience_ms);
+}
+
 }  // namespace
 
-Task<> MemoryRelief::act() {
-  const pool::Shortage shortage = host_.gate.admission().shortage();
+void MemoryRelief::act(const pool::Occupancy& host, const Census& census) {
+  const pool::Shortage shortage = host.shortage();
   if (shortage != pool::Shortage::pause_busy) unpausable_.clear();
   // After each step, the next reading shows whether that was enough.
-  if (host_.pools.fit_to_host() || shortage == pool::Shortage::none) co_return;
-  if (host_.pages.statistics().unused_cache_bytes > 0) co_return co_await drop_caches();
-  if (host_.gate.admission().capacity().reading.reclaimable_bytes > 0) co_return drop_parked_vms();
-  if (shortage >= pool::Shortage::pause_idle && !pausing_idle_ && leaving_.empty()) pause_largest_idle();
-  if (shortage == pool::Shortage::pause_busy) evict_next();
+  if (uses_.pools.fit_to_host() || shortage == pool::Shortage::none) return;
+  if (uses_.pages.statistics().unused_cache_bytes > 0) return uses_.pages.drop_unused();
+  // The refills of automatic pools have been cancelled by now, and each holds its cache until its loop has ended it.
+  if (shortage == pool::Shortage::drop_spares && uses_.pools.totals(true).launching > 0) return;
+  if (host.capacity.reading.reclaimable_bytes > 0) return drop_parked_vms(host);
+  if (shortage >= pool::Shortage::pause_idle && is_at_rest()) pause_largest_idle(census);
+  if (shortage == pool::Shortage::pause_busy) evict_next(census, host.capacity.free_bytes());
 }
 
-Task<> MemoryRelief::drop_caches() {
-  co_await worker_.run([&] { host_.pages.drop_unused(); });
-}
-
-void MemoryRelief::drop_parked_vms() {
-  const pool::Admission& admission = host_.gate.admission();
-  const int64_t spare = admission.capacity().spare_bytes(admission.held().memory_bytes);
-  const uint64_t wanted = admission.capacity().under_pressure() ? UINT64_MAX : std::max<int64_t>(-spare, 0);
-  if (const uint64_t freed = host_.pools.shed(wanted); freed > 0) {
+void MemoryRelief::drop_parked_vms(const pool::Occupancy& host) {
+  const int64_t spare = host.capacity.spare_bytes(host.held.memory_bytes);
+  const uint64_t wanted = host.capacity.under_pressure() ? UINT64_MAX : std::max<int64_t>(-spare, 0);
+  if (const uint64_t freed = uses_.pools.shed(wanted); freed > 0) {
     spdlog::warn("memory is short: dropped {} of parked VMs", format_size(freed));
   }
 }
 
-void MemoryRelief::pause_largest_idle() {
-  std::vector<SandboxPtr> idle = table_.running();
-  std::erase_if(idle,
-                [&](const SandboxPtr& each) { return Clock::now() - each->last_active < host_.settings.idle_after; });
-  if (idle.empty()) return;
+void MemoryRelief::pause_largest_idle(Census census) {
+  std::erase_if(census, [&](const Running& each) { return Clock::now() - each.last_active < uses_.idle_after; });
+  if (census.empty()) return;
   pausing_idle_ = true;
-  const std::vector<pool::Resident> residents = as_residents(idle);
+  const std::vector<pool::Resident> residents = as_residents(census);
   const auto largest = std::ranges::max_element(residents, {}, &pool::Resident::bytes);
-  spawn(host_.executor, pause_idle(idle[largest - residents.begin()]));
+  spawn(own_thread_, pause_idle(census[largest - residents.begin()].sandbox));
 }
 
 Task<> MemoryRelief::pause_idle(SandboxPtr sandbox) {
   try {
-    co_await lifecycle_.pause(sandbox, proto::Sandbox::MEMORY);
-    spdlog::warn("memory is short: paused the idle sandbox {}", sandbox->id());
+    co_await run_on(uses_.loops[sandbox->loop], uses_.lifecycle.pause(sandbox, proto::Sandbox::MEMORY));
+    spdlog::warn("memory is short: paused the idle sandbox {}", sandbox->id);
   } catch (const std::exception& error) {
-    spdlog::warn("memory is short, and sandbox {} cannot be paused: {}", sandbox->id(), error.what());
+    spdlog::warn("memory is short, and sandbox {} cannot be paused: {}", sandbox->id, error.what());
     // Another gets the next try.
-    sandbox->last_active = Clock::now();
+    sandbox->summary.lock()->last_active = Clock::now();
   }
   pausing_idle_ = false;
 }
 
-void MemoryRelief::evict_next() {
+void MemoryRelief::evict_next(Census census, int64_t free_bytes) {
   // One at a time, since its cache may go with it. More leave at once only if the others grow by more than that frees.
-  const int64_t free = host_.gate.admission().capacity().free_bytes();
-  if (leaving_.empty()) free_before_evictions_ = free;
+  if (leaving_.empty()) free_before_evictions_ = free_bytes;
   int64_t coming_free = 0;
   for (const auto& [sandbox, bytes] : leaving_) coming_free += static_cast<int64_t>(bytes);
-  if (free + coming_free > free_before_evictions_) return;
+  if (free_bytes + coming_free > free_before_evictions_) return;
 
-  std::vector<SandboxPtr> running = table_.running();
-  std::erase_if(running, [&](const SandboxPtr& each) { return leaving_.contains(each); });
-  std::vector<pool::Resident> residents = as_residents(running);
-  for (size_t index = 0; index < running.size(); ++index) {
-    residents[index].can_be_paused = !unpausable_.contains(running[index]->id());
+  std::erase_if(census, [&](const Running& each) { return leaving_.contains(each.sandbox); });
+  std::vector<pool::Resident> residents = as_residents(census);
+  for (size_t index = 0; index < census.size(); ++index) {
+    residents[index].can_be_paused = !unpausable_.contains(census[index].sandbox->id);
   }
   const std::optional<size_t> chosen = pool::choose_victim(residents);
   if (!chosen) return;
-  const SandboxPtr& victim = running[*chosen];
+  const SandboxPtr& victim = census[*chosen].sandbox;
   // Those that are on their way out may yet be enough.
-  if (unpausable_.contains(victim->id()) && !leaving_.empty()) return;
+  if (unpausable_.contains(victim->id) && !leaving_.empty()) return;
   leaving_[victim] = std::max(residents[*chosen].bytes, page_bytes);
-  spawn(host_.executor, evict(victim));
+  spawn(own_thread_, evict(victim));
 }
 
 Task<> MemoryRelief::evict(SandboxPtr sandbox) {
   const OnExit left([this, &sandbox] { leaving_.erase(sandbox); });
-  if (!sandbox->vm) co_return;
-  // A stopped VM holds little else, and its pidfd outlasts the sandbox's hold on it.
-  const std::shared_ptr<pool::Vm> vm = sandbox->vm;
+  const bool ends = unpausable_.contains(sandbox->id);
+  Fd pidfd;
   try {
-    if (unpausable_.contains(sandbox->id())) {
-      const std::string reason = "the host ran out of memory, its tenant held the most, and it could not be paused";
-      co_await lifecycle_.remove(sandbox, proto::Sandbox::MEMORY, reason);
-      // That frees some disk too.
-      unpausable_.clear();
-    } else {
-      co_await lifecycle_.pause(sandbox, proto::Sandbox::MEMORY, true);
-      spdlog::warn("memory has run out: paused sandbox {}, whose tenant held the most", sandbox->id());
-    }
+    pidfd = co_await run_on(uses_.loops[sandbox->loop], push_out(uses_.lifecycle, sandbox, ends));
   } catch (const std::exception& error) {
-    spdlog::warn("memory has run out, and sandbox {} cannot be paused: {}", sandbox->id(), error.what());
-    unpausable_.insert(sandbox->id());
+    spdlog::warn("memory has run out, and sandbox {} cannot be paused: {}", sandbox->id, error.what());
+    unpausable_.insert(sandbox->id);
     co_return;
   }
-  co_await until_freed(vm->pidfd());
-}
-
-// Of a VM that is being ended. Without this wait, one shortage would cost two sandboxes.
-Task<> MemoryRelief::until_freed(int pidfd) {
-  constexpr int patience_ms = 2000;
-  co_await worker_.run([&] {
-    // Left to itself, the VM would free its memory only as fast as its CPU cap and the other guests let it.
-    ::syscall(SYS_process_mrelease, pidfd, 0);
-    pollfd ended{.fd = pidfd, .events = POLLIN};
-    ::poll(&ended, 1, patience_ms);
-  });
+  if (!pidfd) co_return;
+  // That frees some disk too.
+  if (ends) unpausable_.clear();
+  co_await run_blocking([&] { wait_until_freed(pidfd.get()); });
 }
 
 }  // namespace forkd::daemon

@@ -2,36 +2,38 @@
 
 #include <set>
 
-#include "base/async/workers.h"
+#include "forkd/sandbox/census.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::daemon {
 
 // Frees memory when the host runs short: spares go first, then sandboxes are paused. One is ended only if the shortage
-// is severe, and none of its tenant's can be paused.
+// is severe, and none of its tenant's can be paused. It belongs to one thread, on which it may block.
 class MemoryRelief {
  public:
-  // `worker` must not be one that writes snapshots.
-  MemoryRelief(Host& host, SandboxTable& table, Lifecycle& lifecycle, Workers& worker)
-      : host_(host), table_(table), lifecycle_(lifecycle), worker_(worker) {}
+  struct Uses {
+    const Loops& loops;
+    Lifecycle& lifecycle;
+    pool::WarmPools& pools;
+    snapshot::PageServer& pages;
+    Clock::duration idle_after;
+  };
+  MemoryRelief(Executor own_thread, const Uses& uses) : own_thread_(std::move(own_thread)), uses_(uses) {}
 
-  // Takes the next step, if the gate's reading calls for one. Call it straight after each reading.
-  Task<> act();
-  // Drops the caches that no VM uses.
-  Task<> drop_caches();
+  // Takes the next step, if the host's state calls for one. Call it straight after each reading.
+  void act(const pool::Occupancy& host, const Census& census);
+  // Whether no sandbox is on its way out of memory.
+  bool is_at_rest() const { return !pausing_idle_ && leaving_.empty(); }
 
  private:
-  void drop_parked_vms();
-  void pause_largest_idle();
-  void evict_next();
+  void drop_parked_vms(const pool::Occupancy& host);
+  void pause_largest_idle(Census census);
+  void evict_next(Census census, int64_t free_bytes);
   Task<> pause_idle(SandboxPtr sandbox);
   Task<> evict(SandboxPtr sandbox);
-  Task<> until_freed(int pidfd);
 
-  Host& host_;
-  SandboxTable& table_;
-  Lifecycle& lifecycle_;
-  Workers& worker_;
+  const Executor own_thread_;
+  const Uses uses_;
   bool pausing_idle_ = false;
   std::map<SandboxPtr, uint64_t> leaving_;  // With what each holds, until that is free.
   int64_t free_before_evictions_ = 0;       // When the first of those began to leave.

@@ -10,9 +10,7 @@
 #include "base/descriptor_limit.h"
 #include "base/file.h"
 #include "base/proc_fields.h"
-#include "forkd/host/disk_quota.h"
 #include "forkd/sandbox/disk_pressure.h"
-#include "forkd/sandbox/shutdown.h"
 #include "pool/host_memory.h"
 #include "snapshot/store/cache.h"
 
@@ -36,15 +34,16 @@ bool is_near_descriptor_limit() {
 }
 
 // Of the caches that only parked VMs map, and which would so be unused without them.
-uint64_t parked_cache_bytes(const pool::WarmPools& pools, const SandboxTable& table) {
+uint64_t parked_cache_bytes(const pool::WarmPools& pools, const Census& census) {
   std::set<std::shared_ptr<snapshot::Cache>> caches;
   pools.for_each_stock([&](const pool::WarmPool&, const pool::ParkedStock& stock) {
     if (const auto* image = stock.image()) caches.insert(image->caches().begin(), image->caches().end());
   });
-  for (const auto& [id, sandbox] : table.living()) {
+  for (const Running& each : census) {
     if (caches.empty()) break;
-    if (!sandbox->vm || sandbox->vm->image() == nullptr) continue;
-    for (const auto& cache : sandbox->vm->image()->caches()) caches.erase(cache);
+    const auto image = each.vm.image.lock();
+    if (!image) continue;
+    for (const auto& cache : image->caches()) caches.erase(cache);
   }
   uint64_t bytes = 0;
   for (const auto& cache : caches) bytes += cache->bytes();
@@ -63,24 +62,28 @@ void trim_heap(uint64_t& bytes_after_last_trim, uint64_t idle_seconds) {
 
 }  // namespace
 
-Monitor::Monitor(Host& host, SandboxTable& table, Lifecycle& lifecycle)
-    : host_(host), table_(table), memory_relief_(host, table, lifecycle, own_worker_) {
-  read_host();
-  host.shells.set_memory_floor(host.gate.admission().capacity().memory_floor_bytes());
-  spawn(host.executor, watch_host());
-  spawn(host.executor, tidy_up());
+Monitor::Monitor(const Uses& uses) : uses_(uses) {
+  read_host({});
+  uses.shells.set_memory_floor(uses.gate.capacity().memory_floor_bytes());
 }
 
-void Monitor::read_host() {
-  const pool::HostMemory memory = pool::read_host_memory(host_.cgroups);
-  const DiskSpace disk = host_.disk.space();
-  const snapshot::PageServerStatistics pages = host_.pages.statistics();
-  const uint64_t parked_bytes = host_.pools.totals().private_bytes;
-  const uint64_t spare_cache_bytes = pages.unused_cache_bytes + parked_cache_bytes(host_.pools, table_);
-  const bool loads_whole_caches = host_.pages.options().prefetch != snapshot::Prefetch::on_demand;
+void Monitor::start() {
+  spawn(own_thread_.executor(), watch_host());
+  spawn(own_thread_.executor(), tidy_up());
+}
+
+void Monitor::read_host(const Census& census) {
+  const pool::WarmPools& pools = uses_.relief.pools;
+  const snapshot::PageServer& server = uses_.relief.pages;
+  const pool::HostMemory memory = pool::read_host_memory(uses_.cgroups);
+  const DiskSpace disk = uses_.disk.space();
+  const snapshot::PageServerStatistics pages = server.statistics();
+  const uint64_t parked_bytes = pools.totals().private_bytes;
+  const uint64_t spare_cache_bytes = pages.unused_cache_bytes + parked_cache_bytes(pools, census);
+  const bool loads_whole_caches = server.options().prefetch != snapshot::Prefetch::on_demand;
   uint64_t private_bytes = parked_bytes;
-  for (const auto& [id, sandbox] : table_.living()) private_bytes += sandbox->description.private_memory_bytes();
-  host_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
+  for (const Running& each : census) private_bytes += each.usage.private_bytes;
+  uses_.gate.observe({.cpus = std::max(std::thread::hardware_concurrency(), 1U),
                       .memory_bytes = memory.total_bytes,
                       .available_memory_bytes = memory.available_bytes,
                       .private_bytes = private_bytes,
@@ -89,72 +92,60 @@ void Monitor::read_host() {
                       .promised_bytes = loads_whole_caches ? pages.unfilled_cache_bytes : 0,
                       .disk_bytes = disk.total_bytes,
                       .available_disk_bytes = disk.available_bytes,
-                      .stop_bytes = bytes_to_pause_all(table_),
+                      .stop_bytes = bytes_to_pause_all(census),
+                      .stop_room_bytes = uses_.disk.room_bytes(Spender::daemon),
                       .lacks_descriptors = lacks_descriptors_,
                       .memory_pressure_percent = memory.pressure_percent});
 }
 
-Task<> Monitor::measure_sandboxes() {
-  struct Subject {
-    SandboxPtr sandbox;
-    pid_t pid;
-    std::shared_ptr<const Fd> disk_writes;
-    pool::Usage usage;
-  };
-  std::vector<Subject> subjects;
-  for (const auto& [id, sandbox] : table_.living()) {
-    if (sandbox->vm && !sandbox->vm->stop_reason())
-      subjects.push_back({sandbox, sandbox->vm->pid(), sandbox->vm->disk_writes()});
-  }
-  disk_free_when_measured_ = host_.gate.admission().capacity().reading.available_disk_bytes;
-  bool lacks_descriptors = false;
-  co_await own_worker_.run([&] {
-    lacks_descriptors = is_near_descriptor_limit();
-    for (Subject& each : subjects)
-      each.usage = pool::measure_usage(each.pid, std::exchange(each.disk_writes, nullptr)->get());
-  });
-  lacks_descriptors_ = lacks_descriptors;
+void Monitor::measure_sandboxes(const Census& census) {
+  disk_free_when_measured_ = uses_.gate.capacity().reading.available_disk_bytes;
+  lacks_descriptors_ = is_near_descriptor_limit();
   const auto now = Clock::now();
-  for (const Subject& each : subjects) {
-    Sandbox& sandbox = *each.sandbox;
-    if (!sandbox.vm || sandbox.vm->pid() != each.pid) continue;
+  const auto allowance = std::chrono::ceil<std::chrono::milliseconds>(now - last_measured_) / idle_cpu_divisor;
+  for (const Running& each : census) {
+    each.sandbox->measure();
+    const auto known = each.sandbox->summary.lock();
     // A leaky bucket, since CPU time comes in ticks that are too coarse to judge one short interval by.
-    const auto allowance = std::chrono::ceil<std::chrono::milliseconds>(now - last_measured_) / idle_cpu_divisor;
-    sandbox.cpu_accounted = std::min(each.usage.cpu, sandbox.cpu_accounted + allowance);
-    if (each.usage.cpu - sandbox.cpu_accounted > idle_cpu_slack || sandbox.vm->agent().has_open_streams()) {
-      sandbox.last_active = now;
-      sandbox.cpu_accounted = each.usage.cpu;
+    known->cpu_accounted = std::min(known->usage.cpu, known->cpu_accounted + allowance);
+    if (known->usage.cpu - known->cpu_accounted > idle_cpu_slack || each.vm.activity.has_open_streams()) {
+      known->last_active = Clock::now();
+      known->cpu_accounted = known->usage.cpu;
     }
-    sandbox.note_usage(each.usage);
   }
   last_measured_ = now;
 }
 
 bool Monitor::measuring_is_due() const {
-  const pool::Admission& admission = host_.gate.admission();
-  const pool::Capacity& capacity = admission.capacity();
+  const pool::Occupancy host = uses_.gate.occupancy();
   const bool disk_runs_out =
-      capacity.disk_is_short() && capacity.reading.available_disk_bytes + mib < disk_free_when_measured_;
-  return admission.shortage() >= pool::Shortage::pause_idle || disk_runs_out ||
-         Clock::now() - last_measured_ > admission.held().running * measuring_pause_per_sandbox;
+      host.capacity.disk_is_short() && host.capacity.reading.available_disk_bytes + mib < disk_free_when_measured_;
+  return host.shortage() >= pool::Shortage::pause_idle || disk_runs_out ||
+         Clock::now() - last_measured_ > host.held.running * measuring_pause_per_sandbox;
+}
+
+void Monitor::look() {
+  if (lacks_descriptors_) {
+    uses_.launcher.restore_files().forget_all();
+    uses_.relief.pages.drop_unused();
+  }
+  Census census = take_census(uses_.directory);
+  read_host(census);
+  if (measuring_is_due()) {
+    measure_sandboxes(census);
+    census = take_census(uses_.directory);
+    read_host(census);
+  }
+  const pool::Occupancy host = uses_.gate.occupancy();
+  press_on_writers(uses_.relief.loops, census, host.capacity);
+  memory_relief_.act(host, census);
 }
 
 Task<> Monitor::watch_host() {
-  const pool::Capacity& capacity = host_.gate.admission().capacity();
   for (;;) {
-    co_await sleep_for(capacity.time_to_next_look());
+    co_await sleep_for(uses_.gate.capacity().time_to_next_look());
     try {
-      if (lacks_descriptors_) {
-        host_.launcher.forget_all_snapshots();
-        co_await memory_relief_.drop_caches();
-      }
-      read_host();
-      if (measuring_is_due()) {
-        co_await measure_sandboxes();
-        read_host();
-      }
-      press_on_writers(host_.executor, table_, capacity);
-      co_await memory_relief_.act();
+      look();
     } catch (const std::exception& error) {
       spdlog::warn("cannot watch over the host: {}", error.what());
     }
@@ -166,12 +157,16 @@ Task<> Monitor::tidy_up() {
   for (;;) {
     co_await sleep_for(1s);
     try {
-      host_.pools.drop_idle();
-      host_.launcher.forget_closed_snapshots();
-      if (host_.cgroups.problem().empty()) co_await host_.workers.run([&] { host_.cgroups.sweep(); });
-      for (const Tenant* tenant : host_.tenants.with_disk_quota()) co_await measure_disk_use(host_, table_, *tenant);
-      idle_seconds = table_.living().empty() ? idle_seconds + 1 : 0;
-      if (idle_seconds > 0) co_await host_.workers.run([&] { trim_heap(trimmed_heap_bytes, idle_seconds); });
+      uses_.relief.pools.tidy_up();
+      uses_.shells.replace_dead_shells();
+      uses_.launcher.restore_files().forget_closed_snapshots();
+      idle_seconds = uses_.directory.count() == 0 ? idle_seconds + 1 : 0;
+      // These can take long, and must not hold up a look at the host's memory.
+      co_await uses_.workers.run([&] {
+        if (uses_.cgroups.problem().empty()) uses_.cgroups.sweep();
+        for (const Tenant* tenant : uses_.tenants.with_disk_quota()) uses_.quota.measure(*tenant);
+        if (idle_seconds > 0) trim_heap(trimmed_heap_bytes, idle_seconds);
+      });
     } catch (const std::exception& error) {
       spdlog::warn("cannot sweep cgroups or measure disk quotas: {}", error.what());
     }

@@ -1,27 +1,42 @@
 #pragma once
 
-#include "base/async/workers.h"
 #include "forkd/sandbox/memory_relief.h"
 
 namespace forkd::daemon {
 
-// Measures the host and its sandboxes, for the gate and for what has to be done when memory or disk runs short.
+// Measures the host and its sandboxes, for the gate and for what has to be done when memory or disk runs short. It has
+// a thread of its own, since all of that reads files or walks over all sandboxes.
 class Monitor {
  public:
+  struct Uses {
+    const Directory& directory;
+    const Tenants& tenants;
+    Gate& gate;
+    const DiskLedger& disk;
+    DiskQuota& quota;
+    pool::Cgroups& cgroups;
+    pool::ShellStock& shells;
+    pool::Launcher& launcher;
+    Workers& workers;
+    MemoryRelief::Uses relief;
+  };
   // The gate has its first reading when this returns.
-  Monitor(Host& host, SandboxTable& table, Lifecycle& lifecycle);
+  explicit Monitor(const Uses& uses);
+
+  // Call it after recovery, since it sweeps away the cgroups that nobody owns.
+  void start();
 
  private:
   Task<> watch_host();
   Task<> tidy_up();
-  void read_host();
+  void look();
+  void read_host(const Census& census);
   bool measuring_is_due() const;
-  Task<> measure_sandboxes();
+  void measure_sandboxes(const Census& census);
 
-  Host& host_;
-  SandboxTable& table_;
-  Workers own_worker_{1};  // The others may all be writing snapshots.
-  MemoryRelief memory_relief_;
+  const Uses uses_;
+  Workers own_thread_{1};
+  MemoryRelief memory_relief_{own_thread_.executor(), uses_.relief};
   Clock::time_point last_measured_;
   uint64_t disk_free_when_measured_ = UINT64_MAX;
   bool lacks_descriptors_ = false;

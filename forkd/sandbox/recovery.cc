@@ -6,21 +6,21 @@
 #include <map>
 
 #include "base/child.h"
-#include "forkd/sandbox/options.h"
 
 namespace forkd::daemon {
 namespace {
 
-SandboxPtr sandbox_from(const proto::SandboxRecord& record, Host& host) {
-  auto sandbox = std::make_shared<Sandbox>(host.tenants.named(record.sandbox().tenant()));
-  sandbox->description = record.sandbox();
-  sandbox->description.set_state(proto::Sandbox::RUNNING);
-  sandbox->options = record.options();
-  describe_options(sandbox->options, sandbox->description);
-  sandbox->origin = record.origin();
+SandboxPtr sandbox_from(const proto::SandboxRecord& record, const Recovery& host) {
+  const proto::Sandbox& about = record.sandbox();
+  const size_t loop = about.volumes().empty() ? host.directory.count() % host.loops.size() : 0;
+  auto sandbox = std::make_shared<Sandbox>(about.id(), host.tenants.named(about.tenant()), loop, record.origin(),
+                                           about.created_unix_ns());
+  sandbox->description = about;
+  sandbox->description.clear_labels();
+  sandbox->take_terms(record);
   sandbox->unready = record.unready();
-  for (const auto& port : record.published_ports()) sandbox->published_ports.emplace(port.first, port.second);
-  sandbox->existence = host.gate.take(sandbox->tenant, one_sandbox);
+  sandbox->summary.lock()->usage.cpu = std::chrono::milliseconds(about.cpu_ms());
+  sandbox->counted = host.gate.take(sandbox->tenant, one_sandbox);
   sandbox->volumes = volumes::Attachment::reclaim(host.volumes, sandbox->description);
   return sandbox;
 }
@@ -41,7 +41,7 @@ proto::SandboxRecord record_in(const snapshot::Store::Pin& pin) {
   return record;
 }
 
-using Pins = std::map<std::string, snapshot::Store::Pin>;
+using PinsById = std::map<std::string, snapshot::Store::Pin>;
 
 // The sharing group of each root's cache, by its inode.
 using CacheGroups = std::map<uint64_t, std::string>;
@@ -52,10 +52,10 @@ uint64_t root_cache_of(const proto::JournalEntry& entry) {
 
 // The last daemon may have grouped the tenants otherwise. So a cache belongs to a group only if all the VMs that map it
 // are in that group now.
-CacheGroups groups_of_caches(Host& host) {
+CacheGroups groups_of_caches(const std::vector<proto::JournalEntry>& entries, Tenants& tenants) {
   CacheGroups groups;
-  for (const proto::JournalEntry& entry : host.journal.entries()) {
-    const std::string& group = host.tenants.named(entry.record().sandbox().tenant()).sharing_group;
+  for (const proto::JournalEntry& entry : entries) {
+    const std::string& group = tenants.named(entry.record().sandbox().tenant()).sharing_group;
     std::string& known = groups.try_emplace(root_cache_of(entry), group).first->second;
     if (known != group) known = snapshot::mixed_group;
   }
@@ -74,7 +74,7 @@ void stop_if_daemons_fault(const proto::JournalEntry& entry, const std::exceptio
   std::_Exit(EXIT_FAILURE);
 }
 
-void adopt(const proto::JournalEntry& entry, const std::string& group, Host& host, SandboxTable& table, Pins& pins) {
+void adopt(const proto::JournalEntry& entry, const std::string& group, const Recovery& host, PinsById& pins) {
   if (!host.journal.from_this_boot(entry)) fail(ErrorCode::unavailable, "the host restarted");
   Fd pidfd;
   SandboxPtr sandbox;
@@ -88,14 +88,15 @@ void adopt(const proto::JournalEntry& entry, const std::string& group, Host& hos
       host.store.unpin(entry.id());
       pins.erase(entry.id());
     }
-    sandbox->vm = pool::Vm::adopt(host.executor, host.workers, entry.vm(), duplicate(pidfd.get()), sandbox->base,
-                                  host.pages, group, host.cgroups.adopt(entry.vm().cgroup()),
-                                  host.gate.admission().capacity().memory_floor_bytes());
+    sandbox->vm = pool::Vm::adopt(host.loops[sandbox->loop], host.workers, entry.vm(), duplicate(pidfd.get()),
+                                  sandbox->base, host.pages, group, host.cgroups.adopt(entry.vm().cgroup()),
+                                  host.gate.capacity().memory_floor_bytes());
     sandbox->volumes.attach_after_adoption(*sandbox->vm);
     // The old daemon's calls are gone, and it may have left the guest frozen.
-    pool::renew(*sandbox->vm, sandbox->id(), pool::Purpose::resume);
-    sandbox->residence = host.gate.take(sandbox->tenant, sandbox->residence_holding());
-    table.start(sandbox, proto::Event::ADOPTED);
+    pool::renew(*sandbox->vm, sandbox->id, pool::Purpose::resume);
+    sandbox->room = host.gate.take(sandbox->tenant, sandbox->running_holding());
+    host.table.start(sandbox);
+    host.table.announce_start(sandbox, proto::Event::ADOPTED);
   } catch (const std::exception& error) {
     stop_if_daemons_fault(entry, error);
     if (!pidfd) throw;
@@ -106,37 +107,38 @@ void adopt(const proto::JournalEntry& entry, const std::string& group, Host& hos
 
 }  // namespace
 
-void recover_sandboxes(Host& host, SandboxTable& table, Lifecycle& lifecycle) {
-  Pins pins;
-  for (auto& pin : host.store.pins()) pins[pin.key] = pin;
+void Recovery::run() const {
+  PinsById pins;
+  for (auto& pin : store.pins()) pins[pin.key] = pin;
 
   // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
   size_t adopted = 0;
-  const CacheGroups groups = groups_of_caches(host);
-  for (const proto::JournalEntry& entry : host.journal.entries()) {
+  const std::vector<proto::JournalEntry> entries = journal.take_inherited();
+  const CacheGroups groups = groups_of_caches(entries, tenants);
+  for (const proto::JournalEntry& entry : entries) {
     try {
-      adopt(entry, groups.at(root_cache_of(entry)), host, table, pins);
+      adopt(entry, groups.at(root_cache_of(entry)), *this, pins);
       ++adopted;
-      if (pins.erase(entry.id()) > 0) host.store.unpin(entry.id());
+      if (pins.erase(entry.id()) > 0) store.unpin(entry.id());
     } catch (const Error& error) {
-      if (table.living().contains(entry.id())) {
+      if (directory.find_living(entry.id())) {
         spdlog::warn("{}", error.what());
       } else if (!pins.contains(entry.id())) {
-        table.end(sandbox_from(entry.record(), host), proto::Sandbox::DAEMON, error.what());
+        table.end(sandbox_from(entry.record(), *this), proto::Sandbox::DAEMON, error.what());
       }
     }
   }
-  host.store.release_in_use();
+  store.release_in_use();
   for (const auto& [id, pin] : pins) {
     const proto::SandboxRecord record = record_in(pin);
-    table.mark_paused(sandbox_from(record, host), pin.snapshot_id, record.sandbox().cause());
+    table.mark_paused(sandbox_from(record, *this), pin.snapshot_id, record.sandbox().cause());
   }
-  host.volumes.drop_copies_unless([&](const std::string& id) { return table.living().contains(id); });
-  if (!table.living().empty()) spdlog::info("adopted {} running sandboxes, and found {} paused", adopted, pins.size());
+  volumes.drop_copies_unless([&](const std::string& id) { return directory.find_living(id) != nullptr; });
+  if (directory.count() > 0) spdlog::info("adopted {} running sandboxes, and found {} paused", adopted, pins.size());
 
-  for (const auto& [id, sandbox] : table.living()) {
+  for (const SandboxPtr& sandbox : directory.all()) {
     if (!sandbox->options.remove_on_disconnect()) continue;
-    spawn(host.executor,
+    spawn(loops[sandbox->loop],
           lifecycle.remove(sandbox, proto::Sandbox::DISCONNECT, "its client's connection ended with the daemon"));
   }
 }

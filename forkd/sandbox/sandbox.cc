@@ -1,18 +1,47 @@
 #include "forkd/sandbox/sandbox.h"
 
-#include "forkd/relay/command_relay.h"
-#include "forkd/sandbox/workspace.h"
+#include "forkd/sandbox/options.h"
 #include "pool/guest_command.h"
 
 namespace forkd::daemon {
 
-const std::shared_ptr<pool::Vm>& Sandbox::running_vm() const {
-  if (state() == proto::Sandbox::ENDED) {
-    fail(description.cause() == proto::Sandbox::FAILURE ? ErrorCode::guest_failed : ErrorCode::not_found, "sandbox ",
-         id(), " has ended: ", description.end_reason());
+Sandbox::Sandbox(std::string its_id, Tenant& its_tenant, size_t its_loop, proto::Origin its_origin, uint64_t created_ns)
+    : id(std::move(its_id)),
+      tenant(its_tenant),
+      loop(its_loop),
+      origin(std::move(its_origin)),
+      created_unix_ns(created_ns) {
+  description.set_id(id);
+  description.set_tenant(tenant.name);
+  description.set_created_unix_ns(created_unix_ns);
+}
+
+proto::Sandbox Sandbox::describe() const {
+  proto::Sandbox described;
+  std::shared_ptr<const Labels> its_labels;
+  {
+    const auto known = summary.lock();
+    described = known->describe_without_labels();
+    its_labels = known->labels;
   }
-  if (removed) fail(ErrorCode::not_found, "sandbox ", id(), " is being removed");
-  if (state() == proto::Sandbox::PAUSED) fail(ErrorCode::conflict, "sandbox ", id(), " is paused; resume it first");
+  *described.mutable_labels() = *its_labels;
+  return described;
+}
+
+void Sandbox::measure() const {
+  const std::optional<pool::VmGauge> gauge = summary.lock()->vm;
+  const std::optional<pool::Usage> usage = gauge ? gauge->measure() : std::nullopt;
+  const auto known = summary.lock();
+  if (usage && known->vm && known->vm->pid == gauge->pid) known->usage = *usage;
+}
+
+const std::shared_ptr<pool::Vm>& Sandbox::running_vm() const {
+  if (state.is(Phase::ended)) {
+    fail(description.cause() == proto::Sandbox::FAILURE ? ErrorCode::guest_failed : ErrorCode::not_found, "sandbox ",
+         id, " has ended: ", description.end_reason());
+  }
+  if (state.is(Phase::removing)) fail(ErrorCode::not_found, "sandbox ", id, " is being removed");
+  if (state.is_on_disk()) fail(ErrorCode::conflict, "sandbox ", id, " is paused; resume it first");
   vm->throw_if_stopped();
   return vm;
 }
@@ -21,47 +50,56 @@ bool Sandbox::has_timed_out() const {
   return description.expires_unix_ns() != 0 && description.expires_unix_ns() <= unix_time_ns();
 }
 
-pool::Holding Sandbox::residence_holding() const {
+pool::Holding Sandbox::running_holding() const {
   return {.running = 1, .vcpus = description.vcpus(), .memory_bytes = description.memory_bytes()};
 }
 
-void Sandbox::note_usage(const pool::Usage& usage) {
-  description.set_private_memory_bytes(usage.private_bytes);
-  description.set_written_disk_bytes(usage.disk_bytes);
-  description.set_cpu_ms(usage.cpu.count());
-}
-
-void Sandbox::measure() {
-  if (vm && !vm->stop_reason()) note_usage(pool::measure_usage(vm->pid(), vm->disk_writes()->get()));
-}
-
-uint64_t Sandbox::pause_bytes() const {
-  // The VMM's own memory is not stored, and stands in for the machine's state and for what the indices grow by.
-  uint64_t bytes = description.private_memory_bytes() + description.written_disk_bytes();
-  for (const snapshot::Space space : {snapshot::Space::memory, snapshot::Space::disk}) {
-    bytes += base->index(space).chunks.size_bytes() + base->index(space).extents.size_bytes();
-  }
-  return bytes;
-}
-
-void Sandbox::describe_wait() {
-  if (!pause_problem.empty()) {
-    description.set_waits_for("its time ran out, and it stands frozen until it can be paused: " + pause_problem);
-  } else {
-    description.set_waits_for(disk_held ? "its disk cannot grow until the host has more room" : "");
-  }
+Task<> Sandbox::limit_cpu() const {
+  const uint32_t most = pool::default_cpu_millis(description.vcpus());
+  const auto limited = vm;
+  if (limited) co_await limited->limit_cpu(options.cpu_millis() == 0 ? most : std::min(options.cpu_millis(), most));
 }
 
 proto::SandboxRecord Sandbox::record() const {
   proto::SandboxRecord stored;
   stored.set_version(sandbox_record_version);
-  *stored.mutable_sandbox() = description;
-  stored.mutable_sandbox()->clear_waits_for();
+  proto::Sandbox& about = *stored.mutable_sandbox() = description;
+  *about.mutable_labels() = *labels;
+  about.clear_waits_for();
+  about.set_cpu_ms(summary.lock()->usage.cpu.count());
   *stored.mutable_options() = options;
   stored.set_unready(unready);
   *stored.mutable_origin() = origin;
   for (const auto& [guest, host] : published_ports) (*stored.mutable_published_ports())[guest] = host;
   return stored;
+}
+
+void Sandbox::take_terms(const proto::SandboxRecord& record) {
+  options = record.options();
+  describe_options(options, description);
+  labels = std::make_shared<Labels>(record.sandbox().labels());
+  description.set_expires_unix_ns(record.sandbox().expires_unix_ns());
+  published_ports.clear();
+  for (const auto& port : record.published_ports()) published_ports.emplace(port.first, port.second);
+}
+
+void Sandbox::update_summary() {
+  const auto known = summary.lock();
+  known->description = description;
+  known->labels = labels;
+  known->snapshot_id = base ? base->id() : paused_snapshot_id;
+  known->vm = vm && description.state() == proto::Sandbox::RUNNING ? std::optional(vm->gauge()) : std::nullopt;
+  known->volume_copies = volumes.copy_paths();
+  known->tied_to_connection = owner != 0;
+  // The VMM's own memory is not stored, and stands in for the machine's state and for what the indices grow by.
+  known->index_bytes = 0;
+  if (!known->vm) {
+    known->disk_held = false;
+    return;
+  }
+  for (const snapshot::Space space : {snapshot::Space::memory, snapshot::Space::disk}) {
+    known->index_bytes += base->index(space).chunks.size_bytes() + base->index(space).extents.size_bytes();
+  }
 }
 
 proto::Command Sandbox::complete(const proto::Command& command) const {
@@ -80,13 +118,6 @@ std::chrono::milliseconds checked_wait(uint64_t wait_ms) {
 uint64_t expiry_from_now(const proto::SandboxOptions& options) {
   const std::chrono::nanoseconds ttl = std::chrono::milliseconds(options.ttl_ms());
   return options.ttl_ms() == 0 ? 0 : unix_time_ns() + ttl.count();
-}
-
-void limit_cpu(const pool::Vm& vm, const proto::SandboxOptions& options, uint32_t vcpus) {
-  const uint32_t most = pool::default_cpu_millis(vcpus);
-  if (const pool::VmCgroup* cgroup = vm.cgroup()) {
-    cgroup->limit_cpu(options.cpu_millis() == 0 ? most : std::min(options.cpu_millis(), most));
-  }
 }
 
 }  // namespace forkd::daemon

@@ -3,66 +3,66 @@
 #include <map>
 #include <memory>
 
-#include "base/async/semaphore.h"
 #include "forkd/host/gate.h"
+#include "forkd/sandbox/state.h"
+#include "forkd/sandbox/summary.h"
 #include "forkd/volumes/attachment.h"
 #include "pool/launcher.h"
 
 namespace forkd::daemon {
 
-// A VM in a client's hands.
+// A VM in a client's hands. It belongs to one event loop for all its life.
 struct Sandbox {
-  explicit Sandbox(Tenant& its_tenant) : tenant(its_tenant) { description.set_tenant(tenant.name); }
+  Sandbox(std::string its_id, Tenant& its_tenant, size_t its_loop, proto::Origin its_origin, uint64_t created_ns);
 
-  const std::string& id() const { return description.id(); }
-  proto::Sandbox::State state() const { return description.state(); }
-  // Throws unless the sandbox is running.
+  // Any thread may use this part.
+
+  proto::Sandbox describe() const;
+  // Measures it now, if it has a VM. It reads /proc.
+  void measure() const;
+
+  const std::string id;
+  Tenant& tenant;
+  const size_t loop;
+  const proto::Origin origin;
+  const uint64_t created_unix_ns;
+  mutable Locked<Summary> summary;
+
+  // The rest is for its own loop.
+
+  // Throws unless its guest is in memory, and is not being removed.
   const std::shared_ptr<pool::Vm>& running_vm() const;
   bool has_timed_out() const;
   // What it holds while it runs.
-  pool::Holding residence_holding() const;
+  pool::Holding running_holding() const;
   // Puts the snapshot's defaults and the sandbox's variables under a client's command.
   proto::Command complete(const proto::Command& command) const;
-  void note_usage(const pool::Usage& usage);
-  // Measures it now, if it has a VM.
-  void measure();
-  // The most that a pause would store, by the last measurement. It must be running.
-  uint64_t pause_bytes() const;
-  // Sets what its description says that it waits for.
-  void describe_wait();
+  Task<> limit_cpu() const;
   proto::SandboxRecord record() const;
+  // Takes from the record what an update can change: options, labels, time and ports.
+  void take_terms(const proto::SandboxRecord& record);
+  // Call after each change that the summary shows.
+  void update_summary();
 
-  Tenant& tenant;
-  proto::Sandbox description;
-  proto::SandboxOptions options;  // Without the labels, which the description has.
-  proto::Origin origin;
+  SandboxState state;
+  proto::Sandbox description;     // Without the labels and the usage.
+  proto::SandboxOptions options;  // Without the labels.
+  std::shared_ptr<const Labels> labels = std::make_shared<Labels>();
   std::map<uint16_t, uint16_t> published_ports;  // The host's port, by the guest's.
   uint64_t owner = 0;                            // The connection whose end removes it, if any.
-  Reservation existence;
+  Reservation counted;                           // Against its tenant's number of sandboxes.
   volumes::Attachment volumes;
 
-  // While it runs.
-  Reservation residence;
+  // While it has a VM.
   std::shared_ptr<pool::Vm> vm;
+  Reservation room;
   pool::SnapshotPtr base;                      // What the VM started from.
   std::optional<Clock::time_point> requested;  // If this VM is the one that the request made.
-  Clock::time_point last_active = Clock::now();
-  std::chrono::milliseconds cpu_accounted{0};  // The part of its CPU time that `last_active` reflects.
-  bool halted = false;        // Its vCPUs stand still for a pause, which is under way or has to be tried again.
-  std::string pause_problem;  // Why it has to.
-  bool disk_held = false;     // Its VMM lets its disk grow no further.
 
-  bool unready = false;            // As in SandboxRecord, while it is halted or paused.
-  std::string paused_snapshot_id;  // While a pin in the store keeps it.
-  std::string last_console;        // Once its VM has gone.
-  bool pausing = false;
-  bool removed = false;
-  // Held to capture, pause, resume or remove it.
-  Semaphore turn{1};
-  // While a pause that cannot wait is in line for the turn, those ahead of it fail with this.
-  std::optional<Error> gives_way;
-  Semaphore resumers{1};
-  Semaphore tracers{1};
+  // While it is frozen or paused, and after its end.
+  bool unready = false;            // As in SandboxRecord.
+  std::string paused_snapshot_id;  // While a pin in the store holds it.
+  std::string last_console;
 };
 
 using SandboxPtr = std::shared_ptr<Sandbox>;
@@ -73,6 +73,5 @@ constexpr pool::Holding one_sandbox{.sandboxes = 1};
 std::chrono::milliseconds checked_wait(uint64_t wait_ms);
 // In Unix nanoseconds, or zero without a timeout.
 uint64_t expiry_from_now(const proto::SandboxOptions& options);
-void limit_cpu(const pool::Vm& vm, const proto::SandboxOptions& options, uint32_t vcpus);
 
 }  // namespace forkd::daemon

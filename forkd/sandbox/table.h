@@ -1,71 +1,47 @@
 #pragma once
 
-#include <deque>
-#include <map>
-#include <set>
-#include <vector>
-
 #include "forkd/host/journal.h"
-#include "forkd/sandbox/sandbox.h"
+#include "forkd/sandbox/directory.h"
 
 namespace forkd::daemon {
 
-// The sandboxes that clients can name: running ones, paused ones, and the latest that ended. Each change of state
-// goes through here, and so reaches the journal and the observers.
+// Where a sandbox starts, is paused and ends. Each such change goes through here, and so reaches the directory, the
+// journal and the observers. Call it on the sandbox's loop.
 class SandboxTable {
  public:
-  static constexpr size_t max_ended = 1024;
   using Observer = std::function<void(proto::Event::Kind, const SandboxPtr&)>;
-  using Sandboxes = std::map<std::string, SandboxPtr>;
 
-  explicit SandboxTable(Journal& journal) : journal_(journal) {}
-  // An observer must not change the table.
+  SandboxTable(Directory& directory, Journal& journal) : directory_(directory), journal_(journal) {}
+  // Before the loops run. An observer runs on the sandbox's loop, and must not change the table.
   void observe(Observer observer) { observers_.push_back(std::move(observer)); }
 
-  // Takes an ID, or a prefix that only one has. Another tenant's sandbox is not found.
-  SandboxPtr find(const Tenant& caller, const std::string& id) const;
-  // The rest leave out those that have ended.
-  const Sandboxes& living() const { return living_; }
-  const Sandboxes& of_tenant(const Tenant& tenant) const;
-  std::vector<SandboxPtr> running() const;
-  // Those that have all of the labels, oldest first.
-  std::vector<SandboxPtr> matching(const Tenant& caller,
-                                   const google::protobuf::Map<std::string, std::string>& labels) const;
-  std::vector<SandboxPtr> owned_by(uint64_t connection_number) const;
-  std::vector<SandboxPtr> made_with_key(const Tenant& tenant, const std::string& idempotency_key) const;
-
-  // Gives the sandbox its VM, and makes sure that the next daemon would find it. Tell no client before
-  // Vm::until_independent() has returned. If this throws, or start() does not follow, call detach().
-  void attach(Sandbox& sandbox, std::shared_ptr<pool::Vm> vm, pool::SnapshotPtr base);
+  // Takes sandboxes that have got their `vm` and `base`, and makes sure that the next daemon would find all of them.
+  // Tell no client before Vm::until_independent() has returned. If this throws, or start() does not follow, call
+  // drop_vm().
+  Task<> journal_vms(std::vector<SandboxPtr> sandboxes);
   // Kills the sandbox's VM, if it has one, and ends its open calls with `reason`.
-  void detach(Sandbox& sandbox, const Error& reason);
+  void drop_vm(Sandbox& sandbox, const Error& reason);
   // Notes a change to a running sandbox in the journal.
-  void write_down(const Sandbox& sandbox, proto::SandboxRecord record);
+  Task<> journal_record(const Sandbox& sandbox, proto::SandboxRecord record);
+  // Returns once the journal has forgotten the VMs that were dropped.
+  Task<> flush_journal() { return journal_.flush(); }
 
-  // Frees a running sandbox from the connection that it is tied to.
-  void keep(Sandbox& sandbox);
-
-  void start(const SandboxPtr& sandbox, proto::Event::Kind kind);
-  // The same, but the client gets its reply before the observers hear, which no other request can come between.
-  void start_new(const std::vector<SandboxPtr>& sandboxes, const std::function<void()>& reply);
-  // From now on the sandbox ends if its VM does. start() includes this.
+  // Clients can name the sandbox from now on. announce_start() must follow before the loop does anything else, which
+  // leaves time for a reply in between.
+  void start(const SandboxPtr& sandbox);
+  void announce_start(const SandboxPtr& sandbox, proto::Event::Kind kind);
+  // From now on the sandbox ends if its VM does. announce_start() includes this.
   void watch(const SandboxPtr& sandbox);
+  // Frees a sandbox from the connection that it is tied to.
+  void disown(Sandbox& sandbox);
   void mark_paused(const SandboxPtr& sandbox, std::string snapshot_id, proto::Sandbox::Cause cause);
   void end(const SandboxPtr& sandbox, proto::Sandbox::Cause cause, const std::string& reason);
   void announce(proto::Event::Kind kind, const SandboxPtr& sandbox) const;
 
  private:
-  void mark_running(const SandboxPtr& sandbox);
-  void add(const SandboxPtr& sandbox);
-
+  Directory& directory_;
   Journal& journal_;
   std::vector<Observer> observers_;
-  Sandboxes living_;
-  Sandboxes ended_;
-  std::deque<std::string> ended_order_;
-  std::map<const Tenant*, Sandboxes> by_tenant_;
-  std::map<uint64_t, Sandboxes> by_owner_;
-  std::map<std::pair<const Tenant*, std::string>, Sandboxes> by_key_;
 };
 
 }  // namespace forkd::daemon

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/async/notifier.h"
 #include "forkd/sandbox/lifecycle.h"
 
 namespace forkd::daemon {
@@ -8,17 +7,22 @@ namespace forkd::daemon {
 // Removes or pauses each sandbox when its time is up. A pause that fails is tried again.
 class Timeouts {
  public:
-  Timeouts(const Executor& executor, SandboxTable& table, Lifecycle& lifecycle);
+  Timeouts(const Loops& loops, SandboxTable& table, Lifecycle& lifecycle);
 
  private:
+  // Of one loop's sandboxes.
+  struct Schedule {
+    std::map<std::pair<uint64_t, std::string>, SandboxPtr> by_time;
+    std::map<std::string, uint64_t> times;
+    Notifier changed;
+  };
+
   void follow(const SandboxPtr& sandbox, uint64_t not_before_unix_ns = 0);
-  Task<> run();
+  Task<> run(Schedule& schedule);
   Task<> expire(SandboxPtr sandbox);
 
   Lifecycle& lifecycle_;
-  std::map<std::pair<uint64_t, std::string>, SandboxPtr> by_time_;
-  std::map<std::string, uint64_t> times_;
-  Notifier changed_;
+  std::vector<Schedule> schedules_;
 };
 
 }  // namespace forkd::daemon

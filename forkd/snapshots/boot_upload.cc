@@ -2,7 +2,6 @@
 
 #include "base/file.h"
 #include "forkd/relay/command_relay.h"
-#include "forkd/sandbox/sandbox.h"
 #include "proto/wire_limits.h"
 #include "snapshot/store/snapshot_writer.h"
 
@@ -68,16 +67,19 @@ proto::SnapshotDescription describe_boot(const proto::BootRequest& request, cons
   return description;
 }
 
-Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescription& description,
-                                         pool::SnapshotPtr stored, uint64_t room_bytes, Host& host) {
+Task<pool::BootFiles> BootUploads::receive(Call& call, const proto::SnapshotDescription& description,
+                                           pool::SnapshotPtr stored, uint64_t room_bytes) const {
   if (stored && stored->description().disk_bytes() != description.disk_bytes()) {
     fail(ErrorCode::invalid_argument, "the disk of snapshot ", stored->id(), " has ",
          format_size(stored->description().disk_bytes()), ", and cannot be resized");
   }
   pool::BootFiles files;
-  files.kernel = open_unnamed_file(host.settings.state_dir);
-  files.initramfs = open_unnamed_file(host.settings.state_dir);
-  snapshot::SnapshotWriter disk(host.store, stored, snapshot::SnapshotWriter::Inherit::disk);
+  std::optional<snapshot::SnapshotWriter> disk;
+  co_await workers.run([&] {
+    files.kernel = open_unnamed_file(folder);
+    files.initramfs = open_unnamed_file(folder);
+    disk.emplace(store, stored, snapshot::SnapshotWriter::Inherit::disk);
+  });
 
   uint64_t received_bytes = 0;
   for (bool complete = false; !complete;) {
@@ -90,11 +92,13 @@ Task<pool::BootFiles> receive_boot_files(Call& call, const proto::SnapshotDescri
       fail(ErrorCode::exhausted, "the image is larger than the ", format_size(room_bytes),
            " of disk that are left for you");
     }
-    co_await host.workers.run([&] { store_part(next->boot_part(), description, files, disk); });
+    co_await workers.run([&] { store_part(next->boot_part(), description, files, *disk); });
     complete = next->boot_part().end();
   }
-  if (file_size(files.kernel.get()) == 0) fail(ErrorCode::invalid_argument, "the boot has no kernel");
-  co_await host.workers.run([&] { files.disk = disk.finish(description); });
+  co_await workers.run([&] {
+    if (file_size(files.kernel.get()) == 0) fail(ErrorCode::invalid_argument, "the boot has no kernel");
+    files.disk = disk->finish(description);
+  });
   co_return files;
 }
 

@@ -3,27 +3,31 @@
 #include <deque>
 #include <map>
 
+#include "base/locked.h"
 #include "pool/launcher.h"
 
 namespace forkd::daemon {
 
-// Snapshots that have no name yet, each kept for the connection that made it, so that a builder can try it out first.
+// Snapshots that have no name yet, each held for the connection that made it, so that a builder can try it out first.
+// Any thread may use them.
 class Drafts {
  public:
   static constexpr size_t max_per_connection = 4;
 
   // The connection's oldest makes way if it has too many.
-  void keep(uint64_t connection_number, std::string tenant, pool::SnapshotPtr snapshot) {
-    std::deque<Draft>& kept = by_connection_[connection_number];
-    kept.push_back({std::move(tenant), std::move(snapshot)});
-    if (kept.size() > max_per_connection) kept.pop_front();
+  void hold(uint64_t connection_number, std::string tenant, pool::SnapshotPtr snapshot) {
+    const auto all = by_connection_.lock();
+    std::deque<Draft>& held = (*all)[connection_number];
+    held.push_back({std::move(tenant), std::move(snapshot)});
+    if (held.size() > max_per_connection) held.pop_front();
   }
-  void release(uint64_t connection_number) { by_connection_.erase(connection_number); }
+  void release(uint64_t connection_number) { by_connection_.lock()->erase(connection_number); }
 
   std::vector<std::string> ids_of(std::string_view tenant) const {
+    const auto all = by_connection_.lock();
     std::vector<std::string> ids;
-    for (const auto& [connection, kept] : by_connection_) {
-      for (const Draft& draft : kept) {
+    for (const auto& [connection, held] : *all) {
+      for (const Draft& draft : held) {
         if (draft.tenant == tenant) ids.push_back(draft.snapshot->id());
       }
     }
@@ -35,7 +39,7 @@ class Drafts {
     std::string tenant;
     pool::SnapshotPtr snapshot;
   };
-  std::map<uint64_t, std::deque<Draft>> by_connection_;
+  mutable Locked<std::map<uint64_t, std::deque<Draft>>> by_connection_;
 };
 
 }  // namespace forkd::daemon

@@ -1,6 +1,5 @@
 #include "forkd/snapshots/transfers.h"
 
-#include "forkd/host/disk_quota.h"
 #include "forkd/snapshots/boot_upload.h"
 #include "proto/build_cache.h"
 #include "snapshot/transfer/incoming.h"
@@ -62,14 +61,14 @@ Task<> TransferService::serve(Call& call, const Tenant& caller, const proto::Req
 Task<> TransferService::run_long(Call& call, std::function<void()> job) {
   const auto permit = co_await long_jobs_.acquire();
   call.throw_if_ended();
-  co_await host_.workers.run(std::move(job));
+  co_await uses_.workers.run(std::move(job));
   call.throw_if_ended();
 }
 
 Task<> TransferService::send(Call& call, const Tenant& caller, const proto::ExportSnapshotRequest& request) {
-  const pool::SnapshotPtr stored = co_await snapshots_.resolve(caller, request.snapshot());
+  const pool::SnapshotPtr stored = co_await uses_.snapshots.resolve(caller, request.snapshot());
   proto::Reply reply;
-  *reply.mutable_snapshot() = snapshots_.inspect(caller, stored->id());
+  *reply.mutable_snapshot() = uses_.snapshots.inspect(caller, stored->id());
   // A tenant can give any snapshot that it sees a name of its own, so that alone does not make it the owner.
   const auto is_public = [](const std::string& name) { return snapshot::owner_of(name).empty(); };
   if (std::ranges::any_of(reply.snapshot().names(), is_public))
@@ -86,7 +85,7 @@ Task<> TransferService::send(Call& call, const Tenant& caller, const proto::Expo
     // A small request gets a large answer, so a client that only asks must not fill the daemon's memory.
     co_await call.until_writable();
     std::string piece;
-    co_await host_.workers.run([&] { piece = outgoing->read(part.read().digest(), part.read().offset()); });
+    co_await uses_.workers.run([&] { piece = outgoing->read(part.read().digest(), part.read().offset()); });
     proto::Reply answer;
     answer.mutable_transfer_part()->set_data(std::move(piece));
     call.send(std::move(answer));
@@ -97,7 +96,7 @@ Task<> TransferService::send(Call& call, const Tenant& caller, const proto::Expo
 
 void TransferService::require_runnable(const proto::SnapshotDescription& description, const std::string& name) const {
   if (description.machine_state().empty()) return;
-  if (const auto problem = host_.launcher.why_unusable(description)) {
+  if (const auto problem = uses_.launcher.why_unusable(description)) {
     fail(ErrorCode::unsupported, "the snapshot cannot run here: ", *problem,
          "; repeat this with --disk-only to get just its disk, and then run `forkctl snapshot rebake ", name, " NEW`");
   }
@@ -106,7 +105,7 @@ void TransferService::require_runnable(const proto::SnapshotDescription& descrip
 // `bytes` are counted among the caller's incoming bytes already.
 Task<> TransferService::require_room(const Tenant& caller, uint64_t bytes) {
   if (bytes == 0) co_return;
-  const uint64_t room = co_await require_disk_room(host_, table_, caller);
+  const uint64_t room = co_await uses_.quota.require_room(caller);
   const uint64_t others = under_way_[&caller].incoming_bytes - bytes;
   if (bytes + others > room) {
     fail(ErrorCode::exhausted, "the snapshot needs ", format_size(bytes), " of disk, and ",
@@ -123,14 +122,14 @@ Task<> TransferService::receive(Call& call, const Tenant& caller, const proto::I
   check_snapshot_origin(request.origin());
   proto::TransferPart part = co_await next_transfer_part(call, proto::TransferPart::kBundle);
   proto::Bundle bundle;
-  co_await host_.workers.run([&] { bundle = transfer::parse_bundle(part.bundle()); });
+  co_await uses_.workers.run([&] { bundle = transfer::parse_bundle(part.bundle()); });
   check_as_if_booted(bundle.snapshot().description());
   if (!request.disk_only()) require_runnable(bundle.snapshot().description(), request.name());
 
   using Take = transfer::IncomingSnapshot::Take;
   const Take take = request.disk_only() ? Take::disk : Take::all;
   std::optional<transfer::IncomingSnapshot> incoming;
-  co_await run_long(call, [&] { incoming.emplace(host_.store, bundle, snapshot::owner_of(name), take); });
+  co_await run_long(call, [&] { incoming.emplace(uses_.store, bundle, snapshot::owner_of(name), take); });
   proto::Reply reply;
   proto::MissingBlobs& missing = *reply.mutable_transfer_part()->mutable_missing();
   for (const transfer::ListedBlob& blob : incoming->missing()) missing.add_digests(blob.digest);
@@ -145,18 +144,15 @@ Task<> TransferService::receive(Call& call, const Tenant& caller, const proto::I
     part = co_await next_transfer_part(call, proto::TransferPart::kData);
     if (part.end()) break;
     // Others write to the disk meanwhile.
-    const pool::Capacity& capacity = host_.gate.admission().capacity();
-    if (capacity.reading.available_disk_bytes <= capacity.disk_reserve_bytes()) {
-      host_.gate.refuse(pool::host_disk_refusal(capacity.disk_reserve_bytes()));
-    }
-    co_await host_.workers.run([&] { incoming->receive(part.data()); });
+    uses_.quota.require_reserve_intact();
+    co_await uses_.workers.run([&] { incoming->receive(part.data()); });
   }
   pool::SnapshotPtr stored;
   co_await run_long(call, [&] { stored = incoming->finish(); });
-  if (bytes != 0) co_await require_disk_room(host_, table_, caller, stored);
+  if (bytes != 0) co_await uses_.quota.require_room(caller, stored);
   call.throw_if_ended();
   std::string origin = request.origin().SerializeAsString();
-  *reply.mutable_snapshot() = co_await snapshots_.publish(caller, stored, name, std::move(origin));
+  *reply.mutable_snapshot() = co_await uses_.snapshots.publish(caller, stored, name, std::move(origin));
   if (request.has_origin()) *reply.mutable_snapshot()->mutable_origin() = request.origin();
   call.finish(std::move(reply));
 }

@@ -3,17 +3,24 @@
 #include <map>
 
 #include "base/async/semaphore.h"
+#include "forkd/host/disk_quota.h"
 #include "forkd/rpc/call.h"
-#include "forkd/sandbox/table.h"
 #include "forkd/snapshots/service.h"
 
 namespace forkd::daemon {
 
-// Streams snapshots to and from clients, who deal with registries and files. See proto/transfer.proto.
+// Streams snapshots to and from clients, who deal with registries and files. See proto/transfer.proto. It belongs
+// to the home loop.
 class TransferService {
  public:
-  TransferService(Host& host, const SandboxTable& table, SnapshotService& snapshots)
-      : host_(host), table_(table), snapshots_(snapshots) {}
+  struct Uses {
+    SnapshotService& snapshots;
+    snapshot::Store& store;
+    Workers& workers;
+    DiskQuota& quota;
+    const pool::Launcher& launcher;
+  };
+  explicit TransferService(const Uses& uses) : uses_(uses) {}
 
   // Takes `export_snapshot` and `import_snapshot`, and finishes the call.
   Task<> serve(Call& call, const Tenant& caller, const proto::Request& request);
@@ -30,9 +37,7 @@ class TransferService {
   Task<> require_room(const Tenant& caller, uint64_t bytes);
   Task<> run_long(Call& call, std::function<void()> job);
 
-  Host& host_;
-  const SandboxTable& table_;
-  SnapshotService& snapshots_;
+  const Uses uses_;
   std::map<const Tenant*, UnderWay> under_way_;
   Semaphore long_jobs_{1};  // Reading whole layers takes a worker for long.
 };

@@ -65,10 +65,12 @@ Task<uint64_t> Attachment::writable_bytes(Workers& workers) const {
   co_return bytes;
 }
 
-uint64_t Attachment::copied_bytes() const {
-  uint64_t bytes = 0;
-  for (const VolumePtr& volume : writable()) bytes += volume->is_copy() ? volume->allocated_bytes() : 0;
-  return bytes;
+std::vector<std::string> Attachment::copy_paths() const {
+  std::vector<std::string> paths;
+  for (const VolumePtr& volume : writable()) {
+    if (volume->is_copy()) paths.push_back(volume->path);
+  }
+  return paths;
 }
 
 Attachment Attachment::derive(Catalog& catalog, const std::string& tenant, const std::string& sandbox_id) const {
@@ -112,8 +114,9 @@ void Attachment::release() {
 
 Task<std::vector<Fd>> Attachment::open() const {
   std::vector<Fd> files;
-  for (const Lease& lease : leases_) {
-    Fd file = co_await lease.open();
+  // By position, since release() may come in between.
+  while (files.size() < leases_.size()) {
+    Fd file = co_await leases_[files.size()].open();
     files.push_back(std::move(file));
   }
   co_return files;

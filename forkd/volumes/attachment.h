@@ -20,9 +20,10 @@ class Attachment {
   // Whether it writes to a volume that outlasts it, which a branch's copy does not.
   bool has_lasting_writes() const;
   uint64_t size_bytes(size_t slot) const { return leases_[slot].volume().header.size_bytes(); }
-  // What the host stores for the writable ones, and for those that are a branch's copies.
+  // What the host stores for the writable ones.
   Task<uint64_t> writable_bytes(Workers& workers) const;
-  uint64_t copied_bytes() const;
+  // The files of those that are a branch's copies.
+  std::vector<std::string> copy_paths() const;
 
   // For a branch: the same read-only volumes, and drafts in place of the others, which copy_from() fills.
   Attachment derive(Catalog& catalog, const std::string& tenant, const std::string& sandbox_id) const;

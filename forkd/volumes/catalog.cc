@@ -26,9 +26,16 @@ std::pair<std::string, std::string> split_name(const std::string& name, const st
   return {name.substr(0, at), name.substr(at + 1)};
 }
 
+// The entries of one tenant.
+template <typename Map>
+auto owned_by(Map& map, const std::string& tenant) {
+  return std::ranges::subrange(map.lower_bound({tenant, ""}), map.lower_bound({tenant + '\0', ""}));
+}
+
 }  // namespace
 
-Catalog::Catalog(const std::string& state_dir, Workers& workers) : folder_(state_dir + "/volumes"), workers_(workers) {
+Catalog::Catalog(const Executor& home, const std::string& state_dir, Workers& workers)
+    : folder_(state_dir + "/volumes"), workers_(workers) {
   if (::mkdir(folder_.c_str(), S_IRWXU) == 0) sync_folder(state_dir);
   for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
     const Key key = split_name(entry.path().stem(), "");
@@ -37,12 +44,14 @@ Catalog::Catalog(const std::string& state_dir, Workers& workers) : folder_(state
     volume.lasting = true;
     try {
       volume.header = read_volume_header(volume.path);
-      measure(volume);
+      note_size(volume);
+      note_blocks(volume, allocated_bytes(volume.path));
     } catch (const Error& error) {
       volume.problem = printable(error.what());
       spdlog::warn("{}", volume.problem);
     }
   }
+  spawn(home, watch_written_volumes());
 }
 
 Catalog::Key Catalog::key_for(const daemon::Tenant& caller, const std::string& name) {
@@ -66,23 +75,16 @@ VolumePtr Catalog::add(const Key& key) {
 
 void Catalog::drop(const Volume& volume) {
   // Any other file of that name is one that an operator has put there.
-  if (volume.is_copy()) {
-    // The last descriptor frees the blocks, which takes long.
-    auto file = std::make_shared<Fd>(::open(volume.path.c_str(), O_RDONLY | O_CLOEXEC));
-    ::unlink(volume.path.c_str());
-    workers_.discard(std::move(file));
-  }
+  if (volume.is_copy()) workers_.post([path = volume.path] { ::unlink(path.c_str()); });
   unallocated_bytes_ -= volume.unallocated_bytes;
-  volumes_.erase(Key(volume.tenant, volume.name));
+  const Key key(volume.tenant, volume.name);
+  charges_.lock()->erase(key);
+  volumes_.erase(key);
 }
 
-std::vector<VolumePtr> Catalog::owned_by(const std::string& tenant) const {
-  std::vector<VolumePtr> owned;
-  for (auto place = volumes_.lower_bound({tenant, ""}); place != volumes_.end() && place->first.first == tenant;
-       ++place) {
-    owned.push_back(place->second);
-  }
-  return owned;
+void Catalog::note_size(const Volume& volume) {
+  const Charge charge = volume.is_copy() ? Charge{.copy_path = volume.path} : Charge{volume.header.size_bytes()};
+  (*charges_.lock())[{volume.tenant, volume.name}] = charge;
 }
 
 Task<proto::Volume> Catalog::describe(const daemon::Tenant& caller, VolumePtr volume) const {
@@ -129,20 +131,25 @@ VolumePtr Catalog::find(const daemon::Tenant& caller, const std::string& name) c
 }
 
 Lease Catalog::line_up(VolumePtr volume, Claim claim) {
-  if (claim.access == Access::write && !volume->is_copy()) watch(volume);
+  if (claim.access == Access::write && !volume->is_copy()) {
+    written_.insert(volume);
+    got_writer_.notify_all();
+  }
   return {std::move(volume), std::move(claim), [this](const Volume& ended) { drop(ended); }};
 }
 
 Lease Catalog::draft(const daemon::Tenant& caller, const std::string& name, uint64_t size_bytes) {
   const Key key = key_for(caller, name);
   if (volumes_.contains(key)) fail(ErrorCode::conflict, "volume ", name, " exists already");
-  const auto named = std::ranges::count_if(owned_by(key.first), [](const VolumePtr& each) { return !each->is_copy(); });
+  const auto named =
+      std::ranges::count_if(owned_by(volumes_, key.first), [](const auto& each) { return !each.second->is_copy(); });
   if (std::cmp_greater_equal(named, max_per_tenant)) {
     fail(ErrorCode::exhausted, "a tenant has at most ", max_per_tenant, " volumes");
   }
   VolumePtr volume = add(key);
   volume->header.set_size_bytes(size_bytes);
   volume->header.set_created_unix_ns(unix_time_ns());
+  note_size(*volume);
   set_unallocated(*volume, size_bytes);
   return line_up(std::move(volume), {.access = Access::write, .holder = "its creation", .granted = true});
 }
@@ -151,6 +158,7 @@ Lease Catalog::draft_copy(const Volume& original, const std::string& tenant, con
                           size_t slot) {
   VolumePtr volume = add({tenant, copy_name(sandbox_id, slot)});
   volume->header = original.header;
+  note_size(*volume);
   return line_up(std::move(volume), {.access = Access::write, .granted = true});
 }
 
@@ -170,10 +178,13 @@ void Catalog::drop_copies_unless(const std::function<bool(const std::string&)>& 
 }
 
 uint64_t Catalog::charged_bytes(const std::string& tenant) const {
-  uint64_t bytes = 0;
-  for (const VolumePtr& volume : owned_by(tenant)) {
-    bytes += volume->is_copy() ? volume->allocated_bytes() : volume->header.size_bytes();
+  std::vector<Charge> own;
+  {
+    const auto charges = charges_.lock();
+    for (const auto& [key, charge] : owned_by(*charges, tenant)) own.push_back(charge);
   }
+  uint64_t bytes = 0;
+  for (const Charge& charge : own) bytes += charge.copy_path.empty() ? charge.bytes : allocated_bytes(charge.copy_path);
   return bytes;
 }
 
@@ -181,24 +192,25 @@ void Catalog::set_unallocated(Volume& volume, uint64_t bytes) {
   unallocated_bytes_ += bytes - std::exchange(volume.unallocated_bytes, bytes);
 }
 
-void Catalog::measure(Volume& volume) {
+void Catalog::note_blocks(Volume& volume, uint64_t allocated) {
   const uint64_t size = volume.header.size_bytes();
-  if (volume.lasting && !volume.is_copy()) set_unallocated(volume, size - std::min(size, volume.allocated_bytes()));
+  if (volume.lasting && !volume.is_copy()) set_unallocated(volume, size - std::min(size, allocated));
 }
 
-void Catalog::watch(const VolumePtr& volume) {
-  if (!std::exchange(volume->watched, true)) watched_.emplace_back(Clock::now() + std::chrono::seconds(1), volume);
-}
-
-uint64_t Catalog::unwritten_bytes() {
-  for (const auto now = Clock::now(); !watched_.empty() && watched_.front().first <= now;) {
-    const VolumePtr volume = std::move(watched_.front().second);
-    watched_.pop_front();
-    volume->watched = false;
-    measure(*volume);
-    if (std::ranges::count(volume->claims, Access::write, &Claim::access) > 0) watch(volume);
+Task<> Catalog::watch_written_volumes() {
+  for (;;) {
+    while (written_.empty()) co_await got_writer_.wait();
+    co_await sleep_for(std::chrono::seconds(1));
+    std::vector<std::pair<VolumePtr, uint64_t>> measured;
+    std::erase_if(written_, [&](const VolumePtr& volume) {
+      measured.emplace_back(volume, 0);
+      return std::ranges::count(volume->claims, Access::write, &Claim::access) == 0;
+    });
+    co_await run_blocking([&] {
+      for (auto& [volume, bytes] : measured) bytes = allocated_bytes(volume->path);
+    });
+    for (const auto& [volume, bytes] : measured) note_blocks(*volume, bytes);
   }
-  return unallocated_bytes_;
 }
 
 }  // namespace forkd::volumes

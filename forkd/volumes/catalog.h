@@ -1,7 +1,7 @@
 #pragma once
 
-#include <deque>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "base/async/workers.h"
@@ -12,13 +12,14 @@ namespace forkd::volumes {
 
 // Which volumes there are. Each belongs to one tenant; an administrator names another's as TENANT@NAME.
 //
-// Leases are not stored. They follow from the records of the sandboxes, so none can outlive its holder.
+// Leases are not stored. They follow from the records of the sandboxes, so none can outlive its holder. The
+// catalog belongs to the home loop, and so does each sandbox that has a volume.
 class Catalog {
  public:
   static constexpr size_t max_per_tenant = 1000;
   using Key = std::pair<std::string, std::string>;  // Tenant and name.
 
-  Catalog(const std::string& state_dir, Workers& workers);
+  Catalog(const Executor& home, const std::string& state_dir, Workers& workers);
 
   const std::string& folder() const { return folder_; }
   Task<proto::VolumeList> list(const daemon::Tenant& caller) const;
@@ -35,28 +36,37 @@ class Catalog {
   Lease reclaim(const std::string& tenant, const std::string& sandbox_id, size_t slot, const proto::VolumeMount& mount);
   void drop_copies_unless(const std::function<bool(const std::string& sandbox_id)>& lives);
 
-  // Against its quota: its volumes at their full size, and its branches' copies at what they store.
+  // Any thread may call these two. The first blocks, and gives what counts against a tenant's quota: its volumes at
+  // their full size, and its branches' copies at what they store.
   uint64_t charged_bytes(const std::string& tenant) const;
   // What the host must still be able to store for all volumes to fill up, beyond the blocks that their files have.
-  // It looks only at the volumes that have a writer, and at each of those at most once a second.
-  uint64_t unwritten_bytes();
+  // The volumes that have a writer are measured once a second.
+  uint64_t unwritten_bytes() const { return unallocated_bytes_; }
+
   // For a draft, whose file has no name yet.
   void note_allocated(Volume& volume) { set_unallocated(volume, 0); }
 
  private:
   static Key key_for(const daemon::Tenant& caller, const std::string& name);
   VolumePtr add(const Key& key);
-  std::vector<VolumePtr> owned_by(const std::string& tenant) const;
+  void note_size(const Volume& volume);
   void drop(const Volume& volume);
   void set_unallocated(Volume& volume, uint64_t bytes);
-  void measure(Volume& volume);
-  void watch(const VolumePtr& volume);
+  void note_blocks(Volume& volume, uint64_t allocated);
+  Task<> watch_written_volumes();
 
-  std::string folder_;
+  struct Charge {
+    uint64_t bytes = 0;
+    std::string copy_path;  // If it is a branch's copy, which is charged by what its file stores instead.
+  };
+
+  const std::string folder_;
   Workers& workers_;
   std::map<Key, VolumePtr> volumes_;
-  uint64_t unallocated_bytes_ = 0;                               // Of all in volumes_.
-  std::deque<std::pair<Clock::time_point, VolumePtr>> watched_;  // By the time of the next look.
+  std::set<VolumePtr> written_;  // Each has a writer, or has had one since it was last measured.
+  Notifier got_writer_;
+  mutable Locked<std::map<Key, Charge>> charges_;
+  std::atomic<uint64_t> unallocated_bytes_ = 0;  // Of all in volumes_.
 };
 
 }  // namespace forkd::volumes

@@ -4,14 +4,32 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include "base/async/workers.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "forkd/rpc/call.h"
 #include "forkd/volumes/volume_file.h"
 
 namespace forkd::volumes {
+namespace {
 
-uint64_t Volume::allocated_bytes() const {
+struct OpenVolume {
+  Fd file;
+  bool locked = false;
+};
+
+OpenVolume open_and_try_lock(const Volume& volume, Access access) {
+  if (!volume.problem.empty()) fail(ErrorCode::damaged, "volume ", volume.name, " is unusable: ", volume.problem);
+  OpenVolume opened{open_file(volume.path, access == Access::write ? O_RDWR : O_RDONLY)};
+  turn_off_read_ahead(opened.file.get());
+  opened.locked = ::flock(opened.file.get(), (access == Access::write ? LOCK_EX : LOCK_SH) | LOCK_NB) == 0;
+  if (!opened.locked && errno != EWOULDBLOCK) fail_errno(errno, cat("lock volume ", volume.name));
+  return opened;
+}
+
+}  // namespace
+
+uint64_t allocated_bytes(const std::string& path) {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 ? status.st_blocks * S_BLKSIZE : 0;
 }
@@ -63,28 +81,22 @@ Task<> Lease::await_turn(daemon::Call& call, Clock::time_point deadline) const {
   claim_->granted = true;
 }
 
-bool Lease::try_lock(int file) const {
-  if (::flock(file, (claim_->access == Access::write ? LOCK_EX : LOCK_SH) | LOCK_NB) == 0) return true;
-  if (errno != EWOULDBLOCK) fail_errno(errno, cat("lock volume ", volume_->name));
-  return false;
-}
-
 Fd Lease::open_without_waiting() const {
-  if (!volume_->problem.empty()) fail(ErrorCode::damaged, "volume ", volume_->name, " is unusable: ", volume_->problem);
-  Fd file = open_file(volume_->path, claim_->access == Access::write ? O_RDWR : O_RDONLY);
-  turn_off_read_ahead(file.get());
-  try_lock(file.get());
-  return file;
+  return open_and_try_lock(*volume_, claim_->access).file;
 }
 
 Task<Fd> Lease::open() const {
   const auto deadline = Clock::now() + std::chrono::seconds(60);
-  Fd file = open_without_waiting();
-  while (!try_lock(file.get())) {
-    if (Clock::now() > deadline) fail(ErrorCode::conflict, "some process on the host keeps ", volume_->path, " locked");
+  // The sandbox may end meanwhile, and the lease with it.
+  const VolumePtr volume = volume_;
+  const Access access = claim_->access;
+  for (;;) {
+    OpenVolume opened;
+    co_await run_blocking([&] { opened = open_and_try_lock(*volume, access); });
+    if (opened.locked) co_return std::move(opened.file);
+    if (Clock::now() > deadline) fail(ErrorCode::conflict, "some process on the host keeps ", volume->path, " locked");
     co_await sleep_for(std::chrono::milliseconds(2));
   }
-  co_return file;
 }
 
 }  // namespace forkd::volumes

@@ -26,8 +26,6 @@ struct Claim {
 struct Volume {
   // A branch's copy has a name that starts with a dot, which no client can use.
   bool is_copy() const { return name.starts_with('.'); }
-  // What its file takes of the host's disk. For a copy, that is what it stores.
-  uint64_t allocated_bytes() const;
 
   std::string tenant;
   std::string name;
@@ -37,7 +35,6 @@ struct Volume {
   // Otherwise it is being made or removed: no client can find it, and it goes with its last lease.
   bool lasting = false;
   uint64_t unallocated_bytes = 0;  // As the catalog last saw it.
-  bool watched = false;            // Whether the catalog will look again.
   std::list<Claim> claims;         // In the order of their turns.
   Notifier changed;
 };
@@ -72,12 +69,14 @@ class Lease {
 
  private:
   const Claim* obstacle() const;
-  bool try_lock(int file) const;
 
   VolumePtr volume_;
   std::list<Claim>::iterator claim_;
   std::function<void(const Volume&)> on_last_;
 };
+
+// What a volume's file takes of the host's disk. For a copy, that is what it stores.
+uint64_t allocated_bytes(const std::string& path);
 
 [[noreturn]] void fail_no_such_volume(std::string_view name);
 

@@ -211,7 +211,7 @@ TEST_CASE("A flipped byte gives an error that names the snapshot, never a wrong 
   CHECK_FAILS(rig.admin().verify_snapshot("flawed"), damaged, snapshot_id);
   // The damage may come to light before, during or after the start.
   CHECK_THROWS_WITH(rig.checksum(rig.create("flawed"), 0, 1024), Catch::Contains(snapshot_id));
-  EVENTUALLY(rig.processes().size() == 1);
+  EVENTUALLY(rig.vms().empty());
   rig.admin().remove_snapshot("flawed");
   CHECK(rig.answers(rig.create()));
 }

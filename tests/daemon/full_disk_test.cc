@@ -65,7 +65,7 @@ TEST_CASE("A stop that does not fit says so ahead, saves the smallest first, and
 
   CHECK(rig.daemon.stop(SIGTERM) == EXIT_FAILURE);
   CHECK_THAT(rig.daemon.log(), Catch::Contains("cannot be paused, and is left running for the next daemon"));
-  EVENTUALLY(rig.processes().size() == 3);
+  EVENTUALLY(rig.vms().size() == 3);
   rig.start(setup);
   for (const Sandbox& sandbox : rig.admin().list_sandboxes()) {
     if (sandbox.tenant() == "small") CHECK(sandbox.state() == Sandbox::PAUSED);
@@ -116,7 +116,7 @@ TEST_CASE("A sandbox that times out over its tenant's quota stands frozen until 
   }
   SECTION("its removal") {
     rig.admin().remove(id);
-    EVENTUALLY(rig.processes().size() == 1);
+    EVENTUALLY(rig.vms().empty());
   }
   SECTION("a stop, which no quota holds up") {
     CHECK(rig.daemon.stop(SIGTERM) == 0);

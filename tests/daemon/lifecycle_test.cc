@@ -88,7 +88,7 @@ TEST_CASE("Branches, commits and pauses keep memory, also across a restart") {
 
   CHECK(rig.admin().pause(parent).state() == Sandbox::PAUSED);
   rig.admin().pause(branches[0].id());
-  EVENTUALLY(rig.processes().size() == 3);
+  EVENTUALLY(rig.vms().size() == 2);
   rig.start(setup);
   CHECK_FAILS(rig.answers(parent), conflict, "is paused");
   rig.admin().resume(parent);

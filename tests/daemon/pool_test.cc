@@ -56,7 +56,7 @@ TEST_CASE("Parked VMs use no CPU, and pool settings persist") {
   rig.admin().set_pool("probe", 3, 5);
   rig.start();
   CHECK(only_pool(rig).max() == 5);
-  EVENTUALLY(only_pool(rig).parked() == 3 && rig.processes().size() == 4);
+  EVENTUALLY(only_pool(rig).parked() == 3 && rig.vms().size() == 3);
   const auto used = [&] {
     std::chrono::nanoseconds sum{};
     for (const pid_t pid : rig.processes()) sum += cpu_time(pid);
@@ -66,21 +66,18 @@ TEST_CASE("Parked VMs use no CPU, and pool settings persist") {
   std::this_thread::sleep_for(500ms);
   CHECK(used() - before < 2ms);
   rig.admin().remove_pool("probe");
-  EVENTUALLY(rig.processes().size() == 1);
+  EVENTUALLY(rig.vms().empty());
   rig.start();
   CHECK(rig.admin().list_pools().empty());
 }
 
 TEST_CASE("Killing parked VMs fails no claim") {
   Rig rig;
-  EVENTUALLY(rig.processes().size() == 1);
-  const pid_t zygote = rig.processes().front();
+  EVENTUALLY(rig.vms().empty());
   rig.admin().set_pool("probe", 3);
   for (int round = 0; round < 15; ++round) {
-    EVENTUALLY(only_pool(rig).parked() == 3 && rig.processes().size() == 4);
-    for (const pid_t pid : rig.processes()) {
-      if (pid != zygote) send_signal(pid, SIGKILL);
-    }
+    EVENTUALLY(only_pool(rig).parked() == 3 && rig.vms().size() == 3);
+    for (const pid_t pid : rig.vms()) send_signal(pid, SIGKILL);
     const std::string id = rig.create();
     CHECK(rig.answers(id));
     rig.admin().remove(id);
@@ -135,7 +132,7 @@ TEST_CASE("A pool grows with demand and shrinks when idle") {
   EVENTUALLY(only_pool(rig).parked() == 2);
   EVENTUALLY(rig.admin().remove(rig.create()), only_pool(rig).target() == 3);
   EVENTUALLY(rig.admin().remove(rig.create()), std::this_thread::sleep_for(100ms), only_pool(rig).parked() == 3);
-  EVENTUALLY(only_pool(rig).parked() == 2 && rig.processes().size() == 3);
+  EVENTUALLY(only_pool(rig).parked() == 2 && rig.vms().size() == 2);
 }
 
 TEST_CASE("An idempotency key makes each kind of retry safe") {

@@ -50,7 +50,7 @@ void kill_at_random_moments(uint32_t rounds) {
 
     rig.admin().resume(id);
     CHECK(rig.checksum(id, 0, pages) == sum);
-    EVENTUALLY(rig.processes().size() == rig.admin().list_sandboxes().size() + 1);
+    EVENTUALLY(rig.vms().size() == rig.admin().list_sandboxes().size());
     CHECK(rig.admin().list_sandboxes().size() >= acknowledged);
     rig.admin().verify_snapshot("saved");
     const std::string now_saved = rig.checksum(rig.create("saved"), 0, pages);
@@ -79,17 +79,16 @@ TEST_CASE("A sandbox outlives a kill of the daemon and the zygote straight after
   proto::CreateRequest request = create_request().create();
   request.set_count(GENERATE(1, 4));
   for (int round = 0; round < 5; ++round) {
-    // The zygote is the first in line of descent.
-    const pid_t zygote = rig.processes().front();
+    const std::vector<pid_t> zygotes = rig.zygotes();
     const std::vector<Sandbox> made = rig.admin().create_many(request);
-    send_signal(zygote, SIGKILL);
+    for (const pid_t zygote : zygotes) send_signal(zygote, SIGKILL);
     rig.daemon.stop(SIGKILL);
     rig.start();
     for (const Sandbox& sandbox : made) {
       CHECK(rig.answers(sandbox.id()));
       rig.admin().remove(sandbox.id());
     }
-    EVENTUALLY(rig.processes().size() == 1);
+    EVENTUALLY(rig.vms().empty());
   }
 }
 
@@ -120,7 +119,7 @@ TEST_CASE("A new daemon drops VMs that died or were tied to a client, and counts
   const std::string kept = rig.create();
   rig.daemon.stop(SIGKILL);
   send_signal(static_cast<pid_t>(dead.vmm_pid()), SIGKILL);
-  EVENTUALLY(rig.processes().size() == 2);
+  EVENTUALLY(rig.vms().size() == 2);
   rig.start(setup);
   CHECK_THAT(rig.admin().inspect(dead.id()).end_reason(), Catch::Contains("while no daemon ran"));
   EVENTUALLY(rig.admin().inspect(tied.id()).cause() == Sandbox::DISCONNECT);
@@ -216,10 +215,10 @@ TEST_CASE("A sandbox that the daemon paused stays paused once its client asks fo
 
 TEST_CASE("Sandboxes outlive the zygote, and new ones still start") {
   Rig rig;
-  EVENTUALLY(rig.processes().size() == 1);
-  const pid_t zygote = rig.processes().front();
+  EVENTUALLY(rig.vms().empty());
+  const std::vector<pid_t> zygotes = rig.zygotes();
   const std::string id = rig.create();
-  send_signal(zygote, SIGKILL);
+  for (const pid_t zygote : zygotes) send_signal(zygote, SIGKILL);
   EVENTUALLY(rig.processes().size() == 1);
   CHECK(rig.answers(id));
   CHECK(rig.answers(rig.create()));

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "base/install_paths.h"
+#include "base/proc_fields.h"
 #include "bench/probe_client.h"
 
 namespace forkd::test {
@@ -36,6 +37,13 @@ std::vector<pid_t> living_descendants() {
     for (auto [child, end] = children.equal_range(found[next]); child != end; ++child) found.push_back(child->second);
   }
   return {found.begin() + 1, found.end()};
+}
+
+// Zero once it has ended.
+pid_t parent_of(pid_t pid) {
+  std::string status;
+  std::getline(std::ifstream(cat("/proc/", pid, "/status")), status, '\0');
+  return static_cast<pid_t>(proc_field(status, "PPid"));
 }
 
 }  // namespace
@@ -79,7 +87,7 @@ void Rig::start(const Setup& setup) {
   // What else runs on the host must not cause refusals.
   replace_file(scratch / "forkd.toml", cat("limits.memory_pressure = 100\npools.automatic_idle = '",
                                            setup.automatic_pool_idle, "'\n", setup.config));
-  std::vector<std::string> flags{"--config", scratch / "forkd.toml", "--shells", "0"};
+  std::vector<std::string> flags{"--config", scratch / "forkd.toml", "--shells", "0", "--threads", cat(loops)};
   flags.insert(flags.end(), setup.flags.begin(), setup.flags.end());
   daemon.start(flags, setup.wrapper);
   admin_.emplace(daemon.socket_path());
@@ -147,6 +155,18 @@ std::vector<pid_t> Rig::processes() const {
   return found;
 }
 
+std::vector<pid_t> Rig::zygotes() const {
+  std::vector<pid_t> found = processes();
+  std::erase_if(found, [&](pid_t pid) { return parent_of(pid) != daemon.pid(); });
+  return found;
+}
+
+std::vector<pid_t> Rig::vms() const {
+  std::vector<pid_t> found = processes();
+  std::erase_if(found, [&](pid_t pid) { return daemon.runs() && parent_of(pid) == daemon.pid(); });
+  return found;
+}
+
 Footprint Rig::footprint() const {
   Footprint found{.processes = processes().size()};
   found.descriptors = std::ranges::distance(std::filesystem::directory_iterator(cat("/proc/", daemon.pid(), "/fd")));
@@ -160,7 +180,7 @@ Footprint Rig::footprint() const {
 Footprint Rig::baseline() {
   admin().remove(create());
   admin().collect_garbage();
-  EVENTUALLY(processes().size() == 1);
+  EVENTUALLY(vms().empty());
   return footprint();
 }
 

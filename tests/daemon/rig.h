@@ -55,9 +55,11 @@ struct ProgramResult {
 };
 
 // A daemon with the golden snapshot `probe`. It keeps no shells and no automatic pools unless the setup says so, which
-// makes counts exact.
+// makes counts exact. It has several event loops, however few CPUs there are.
 class Rig {
  public:
+  static constexpr size_t loops = 3;
+
   explicit Rig(const Setup& setup = {});
   Rig(const Rig&) = delete;
   Rig& operator=(const Rig&) = delete;
@@ -82,8 +84,11 @@ class Rig {
   uint64_t metric(const std::string& name_and_labels);
   ProgramResult forkctl(std::vector<std::string> arguments) const;
 
-  // The zygote and the VMs, those of earlier daemons included.
+  // The zygotes and the VMs, those of earlier daemons included.
   std::vector<pid_t> processes() const;
+  // The running daemon's zygotes, and all other processes.
+  std::vector<pid_t> zygotes() const;
+  std::vector<pid_t> vms() const;
   Footprint footprint() const;
   // Taken with no sandbox left, after one has come and gone.
   Footprint baseline();

@@ -9,6 +9,7 @@
 #include "forkd/network/flow.h"
 #include "forkd/relay/command_relay.h"
 #include "forkd/relay/file_relay.h"
+#include "forkd/rpc/call_table.h"
 #include "pool/capture.h"
 #include "pool/guest_command.h"
 #include "snapshot/store/snapshot_writer.h"
@@ -89,8 +90,7 @@ Task<> Switchboard::serve(daemon::CallPtr call, proto::Request request) {
   proto::Reply reply;
   reply.mutable_done();
   if (request.has_exec()) {
-    const Executor executor = co_await asio::this_coro::executor;
-    const auto relay = daemon::start_command(executor, call, vm_, request.exec().command());
+    const auto relay = daemon::start_command(call, vm_, request.exec().command());
     co_await relay->pass_input();
   } else if (request.has_list_commands() || request.has_attach() || request.has_steer() || request.has_kill()) {
     co_await daemon::relay_detached_call(call, vm_, request);
@@ -123,10 +123,7 @@ void Switchboard::client_sends(std::string_view bytes) {
   while (const auto frame = take_frame(sent_)) {
     proto::Request request;
     if (!request.ParseFromString(*frame)) continue;
-    const bool continues = request.has_data() || request.has_signal() || request.has_resize() || request.has_cancel() ||
-                           request.has_boot_part() || request.has_file_items() || request.has_volume_data() ||
-                           request.has_transfer_part();
-    if (!continues) ++open_calls_[request.id()];
+    if (daemon::kind_of(request).subject.kind != daemon::Subject::Kind::open_call) ++open_calls_[request.id()];
   }
   settle();
 }

@@ -48,7 +48,7 @@ class Switchboard final : daemon::Service {
   Peer client_;
   std::string sent_;  // The start of a frame.
   std::map<uint64_t, size_t> open_calls_;
-  size_t connections_ = 0;
+  std::atomic<size_t> connections_ = 0;
 
   Fd agent_;
   Fd vmm_;

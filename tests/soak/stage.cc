@@ -212,7 +212,7 @@ class Stage {
     world_.count("fault: memory taken away");
   }
 
-  // Any but the zygote: a sandbox's, a parked one, a shell, or the copy that holds a capture's memory.
+  // Any but a zygote: a sandbox's, a parked one, a shell, or the copy that holds a capture's memory.
   void kill_vmm() {
     await([&] {
       const std::vector<pid_t> processes = rig_.processes();
@@ -314,7 +314,7 @@ class Stage {
   void come_to_rest() {
     EVENTUALLY(rig_.admin().list_pools().empty());
     EVENTUALLY(rig_.admin().status().shells() == shells && rig_.admin().status().private_memory_bytes() == 0);
-    EVENTUALLY(rig_.processes().size() == shells + 1);
+    EVENTUALLY(rig_.vms().size() == shells);
     // The audit log's file is opened for its first batch.
     EVENTUALLY(fs::exists(rig_.daemon.state_dir() + "/audit/admin"));
   }

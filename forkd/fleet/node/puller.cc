@@ -3,10 +3,8 @@
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 
-#include <boost/asio/posix/stream_descriptor.hpp>
-#include <boost/asio/use_awaitable.hpp>
-
 #include "base/async/backoff.h"
+#include "base/async/descriptor.h"
 #include "base/child.h"
 #include "base/file.h"
 #include "base/install_paths.h"
@@ -28,32 +26,32 @@ std::string complaint_in(int file) {
 
 }  // namespace
 
-Puller::Puller(daemon::Host& host, daemon::SnapshotService& snapshots)
-    : host_(host),
-      snapshots_(snapshots),
-      settings_(host.settings.fleet),
-      admin_(host.tenants.named(std::string(daemon::admin_tenant))) {
-  if (!settings_.registries.empty()) spawn(host.executor, follow_tags());
-  for (const auto& [name, size] : settings_.pools) spawn(host.executor, keep_pool(name, size));
+Puller::Puller(Uses uses) : uses_(std::move(uses)) {
+  if (!uses_.settings.registries.empty()) spawn(uses_.home, follow_tags());
+  for (const auto& [name, size] : uses_.settings.pools) spawn(uses_.home, keep_pool(name, size));
 }
 
 Task<> Puller::ensure(const daemon::Tenant& caller, std::string name) {
-  if (settings_.registries.empty()) co_return;
+  if (uses_.settings.registries.empty()) co_return;
   name = snapshot::try_canonical_name(name).value_or("");
-  if (name.empty() || !snapshot::owner_of(name).empty() || host_.store.has_name(name) ||
-      host_.store.has_name(cat(caller.name, "@", name))) {
+  if (name.empty() || !snapshot::owner_of(name).empty() || uses_.store.has_name(name) ||
+      uses_.store.has_name(cat(caller.name, "@", name))) {
     co_return;
   }
+  co_await run_on(uses_.home, await_pull(std::move(name)));
+}
+
+Task<> Puller::await_pull(std::string name) {
   std::erase_if(attempts_, [](const auto& entry) {
     const Attempt& each = *entry.second;
     return each.ended && (each.failure.empty() || Clock::now() - *each.ended > failure_memory);
   });
   if (!attempts_.contains(name)) {
     if (attempts_.size() >= max_attempts) {
-      host_.gate.refuse(Refusal("pulls", "the node is looking for too many snapshots at once", failure_memory));
+      uses_.gate.refuse(Refusal("pulls", "the node is looking for too many snapshots at once", failure_memory));
     }
     // Apart from the call, whose client may go while others wait.
-    spawn(host_.executor, pull_missing(name, attempts_[name] = std::make_shared<Attempt>()));
+    spawn(uses_.home, pull_missing(name, attempts_[name] = std::make_shared<Attempt>()));
   }
   const std::shared_ptr<Attempt> attempt = attempts_.at(name);
   while (!attempt->ended) co_await attempt->changed.wait();
@@ -63,7 +61,7 @@ Task<> Puller::ensure(const daemon::Tenant& caller, std::string name) {
 }
 
 Task<> Puller::pull_missing(std::string name, std::shared_ptr<Attempt> attempt) {
-  for (const std::string& registry : settings_.registries) {
+  for (const std::string& registry : uses_.settings.registries) {
     std::string reference = cat(registry, "/", name);
     const std::string failure = co_await pull(std::move(reference), name);
     if (failure.empty()) {
@@ -78,17 +76,20 @@ Task<> Puller::pull_missing(std::string name, std::shared_ptr<Attempt> attempt) 
 
 Task<std::string> Puller::pull(std::string reference, std::string name) {
   const auto permit = co_await children_.acquire();
-  std::vector<std::string> arguments{sibling_program("forkctl"), "--socket", host_.settings.socket_path};
+  std::vector<std::string> arguments{sibling_program("forkctl"), "--socket", uses_.socket_path};
   arguments.insert(arguments.end(), {"snapshot", "pull", "--quiet", std::move(reference), std::move(name)});
-  if (settings_.insecure_registries) arguments.emplace_back("--insecure");
+  if (uses_.settings.insecure_registries) arguments.emplace_back("--insecure");
   try {
-    const Fd nothing = open_file("/dev/null", O_RDWR), complaint = make_memory_file("pull");
-    const Child::Options options{.descriptors = {{nothing.get(), 0}, {nothing.get(), 1}, {complaint.get(), 2}},
-                                 .environment = {"FORKD_API_KEY="}};
-    Child forkctl(arguments, options);
-    asio::posix::stream_descriptor ended(host_.executor, duplicate(forkctl.pidfd()).release());
-    co_await ended.async_wait(asio::posix::stream_descriptor::wait_read, asio::use_awaitable);
-    const int status = forkctl.wait();
+    const Fd complaint = make_memory_file("pull");
+    std::optional<Child> forkctl;
+    co_await run_blocking([&] {
+      const Fd nothing = open_file("/dev/null", O_RDWR);
+      forkctl.emplace(arguments,
+                      Child::Options{.descriptors = {{nothing.get(), 0}, {nothing.get(), 1}, {complaint.get(), 2}},
+                                     .environment = {"FORKD_API_KEY="}});
+    });
+    co_await until_ready(forkctl->pidfd(), ReadyFor::reading);
+    const int status = forkctl->wait();
     if (status == 0) co_return "";
     co_return file_size(complaint.get()) > 0 ? complaint_in(complaint.get()) : cat("forkctl ended with ", status);
   } catch (const std::exception& error) {
@@ -96,26 +97,32 @@ Task<std::string> Puller::pull(std::string reference, std::string name) {
   }
 }
 
+std::map<std::string, std::string> Puller::pulled_references() const {
+  std::map<std::string, std::string> references;
+  for (const proto::Snapshot& snapshot : uses_.store.list()) {
+    for (const std::string& name : snapshot.names()) {
+      if (!snapshot::owner_of(name).empty()) continue;
+      try {
+        references[name] = uses_.snapshots.inspect(uses_.admin, name).origin().reference();
+      } catch (const Error& error) {
+        spdlog::debug("{}", error.what());
+      }
+    }
+  }
+  return references;
+}
+
 // A name remembers where it was pulled from until something else moves it. Pools follow their names by themselves.
 Task<> Puller::follow_tags() {
   for (;;) {
-    co_await sleep_for(settings_.refresh);
+    co_await sleep_for(uses_.settings.refresh);
     std::map<std::string, std::string> references;
-    for (const proto::Snapshot& snapshot : host_.store.list()) {
-      for (const std::string& name : snapshot.names()) {
-        if (!snapshot::owner_of(name).empty()) continue;
-        try {
-          references[name] = snapshots_.inspect(admin_, name).origin().reference();
-        } catch (const Error& error) {
-          spdlog::debug("{}", error.what());
-        }
-      }
-    }
+    co_await run_blocking([&] { references = pulled_references(); });
     for (const auto& entry : references) {
       const auto is_source = [&](const std::string& registry) {
         return entry.second == cat(registry, "/", entry.first);
       };
-      if (std::ranges::none_of(settings_.registries, is_source) || !host_.store.has_name(entry.first)) continue;
+      if (std::ranges::none_of(uses_.settings.registries, is_source) || !uses_.store.has_name(entry.first)) continue;
       const std::string failure = co_await pull(entry.second, entry.first);
       if (!failure.empty()) spdlog::warn("{} stays as it is: {}", entry.first, failure);
     }
@@ -129,8 +136,8 @@ Task<> Puller::keep_pool(std::string name, PoolSize size) {
   request.set_max(size.max);
   for (Backoff backoff;;) {
     try {
-      co_await ensure(admin_, name);
-      co_await host_.pools.set(request);
+      co_await ensure(uses_.admin, name);
+      co_await uses_.pools.set(request);
       co_return;
     } catch (const Error& error) {
       spdlog::warn("there is no pool of {} yet: {}", name, error.what());

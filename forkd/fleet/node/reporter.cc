@@ -36,23 +36,20 @@ void load_ledger(const std::string& path, Ledger& ledger) {
 }
 
 Task<> keep_storing_ledger(std::string path, SharedNodeState node_state) {
-  Workers own_worker(1);
   bool failing = false;
   for (uint64_t stored_changes = node_state->lock()->ledger.changes();;) {
     co_await sleep_for(std::chrono::seconds(1));
     if (node_state->lock()->ledger.changes() == stored_changes) continue;
     try {
-      co_await own_worker.run([&] {
-        const Ledger ledger = node_state->lock()->ledger;
-        proto::StoredLedger stored;
-        for (const auto& [node, names] : ledger.by_node()) {
-          proto::NodeNames& each = *stored.add_nodes();
-          each.set_node(node);
-          for (const auto& entry : names) each.add_names(entry.first);
-        }
-        snapshot::write_checked_file(path, ledger_file, stored.SerializeAsString());
-        stored_changes = ledger.changes();
-      });
+      const Ledger ledger = node_state->lock()->ledger;
+      proto::StoredLedger stored;
+      for (const auto& [node, names] : ledger.by_node()) {
+        proto::NodeNames& each = *stored.add_nodes();
+        each.set_node(node);
+        for (const auto& entry : names) each.add_names(entry.first);
+      }
+      snapshot::write_checked_file(path, ledger_file, stored.SerializeAsString());
+      stored_changes = ledger.changes();
       failing = false;
     } catch (const Error& error) {
       if (!std::exchange(failing, true)) spdlog::warn("{}", error.what());
@@ -62,31 +59,36 @@ Task<> keep_storing_ledger(std::string path, SharedNodeState node_state) {
 
 }  // namespace
 
-Task<> write_reports(daemon::Host& host, const daemon::SandboxTable& table, SharedNodeState node_state) {
-  // The others can all be busy for long, and a node that is silent counts as gone.
-  Workers own_worker(1);
-  const std::string ledger_path = host.settings.state_dir + "/ledger";
-  load_ledger(ledger_path, node_state->lock()->ledger);
-  spawn(host.executor, keep_storing_ledger(ledger_path, node_state));
+Reporter::Reporter(Uses uses, const std::string& ledger_path, SharedNodeState node_state)
+    : uses_(std::move(uses)), node_state_(std::move(node_state)) {
+  load_ledger(ledger_path, node_state_->lock()->ledger);
+  spawn(ledger_thread_.executor(), keep_storing_ledger(ledger_path, node_state_));
+  spawn(report_thread_.executor(), write_reports());
+}
+
+Task<> Reporter::write_reports() {
   for (;;) {
+    // By way of the home loop, so that a daemon that hangs falls silent.
+    std::vector<volumes::Catalog::Key> volume_names;
+    co_await call_on(uses_.home, [&] { volume_names = uses_.volumes.names(); });
     proto::NodeReport report;
-    co_await own_worker.run([&] { add_snapshots(host.store.list(), report); });
-    report.set_name(host.settings.fleet.name);
-    report.set_pulls(!host.settings.fleet.registries.empty());
-    *report.mutable_status() = host.status();
-    report.mutable_status()->set_sandboxes(table.living().size());
-    for (const auto& [id, sandbox] : table.living()) {
+    add_snapshots(uses_.store.list(), report);
+    report.set_name(uses_.settings.name);
+    report.set_pulls(!uses_.settings.registries.empty());
+    *report.mutable_status() = uses_.host.describe();
+    report.mutable_status()->set_sandboxes(uses_.directory.count());
+    for (const daemon::SandboxPtr& sandbox : uses_.directory.all()) {
       ++(*report.mutable_sandboxes_by_tenant())[sandbox->tenant.name];
       if (!sandbox->origin.key().empty()) report.add_names(unique_key(sandbox->tenant.name, sandbox->origin.key()));
     }
-    for (const auto& [tenant, name] : host.volumes.names()) report.add_names(unique_volume(tenant, name));
-    host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
+    for (const auto& [tenant, name] : volume_names) report.add_names(unique_volume(tenant, name));
+    uses_.host.pools.for_each_stock([&](const pool::WarmPool& pool, const pool::ParkedStock& stock) {
       // An automatic pool would draw the requests that keep it alive, and so fill one node while the others idle.
       if (pool.automatic()) return;
       (*report.mutable_parked())[parked_key(pool.setting().snapshot(), stock.group)] = stock.size();
     });
     {
-      const auto latest = node_state->lock();
+      const auto latest = node_state_->lock();
       ++latest->number;
       latest->report = report.SerializeAsString();
     }

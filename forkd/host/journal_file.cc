@@ -1,4 +1,4 @@
-#include "forkd/host/journal.h"
+#include "forkd/host/journal_file.h"
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
@@ -17,15 +17,19 @@ namespace {
 constexpr snapshot::FileType journal_entry_type{"FORKDRUN", 1};
 constexpr uint64_t least_rewrite_bytes = 4 * mib;
 
-std::string frame_of(const proto::JournalEntry& entry) {
+std::string frame_of(const std::string& entry) {
   std::string frame;
-  append_frame(frame, snapshot::wrap_checked(journal_entry_type, entry.SerializeAsString()));
+  append_frame(frame, snapshot::wrap_checked(journal_entry_type, entry));
   return frame;
+}
+
+bool has_secrets(const proto::JournalEntry& entry) {
+  return !entry.record().options().env().empty();
 }
 
 }  // namespace
 
-Journal::Journal(const std::string& state_dir)
+JournalFile::JournalFile(const std::string& state_dir)
     : path_(state_dir + "/running"),
       draft_path_(path_ + ".new"),
       boot_id_(read_file("/proc/sys/kernel/random/boot_id")),
@@ -52,7 +56,7 @@ Journal::Journal(const std::string& state_dir)
   check(::ftruncate(file_.get(), static_cast<off_t>(file_bytes_)), "shorten ", path_);
 }
 
-void Journal::load(std::string_view payload, Extent extent) {
+void JournalFile::load(std::string_view payload, Extent extent) {
   if (payload.find_first_not_of('\0') == std::string_view::npos) return;
   proto::JournalEntry entry;
   try {
@@ -67,30 +71,30 @@ void Journal::load(std::string_view payload, Extent extent) {
     return;
   }
   retire(entry.id());
-  if (entry.has_vm()) entries_[entry.id()] = {entry, extent};
+  if (entry.has_vm()) entries_[entry.id()] = {entry.SerializeAsString(), has_secrets(entry), extent};
 }
 
-std::vector<proto::JournalEntry> Journal::entries() const {
+std::vector<proto::JournalEntry> JournalFile::entries() const {
   std::vector<proto::JournalEntry> all;
-  for (const auto& [id, stored] : entries_) all.push_back(stored.entry);
+  for (const auto& [id, stored] : entries_) all.emplace_back().ParseFromString(stored.entry);
   return all;
 }
 
-void Journal::put(proto::JournalEntry entry) {
+void JournalFile::put(proto::JournalEntry entry) {
   entry.set_boot_id(boot_id_);
-  const Extent extent = append(frame_of(entry));
-  const std::string id = entry.id();
-  retire(id);
-  entries_[id] = {std::move(entry), extent};
+  std::string bytes = entry.SerializeAsString();
+  const Extent extent = append(frame_of(bytes));
+  retire(entry.id());
+  entries_[entry.id()] = {std::move(bytes), has_secrets(entry), extent};
   rewrite_if_due();
 }
 
-void Journal::erase(const std::string& id) {
+void JournalFile::erase(const std::string& id) {
   if (!entries_.contains(id)) return;
   proto::JournalEntry entry;
   entry.set_id(id);
   try {
-    append(frame_of(entry));
+    append(frame_of(entry.SerializeAsString()));
   } catch (const Error& error) {
     spdlog::warn("{}", error.what());
   }
@@ -98,7 +102,7 @@ void Journal::erase(const std::string& id) {
   rewrite_if_due();
 }
 
-Journal::Extent Journal::append(const std::string& frame) {
+JournalFile::Extent JournalFile::append(const std::string& frame) {
   try {
     write_at(file_.get(), bytes_of(frame), file_bytes_, path_);
   } catch (const Error&) {
@@ -111,12 +115,12 @@ Journal::Extent Journal::append(const std::string& frame) {
   return extent;
 }
 
-void Journal::retire(const std::string& id) {
+void JournalFile::retire(const std::string& id) {
   const auto old = entries_.extract(id);
-  if (old && !old.mapped().entry.record().options().env().empty()) blank(old.mapped().extent);
+  if (old && old.mapped().has_secrets) blank(old.mapped().extent);
 }
 
-void Journal::blank(Extent extent) {
+void JournalFile::blank(Extent extent) {
   try {
     write_at(file_.get(), bytes_of(std::string(extent.bytes, '\0')), extent.offset, path_);
   } catch (const Error& error) {
@@ -126,7 +130,7 @@ void Journal::blank(Extent extent) {
   }
 }
 
-void Journal::rewrite_if_due() {
+void JournalFile::rewrite_if_due() {
   try {
     if (file_bytes_ > rewrite_at_bytes_) rewrite();
   } catch (const Error& error) {
@@ -135,7 +139,7 @@ void Journal::rewrite_if_due() {
   }
 }
 
-void Journal::rewrite() {
+void JournalFile::rewrite() {
   rewrite_at_bytes_ = file_bytes_ + least_rewrite_bytes;
   std::string frames;
   std::vector<Extent> extents;

@@ -1,0 +1,214 @@
+#include "forkd/api/dispatcher.h"
+
+#include "forkd/api/sandbox_list.h"
+#include "forkd/rpc/call_table.h"
+
+namespace forkd::daemon {
+namespace {
+
+constexpr size_t max_calls_per_tenant = 4 * Connection::max_open_calls;
+
+Task<> answered() {
+  co_return;
+}
+
+}  // namespace
+
+Tenant& Dispatcher::identify(const Peer& peer, const proto::Request& request) const {
+  if (peer.scope) peer.scope->require(request);
+  if (!peer.scope || peer.scope->reach != Scope::Reach::public_ports) return uses_.tenants.identify(peer);
+  // By the whole ID, which only those know who were told it.
+  const SandboxPtr sandbox = uses_.directory.find_living(peer.scope->sandbox);
+  if (!sandbox || !sandbox->summary.lock()->description.public_ports()) {
+    fail(ErrorCode::permission_denied, "no sandbox of that ID has public ports: send its token or an API key");
+  }
+  return sandbox->tenant;
+}
+
+std::optional<Executor> Dispatcher::place(const Peer& peer, const proto::Request& request, bool alone) {
+  const Loops& loops = uses_.loops;
+  if (loops.size() == 1) return std::nullopt;
+  const Subject subject = kind_of(request).subject;
+  switch (subject.kind) {
+    case Subject::Kind::sandbox:
+      try {
+        return loops[uses_.directory.find(identify(peer, request), *subject.sandbox)->loop];
+      } catch (const Error&) {
+        // serve() then gives the error.
+        return std::nullopt;
+      }
+    case Subject::Kind::new_sandbox:
+      if (!request.create().options().volumes().empty() || !request.boot().options().volumes().empty())
+        return loops.home();
+      // Nothing then has to pass between loops. A client that does many things at once needs more than one, though.
+      return alone && !uses_.directory.is_crowded(Loops::current()) ? loops.here() : loops.next();
+    case Subject::Kind::host:
+      return loops.home();
+    case Subject::Kind::connection:
+    case Subject::Kind::open_call:
+      break;
+  }
+  return std::nullopt;
+}
+
+Task<> Dispatcher::serve(CallPtr call, proto::Request request) {
+  if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
+  Ask ask{call, identify(call->peer(), request), request};
+  Tenant& caller = ask.caller;
+  // A connection's limit does not cover calls that were cancelled and still wait for their turn.
+  const OnExit count_out([&caller] { --caller.calls; });
+  if (++caller.calls > max_calls_per_tenant && !caller.admin) {
+    fail(ErrorCode::exhausted, "tenant ", caller.name, " has ", max_calls_per_tenant, " calls under way already");
+  }
+  const CallKind kind = kind_of(request);
+  if (const std::string* id = kind.subject.sandbox) {
+    ask.sandbox = uses_.directory.find(caller, *id);
+    // A prefix may have come to mean another since the call was placed.
+    if (ask.sandbox->loop != Loops::current()) fail_no_such_sandbox(*id);
+  }
+  std::set<CallPtr>& open_calls = open_calls_[Loops::current()];
+  if (!request.has_exec() && !request.has_attach()) open_calls.insert(call);
+  const OnExit forget([&open_calls, &call] { open_calls.erase(call); });
+  co_await uses_.audit.admit(*call, caller, ask.sandbox.get(), request, kind);
+  if (kind.access.least == Access::Least::administrator) caller.require_admin(kind.access.action);
+  co_await route(ask);
+}
+
+Task<> Dispatcher::create(const Ask& ask) {
+  const std::shared_ptr<GuestRelay> job = co_await uses_.creation.create(ask);
+  if (!job) co_return;
+  open_calls_[Loops::current()].erase(ask.call);
+  co_await job->pass_input();
+}
+
+Task<> Dispatcher::route(const Ask& ask) {
+  using proto::Request;
+  // With no default, so that the compiler finds a call that nothing serves.
+  switch (ask.request.body_case()) {
+    case Request::kAuthenticate:
+      ask.done();
+      return answered();
+    case Request::kStatus:
+      uses_.host.status(ask);
+      return answered();
+    case Request::kMetrics:
+      return uses_.host.read_metrics(ask);
+    case Request::kEvents:
+      return uses_.events.stream_to(ask.call);
+    case Request::kAudit:
+      return uses_.audit.serve(ask.call, ask.caller, ask.request.audit());
+    case Request::kCreateKey:
+      return uses_.host.create_key(ask);
+    case Request::kListKeys:
+      uses_.host.list_keys(ask);
+      return answered();
+    case Request::kRemoveKey:
+      return uses_.host.remove_key(ask);
+
+    case Request::kCreate:
+      return create(ask);
+    case Request::kBoot:
+      return uses_.creation.boot(ask);
+    case Request::kBranch:
+      return uses_.creation.branch(ask);
+    case Request::kListSandboxes:
+      return list_sandboxes(ask, uses_.directory);
+    case Request::kKeep:
+      return uses_.sandboxes.keep(ask);
+    case Request::kInspect:
+      return uses_.sandboxes.inspect(ask);
+    case Request::kLogs:
+      return SandboxCalls::logs(ask);
+    case Request::kTokens:
+      uses_.sandboxes.tokens(ask);
+      return answered();
+    case Request::kUpdate:
+      return uses_.sandboxes.update(ask);
+    case Request::kPause:
+      return uses_.sandboxes.pause(ask);
+    case Request::kResume:
+      return uses_.sandboxes.resume(ask);
+    case Request::kRemove:
+      return uses_.sandboxes.remove(ask);
+    case Request::kCommit:
+      return uses_.sandboxes.commit(ask);
+
+    case Request::kExec:
+      return uses_.guests.exec(ask);
+    case Request::kAttach:
+    case Request::kListCommands:
+    case Request::kKill:
+    case Request::kSteer:
+      return uses_.guests.reach_detached_commands(ask);
+    case Request::kFiles:
+      return uses_.guests.files(ask);
+    case Request::kConnectPort:
+      return uses_.guests.connect_port(ask);
+    case Request::kPublishPort:
+      return uses_.guests.publish_port(ask);
+    case Request::kUnpublishPort:
+      return uses_.guests.unpublish_port(ask);
+
+    case Request::kListSnapshots:
+      return uses_.snapshots.list(ask);
+    case Request::kInspectSnapshot:
+      return uses_.snapshots.inspect(ask);
+    case Request::kVerifySnapshot:
+      return uses_.snapshots.verify(ask);
+    case Request::kTagSnapshot:
+      return uses_.snapshots.tag(ask);
+    case Request::kRollbackSnapshot:
+      return uses_.snapshots.rollback(ask);
+    case Request::kRemoveSnapshot:
+      return uses_.snapshots.remove(ask);
+    case Request::kExportSnapshot:
+    case Request::kImportSnapshot:
+      return uses_.transfers.serve(*ask.call, ask.caller, ask.request);
+    case Request::kCollectGarbage:
+      return uses_.snapshots.collect_garbage(ask);
+    case Request::kSetPool:
+      return uses_.snapshots.set_pool(ask);
+    case Request::kListPools:
+      uses_.snapshots.list_pools(ask);
+      return answered();
+    case Request::kRemovePool:
+      return uses_.snapshots.remove_pool(ask);
+
+    case Request::kCreateVolume:
+    case Request::kImportVolume:
+      return uses_.volumes.make(ask);
+    case Request::kListVolumes:
+      return uses_.volumes.list(ask);
+    case Request::kExportVolume:
+      return uses_.volumes.send(ask);
+    case Request::kRemoveVolume:
+      return uses_.volumes.remove(ask);
+
+    case Request::kData:
+    case Request::kSignal:
+    case Request::kResize:
+    case Request::kCancel:
+    case Request::kBootPart:
+    case Request::kFileItems:
+    case Request::kVolumeData:
+    case Request::kTransferPart:
+    case Request::BODY_NOT_SET:
+      break;
+  }
+  fail(ErrorCode::unsupported, "forkd " FORKD_VERSION " does not know this request");
+}
+
+void Dispatcher::disconnected(uint64_t connection_number) {
+  uses_.drafts.release(connection_number);
+  uses_.sandboxes.remove_tied_to(connection_number);
+}
+
+Task<> Dispatcher::end_open_calls() {
+  // Their records then say how far they got.
+  co_await uses_.loops.call_on_each([this] {
+    const std::set<CallPtr> calls = open_calls_[Loops::current()];
+    for (const CallPtr& call : calls) call->finish(Error(ErrorCode::unavailable, "the daemon stopped"));
+  });
+}
+
+}  // namespace forkd::daemon

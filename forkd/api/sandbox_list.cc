@@ -1,0 +1,75 @@
+#include "forkd/api/sandbox_list.h"
+
+#include "forkd/rpc/page.h"
+
+namespace forkd::daemon {
+namespace {
+
+struct Selection {
+  std::vector<SandboxPtr> sandboxes;
+  bool more = false;
+};
+
+bool has_labels(const Sandbox& sandbox, const Labels& wanted) {
+  const std::shared_ptr<const Labels> own = sandbox.summary.lock()->labels;
+  return std::all_of(wanted.begin(), wanted.end(), [&](const auto& label) {
+    const auto found = own->find(label.first);
+    return found != own->end() && found->second == label.second;
+  });
+}
+
+Selection select_sandboxes(const Directory& directory, const Tenant& caller,
+                           const proto::ListSandboxesRequest& request) {
+  std::vector<SandboxPtr> found;
+  if (request.idempotency_key().empty()) {
+    found = caller.admin ? directory.all() : directory.of_tenant(caller);
+    std::erase_if(found, [&](const SandboxPtr& sandbox) { return !has_labels(*sandbox, request.labels()); });
+  } else {
+    found = directory.made_with_key(caller, request.idempotency_key());
+  }
+  const auto place_of = [](const SandboxPtr& sandbox) { return ListPlace(sandbox->created_unix_ns, sandbox->id); };
+  const bool more = cut_to_page(found, request.page(), place_of);
+  return {std::move(found), more};
+}
+
+}  // namespace
+
+Task<> list_sandboxes(const Ask& ask, const Directory& directory) {
+  // Of one reply. It is built only once the client has read the earlier ones.
+  constexpr size_t part_bytes = 64 * kib;
+  // With no more than these, choosing takes less time than a visit to another thread.
+  constexpr size_t few = 32;
+  const proto::ListSandboxesRequest& request = ask.request.list_sandboxes();
+  Selection selection;
+  const std::function<void()> choose = [&] { selection = select_sandboxes(directory, ask.caller, request); };
+  if ((ask.caller.admin ? directory.count() : directory.count_of(ask.caller)) <= few) {
+    choose();
+  } else {
+    co_await run_blocking(choose);
+  }
+
+  Semaphore::Permit turn;
+  for (auto next = selection.sandboxes.begin();;) {
+    proto::Reply reply;
+    proto::SandboxList& part = *reply.mutable_sandboxes();
+    for (size_t bytes = 0; next != selection.sandboxes.end() && bytes < part_bytes; ++next) {
+      proto::Sandbox described = std::exchange(*next, nullptr)->describe();
+      if (described.state() == proto::Sandbox::ENDED) continue;
+      bytes += described.ByteSizeLong();
+      *part.add_sandboxes() = std::move(described);
+    }
+    if (next == selection.sandboxes.end()) {
+      part.set_more(selection.more);
+      co_return ask.call->finish(std::move(reply));
+    }
+    ask.call->send(std::move(reply));
+    // A tenant's lists take turns, so that together they get no more of the daemon than one would.
+    co_await yield_to_others();
+    turn.reset();
+    co_await ask.call->until_writable();
+    ask.call->throw_if_ended();
+    turn = co_await ask.caller.list_parts.acquire();
+  }
+}
+
+}  // namespace forkd::daemon

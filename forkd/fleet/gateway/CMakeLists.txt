@@ -1,0 +1,13 @@
+add_library(forkd_gateway STATIC
+  gateway.cc
+  ledger_link.cc
+  locator.cc
+  members.cc
+  name_lock.cc
+  node_link.cc
+  nomad.cc
+  placer.cc
+  routes.cc
+  session.cc
+  surveys.cc)
+target_link_libraries(forkd_gateway PUBLIC forkd_fleet PRIVATE forkd_client forkd_guest_relay Boost::json)

@@ -1,0 +1,75 @@
+#pragma once
+
+#include "forkd/api/dispatcher.h"
+#include "forkd/fleet/node/puller.h"
+#include "forkd/sandbox/monitor.h"
+#include "forkd/sandbox/timeouts.h"
+#include "forkd/settings.h"
+
+namespace forkd::daemon {
+
+// Owns the daemon's services, in the order in which they are built. None of them sees this: each is given what it uses.
+//
+// It is never destroyed, since that would kill the sandboxes.
+struct Services {
+  explicit Services(Settings daemon_settings);
+  // Takes over the last daemon's sandboxes. Call it before the loops run.
+  void recover();
+  // Refuses all further calls, and does with the sandboxes what `on_stop` says. Returns whether that worked for all.
+  Task<bool> wind_down(OnStop on_stop);
+  // Ends the processes that hold no sandbox.
+  void release_host();
+
+  const Settings settings;
+  Loops loops;
+  Workers workers;
+
+  // The host
+  Journal journal;
+  snapshot::Store store;
+  snapshot::PageServer pages;
+  Metrics metrics;
+  Tenants tenants;
+  pool::CoreGuard cores;
+  pool::Cgroups cgroups;
+  pool::ShellStock shells;
+  pool::Launcher launcher;
+  pool::WarmPools pools;
+  Gate gate;
+  volumes::Catalog volumes;
+  DiskLedger disk;
+  DiskQuota quota;
+  HostStatus status;
+
+  // Snapshots
+  Drafts drafts;
+  SnapshotService snapshots;
+  TransferService transfers;
+  fleet::Puller puller;
+
+  // Sandboxes
+  Directory directory;
+  SandboxTable table;
+  Pins pins;
+  Editor editor;
+  Lifecycle lifecycle;
+  Capturer capturer;
+  Creator creator;
+  Timeouts timeouts;
+  Monitor monitor;
+
+  // What is around them
+  network::HostNetwork host_network;
+  network::Connections connections;
+  network::Egress egress;
+  network::Ports ports;
+  audit::Service audit;
+  Events events;
+  Dispatcher dispatcher;
+
+ private:
+  DiskQuota::Holdings holdings_of(const Tenant& tenant) const;
+  Dispatcher::Uses calls();
+};
+
+}  // namespace forkd::daemon
