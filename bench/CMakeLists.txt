@@ -19,6 +19,7 @@ add_executable(forkd-bench
   scenarios/branch.cc
   scenarios/burst.cc
   scenarios/cold_start.cc
+  scenarios/contention.cc
   scenarios/density.cc
   scenarios/gateway.cc
   scenarios/latency.cc

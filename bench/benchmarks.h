@@ -27,6 +27,10 @@ void measure_burst(size_t requests, Report& report);
 void measure_pool_sizing(double arrivals_per_second, Report& report);
 // The same work on a host of `size` tenants, and on one of ten times as many.
 void measure_scale(size_t size, Report& report);
+// How much of the CPU time the busiest thread takes while many clients create, run and remove.
+void measure_thread_shares(size_t threads, Report& report);
+// How long one tenant waits while another lists and removes many sandboxes.
+void measure_neighbours(Report& report);
 
 // This one starts nothing, and is a client of a fleet that runs.
 struct GatewayOptions {

@@ -93,9 +93,12 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   burst->add_option("--requests", burst_requests, "How many")->check(CLI::Range(2, 4000));
   CLI::App* pool = app.add_subcommand("pool", "How a warm pool follows a tenfold step in arrivals");
   pool->add_option("--rate", arrivals_per_second, "Arrivals a second before the step")->check(CLI::Range(1, 10'000));
-  size_t tenants = 100;
-  CLI::App* scale = app.add_subcommand("scale", "What calls and jobs cost on a host that holds ten times as much");
+  size_t tenants = 100, threads = 16;
+  CLI::App* scale = app.add_subcommand("scale", "How the daemon fares on a large host, and among many tenants");
   scale->add_option("--tenants", tenants, "On the smaller host")->check(CLI::Range(2, 200));
+  scale->add_option("--threads", threads, "Of the daemon whose threads are measured")->check(CLI::PositiveNumber);
+  scale->add_option("--only", only, "One of the three parts")
+      ->check(CLI::IsMember({"growth", "threads", "neighbours"}));
   CLI::App* gateway = app.add_subcommand("gateway", "What a running fleet's gateway adds to a direct request");
   gateway->add_option("--gateway", gateway_options.gateway_socket, "A gateway's socket")->required();
   gateway->add_option("--node", gateway_options.node_socket, "A node's socket")->required();
@@ -136,7 +139,10 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   if (*density) measure_density(sandboxes, report);
   if (*burst) measure_burst(burst_requests, report);
   if (*pool) measure_pool_sizing(arrivals_per_second, report);
-  if (*scale) measure_scale(tenants, report);
+  const auto has_part = [&](std::string_view part) { return only.empty() || only == part; };
+  if (*scale && has_part("growth")) measure_scale(tenants, report);
+  if (*scale && has_part("threads")) measure_thread_shares(threads, report);
+  if (*scale && has_part("neighbours")) measure_neighbours(report);
   if (*gateway) measure_gateway(gateway_options, report);
   std::cout << (json ? report.json() : report.table());
   return EXIT_SUCCESS;
