@@ -36,7 +36,7 @@ Selection select_sandboxes(const Directory& directory, const Tenant& caller,
 
 Task<> list_sandboxes(const Ask& ask, const Directory& directory) {
   // Of one reply. It is built only once the client has read the earlier ones.
-  constexpr size_t part_bytes = 64 * kib;
+  constexpr size_t part_bytes = 16 * kib;
   // With no more than these, choosing takes less time than a visit to another thread.
   constexpr size_t few = 32;
   const proto::ListSandboxesRequest& request = ask.request.list_sandboxes();

@@ -35,7 +35,7 @@ size_t launches_at_once() {
 }
 
 size_t removals_at_once() {
-  constexpr size_t per_refill = 8;
+  constexpr size_t per_refill = 2;
   return per_refill * pool::refills_at_once();
 }
 

@@ -9,7 +9,8 @@ namespace forkd::daemon {
 namespace {
 
 Task<> hold_until_process_ends(std::shared_ptr<pool::Vm> vm, Semaphore::Permit /*permit*/) {
-  constexpr std::chrono::milliseconds longest(250);
+  // Beyond this it is mostly waiting for the kernel, which must not limit how fast a tenant can remove.
+  constexpr std::chrono::milliseconds longest(5);
   try {
     co_await until_ready(vm->pidfd(), ReadyFor::reading, Clock::now() + longest);
   } catch (const Error&) {
