@@ -14,8 +14,8 @@
 #include "base/file.h"
 #include "base/packet_socket.h"
 #include "base/proc_fields.h"
-#include "guest-init/agent.h"
-#include "guest-init/console.h"
+#include "guest-init/agent/agent.h"
+#include "guest-init/runtime/console.h"
 
 namespace forkd::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "base/text.h"
-#include "guest-init/detached_commands.h"
+#include "guest-init/exec/detached_commands.h"
 #include "tests/agent/agent_process.h"
 
 namespace forkd::test {

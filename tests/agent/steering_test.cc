@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "base/random.h"
-#include "guest-init/account.h"
+#include "guest-init/exec/account.h"
 #include "tests/agent/agent_process.h"
 
 namespace forkd::test {

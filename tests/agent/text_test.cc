@@ -1,10 +1,10 @@
 #include <catch2/catch.hpp>
 
 #include "base/error.h"
-#include "guest-init/account.h"
-#include "guest-init/hosts_file.h"
+#include "guest-init/agent/hosts_file.h"
+#include "guest-init/exec/account.h"
+#include "guest-init/exec/output_tail.h"
 #include "guest-init/module_index.h"
-#include "guest-init/output_tail.h"
 
 namespace forkd::guest {
 namespace {

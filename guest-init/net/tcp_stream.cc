@@ -1,0 +1,138 @@
+#include "guest-init/net/tcp_stream.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <array>
+
+#include "base/error.h"
+
+namespace forkd::guest {
+
+void reset_on_close(int socket) {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  ::setsockopt(socket, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}
+
+TcpStream::TcpStream(EventLoop& loop, StreamTable& table, uint64_t number)
+    : Stream(table, number),
+      readable_(loop, Watch::For::reading, guarded([this] { read_socket(); })),
+      writable_(loop, Watch::For::writing, guarded([this] { established_ ? write_socket() : finish_connecting(); })) {}
+
+TcpStream::TcpStream(EventLoop& loop, StreamTable& table, uint64_t number, Fd socket, const proto::Dial& dial)
+    : TcpStream(loop, table, number) {
+  use_socket(std::move(socket));
+  proto::GuestMessage message;
+  *message.mutable_dial() = dial;
+  send(message);
+}
+
+TcpStream::TcpStream(EventLoop& loop, StreamTable& table, uint64_t number, const proto::ConnectPort& request)
+    : TcpStream(loop, table, number) {
+  port_ = static_cast<uint16_t>(request.port());
+  connect_to_loopback(AF_INET);
+}
+
+void TcpStream::use_socket(Fd socket) {
+  writable_.stop();
+  socket_ = std::move(socket);
+  socket_for_writing_ = duplicate(socket_.get());
+  const int on = 1;
+  check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "set TCP_NODELAY");
+}
+
+void TcpStream::connect_to_loopback(int family) {
+  family_ = family;
+  use_socket(Fd(check(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "create a socket")));
+  const auto connect_to = [&](const auto& peer) {
+    const int result = ::connect(socket_.get(), reinterpret_cast<const sockaddr*>(&peer), sizeof peer);
+    if (result < 0 && errno != EINPROGRESS) fail_errno(errno, cat("connect to port ", port_, " of the guest"));
+  };
+  if (family == AF_INET) {
+    connect_to(sockaddr_in{.sin_family = AF_INET, .sin_port = htons(port_), .sin_addr = {htonl(INADDR_LOOPBACK)}});
+  } else {
+    connect_to(sockaddr_in6{.sin6_family = AF_INET6, .sin6_port = htons(port_), .sin6_addr = in6addr_loopback});
+  }
+  writable_.start(socket_for_writing_.get());
+}
+
+void TcpStream::finish_connecting() {
+  int error = 0;
+  socklen_t size = sizeof error;
+  check(::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size), "examine a socket");
+  // A server that was told to listen on "localhost" may have chosen ::1.
+  if (error == ECONNREFUSED && family_ == AF_INET) return connect_to_loopback(AF_INET6);
+  if (error == ECONNREFUSED) fail(ErrorCode::not_found, "nothing listens on port ", port_, " of the guest's loopback");
+  if (error != 0) fail_errno(error, cat("connect to port ", port_, " of the guest"));
+  established_ = true;
+  proto::GuestMessage message;
+  message.mutable_connected();
+  send(message);
+  write_socket();
+}
+
+void TcpStream::on_message(const proto::HostMessage& message) {
+  if (message.has_connected()) established_ = true;
+  if (message.has_data()) {
+    unwritten_ += message.data().bytes();
+    if (host_ended_ || unwritten_.size() + unpaid_bytes_ > stream_window_bytes) {
+      fail(ErrorCode::invalid_argument, "received data after its end, or ahead of credit");
+    }
+    host_ended_ = message.data().end();
+  }
+  if (established_) write_socket();
+}
+
+void TcpStream::on_abort() {
+  readable_.stop();
+  writable_.stop();
+  reset_on_close(socket_.get());
+  retire();
+}
+
+size_t TcpStream::sendable_bytes() const {
+  return connection_window_bytes - (stream_window_bytes - window_bytes());
+}
+
+void TcpStream::read_socket() {
+  // Static, so that it takes no memory in a guest that never connects.
+  static std::array<char, data_chunk_bytes> buffer;
+  const ssize_t count = ::recv(socket_.get(), buffer.data(), std::min(buffer.size(), sendable_bytes()), 0);
+  if (count < 0 && errno == EAGAIN) return;
+  if (check(count, "read from the connection") > 0) {
+    send_data({}, {buffer.data(), static_cast<size_t>(count)});
+  } else {
+    socket_ended_ = true;
+    proto::GuestMessage message;
+    message.mutable_data()->set_end(true);
+    send(message);
+  }
+  advance();
+}
+
+void TcpStream::write_socket() {
+  if (!unwritten_.empty()) {
+    const ssize_t count = ::send(socket_.get(), unwritten_.data(), unwritten_.size(), MSG_NOSIGNAL);
+    const size_t written = count < 0 && errno == EAGAIN ? 0 : check(count, "write to the connection");
+    unwritten_.erase(0, written);
+    unpaid_bytes_ += written;
+  }
+  if (unwritten_.empty()) {
+    unwritten_.shrink_to_fit();
+    if (host_ended_) ::shutdown(socket_.get(), SHUT_WR);
+  }
+  if (unpaid_bytes_ >= connection_window_bytes / 4) send_credit(std::exchange(unpaid_bytes_, 0));
+  advance();
+}
+
+void TcpStream::advance() {
+  if (!established_) return;
+  !socket_ended_&& sendable_bytes() > 0 ? readable_.start(socket_.get()) : readable_.stop();
+  !unwritten_.empty() ? writable_.start(socket_for_writing_.get()) : writable_.stop();
+  if (!socket_ended_ || !host_ended_ || !unwritten_.empty()) return;
+  send_done();
+  retire();
+}
+
+}  // namespace forkd::guest
