@@ -13,7 +13,7 @@
 #include "emulated-host/boot_files.h"
 #include "tests/linux/tool/pattern.h"
 #include "tools/builder/builder.h"
-#include "tools/forkctl/self_test/kernel_complaints.h"
+#include "tools/forkctl/doctor/kernel_complaints.h"
 
 namespace forkd::test {
 namespace {

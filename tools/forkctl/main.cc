@@ -5,9 +5,9 @@
 #include <exception>
 
 #include "client/exec.h"
-#include "tools/forkctl/commands.h"
-#include "tools/forkctl/exit_status.h"
-#include "tools/forkctl/terminal.h"
+#include "tools/forkctl/commands/commands.h"
+#include "tools/forkctl/output/exit_status.h"
+#include "tools/forkctl/output/terminal.h"
 
 int main(int argc, char** argv) {
   using namespace forkd::forkctl;

@@ -1,0 +1,118 @@
+#include <unistd.h>
+
+#include "base/units.h"
+#include "tools/builder/builder.h"
+#include "tools/builder/recipe.h"
+#include "tools/builder/secrets.h"
+#include "tools/forkctl/commands/commands.h"
+#include "tools/forkctl/output/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+struct BuildArguments {
+  std::string name, new_name, source, recipe, memory, disk;
+  std::vector<std::string> secrets, allow;
+  uint32_t vcpus = 0;
+  builder::Options options;
+  bool probe = false;
+};
+
+builder::Options options_from(const BuildArguments& given) {
+  builder::Options options = given.options;
+  if (given.vcpus != 0) options.vcpus = given.vcpus;
+  if (!given.memory.empty()) options.memory_bytes = parse_size(given.memory);
+  if (!given.disk.empty()) options.disk_bytes = parse_size(given.disk);
+  options.secrets = builder::parse_secrets(given.secrets);
+  options.progress = print_note;
+  // Standard output is for the snapshot's ID.
+  options.output = [](std::string_view text) { write_all(STDERR_FILENO, bytes_of(text), "standard error"); };
+  return options;
+}
+
+builder::Recipe recipe_from(const BuildArguments& given) {
+  builder::Recipe recipe = builder::read_recipe(given.recipe);
+  if (!given.source.empty()) {
+    recipe.source = given.source;
+    recipe.parent.clear();
+  }
+  for (builder::Step& step : recipe.steps) {
+    if (!step.is_copy()) step.allow.insert(step.allow.end(), given.allow.begin(), given.allow.end());
+  }
+  return recipe;
+}
+
+void announce(const CommandLine& line, const std::string& name, const proto::Snapshot& snapshot) {
+  print_note(cat("Built ", name, ", which takes ", format_size(snapshot.stored_bytes()), " on disk"));
+  line.print_id(snapshot);
+}
+
+void build_snapshot(CommandLine& line, const BuildArguments& given) {
+  const builder::Options options = options_from(given);
+  if (!given.recipe.empty()) {
+    const builder::Recipe recipe = recipe_from(given);
+    announce(line, given.name, builder::build_recipe(line.daemon(), given.name, recipe, options));
+  } else if (given.probe) {
+    announce(line, given.name, builder::build_probe(line.daemon(), given.name, options));
+  } else {
+    announce(line, given.name, builder::build_linux(line.daemon(), given.name, given.source, options));
+  }
+}
+
+// Returns --kernel.
+Option declare_boot_options(Command command, BuildArguments& given, const char* memory, const char* vcpus) {
+  builder::Options& options = given.options;
+  command.option("--memory", "SIZE", given.memory, memory);
+  command.option("--vcpus", "N", given.vcpus, vcpus).positive();
+  const Option kernel =
+      command.option("--kernel", "FILE", options.kernel, "Another kernel, as an ELF file or a bzImage");
+  command.option("--modules", "DIR", options.modules, "That kernel's lib/modules/RELEASE").needs(kernel);
+  command.option("--kernel-args", "TEXT", options.kernel_arguments, "Added to the kernel's command line").plain_text();
+  command.flag("--keep-failed", options.keep_failed, "Leave the sandbox in which something fails");
+  command.flag("--no-defaults", options.no_defaults, "Leave out the recipe's [sandbox] table");
+  command.json();
+  return kernel;
+}
+
+}  // namespace
+
+void declare_build_command(CommandLine& line) {
+  auto& given = line.make<BuildArguments>();
+  Command build = line.root().add("build", "Boot an image and freeze it as a golden snapshot",
+                                  "build tools --from rootfs.tar.gz --memory 1G", [&] { build_snapshot(line, given); });
+  build.word("NAME", given.name, "NAME or NAME:TAG");
+  const Option from =
+      build
+          .option("--from", "SOURCE", given.source,
+                  "A container image or a root file system: PATH[:NAME] or docker://REFERENCE (default: Debian 12)")
+          .not_empty();
+  const Option recipe =
+      build.option("--recipe", "FILE", given.recipe, "Steps, services and checks, in TOML. Other options override it")
+          .not_empty();
+  build.option("--secret", "NAME[=@FILE]", given.secrets, "For the steps that list it; NAME alone is a variable here")
+      .needs(recipe);
+  build.option("--allow", "HOST[:PORT]", given.allow, "Let every step connect to this too").plain_text().needs(recipe);
+  build.flag("--no-cache", given.options.no_cache, "Make the Debian image afresh, and run every step");
+  build.option("--disk", "SIZE", given.disk, "The guest's disk (default: 4G; 16M with --probe)");
+  const Option kernel = declare_boot_options(build, given, "The guest's memory (default: 512M; 256M with --probe)",
+                                             "The guest's CPUs (default: 1)");
+  build.flag("--probe", given.probe, "The tiny guest that benchmarks use, in place of Linux")
+      .excludes(from)
+      .excludes(recipe)
+      .excludes(kernel);
+}
+
+void declare_rebake_command(CommandLine& line, Command snapshot_group) {
+  auto& given = line.make<BuildArguments>();
+  Command rebake = snapshot_group.add(
+      "rebake", "Boot a snapshot's disk on this CPU with today's kernel, and start its services anew",
+      "snapshot rebake postgres", [&] {
+        const std::string& name = given.new_name.empty() ? given.name : given.new_name;
+        announce(line, name, builder::rebake(line.daemon(), given.name, name, options_from(given)));
+      });
+  rebake.word("NAME", given.name, "A name, or an ID if NEW follows");
+  rebake.option("NEW", "", given.new_name, "The result's name (default: NAME)").plain_text();
+  declare_boot_options(rebake, given, "The guest's memory (default: as it is)", "The guest's CPUs (default: as it is)");
+}
+
+}  // namespace forkd::forkctl

@@ -1,0 +1,154 @@
+#include "base/units.h"
+#include "tools/forkctl/commands/commands.h"
+#include "tools/forkctl/commands/exec.h"
+#include "tools/forkctl/commands/sandbox_flags.h"
+#include "tools/forkctl/output/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+// Only one command is ever chosen, so they share their variables.
+struct SandboxArguments {
+  std::optional<SandboxFlags> flags;
+  std::string id, name, idempotency_key, user, workdir, timeout;
+  std::vector<std::string> ids;
+  uint32_t count = 0;
+  bool quiet = false, interactive = false, tty = false, detach = false;
+  bool allow_none = false, steps = false;
+};
+
+void print_ids(const CommandLine& line, const std::vector<proto::Sandbox>& sandboxes) {
+  if (line.format() == Format::json) return report(sandboxes, Format::json);
+  for (const auto& sandbox : sandboxes) line.print_id(sandbox);
+}
+
+proto::Command guest_command(const CommandLine& line, const SandboxArguments& given) {
+  proto::Command command = client::make_command(line.argv());
+  command.set_user(given.user);
+  command.set_workdir(given.workdir);
+  command.set_open_stdin(given.interactive);
+  command.set_detach(given.detach);
+  if (!given.timeout.empty()) command.set_timeout_ms(parse_duration(given.timeout).count());
+  if (given.tty) *command.mutable_terminal() = terminal_size();
+  return command;
+}
+
+void declare_exec_options(Command command, SandboxArguments& given, const char* detach_description) {
+  command.takes_argv().flag("-d,--detach", given.detach, detach_description);
+  command.flag("-i,--interactive", given.interactive, "Pass standard input on, or with -d keep it open for attach");
+  command.flag("-t,--tty", given.tty, "Give the command a terminal");
+  command.option("-u,--user", "USER", given.user, "A name or number, with an optional :GROUP").plain_text();
+  command.option("-w,--workdir", "DIR", given.workdir, "The folder to start in");
+  command.option("--timeout", "TIME", given.timeout, "Kill the command after this long, as in 30s, and exit with 124");
+}
+
+void declare_running_commands(CommandLine& line, SandboxArguments& given) {
+  Command run =
+      line.root().add("run", "Run a command in a new sandbox, then remove the sandbox: run SNAPSHOT -- COMMAND...",
+                      "run base -- python3 -c 'print(6*7)'", [&] {
+                        const auto command = guest_command(line, given);
+                        const auto options = given.flags->options();
+                        line.set_status(run_in_new_sandbox(line.daemon(), given.name, options, command));
+                      });
+  run.word("SNAPSHOT", given.name, "A name or an ID");
+  declare_exec_options(run, given, "Keep the sandbox, print its ID and leave the command running");
+  given.flags->declare_all(run);
+
+  Command exec =
+      line.root().add("exec", "Run a command in a sandbox: exec ID -- COMMAND...", "exec -it 3f2a -- bash", [&] {
+        auto command = guest_command(line, given);
+        for (const std::string& variable : given.flags->environment()) command.add_env(variable);
+        line.set_status(exec_command(line.daemon(), given.id, command));
+      });
+  declare_exec_options(exec.sandbox_id(given.id), given, "Print the command's process ID and leave it running");
+  given.flags->declare_environment(exec);
+}
+
+void create_sandboxes(CommandLine& line, const SandboxArguments& given) {
+  proto::CreateRequest request;
+  *request.mutable_options() = given.flags->options();
+  if (given.count == 0 && given.idempotency_key.empty()) {
+    return line.print_id(line.daemon().create(given.name, request.options()));
+  }
+  request.set_snapshot(given.name);
+  request.set_count(given.count);
+  request.set_idempotency_key(given.idempotency_key);
+  const std::vector<proto::Sandbox> made = line.daemon().create_many(request);
+  given.count == 0 ? line.print_id(made.at(0)) : print_ids(line, made);
+}
+
+void declare_existence_commands(CommandLine& line, SandboxArguments& given) {
+  Command root = line.root();
+  Command create = root.add("create", "Make a sandbox and print its ID", "create --label job=17 --ttl 1h base",
+                            [&] { create_sandboxes(line, given); });
+  given.flags->declare_all(create.word("SNAPSHOT", given.name, "A name or an ID"));
+  create.option("-n,--count", "COUNT", given.count, "Make this many, or none").positive();
+  create.json()
+      .option("--idempotency-key", "KEY", given.idempotency_key, "Repeating the request gives the same sandboxes")
+      .plain_text();
+
+  Command list = root.add("ls", "List sandboxes", "ls --label job=17", [&] {
+    const Labels wanted = given.flags->labels();
+    const auto sandboxes = line.daemon().list_sandboxes(wanted);
+    given.quiet ? print_ids(line, sandboxes) : report(sandboxes, line.format());
+  });
+  given.flags->declare_labels(list, "Only those with this label");
+  list.json().flag("-q,--quiet", given.quiet, "Print only the IDs");
+
+  root.add("inspect", "Describe a sandbox", "inspect 3f2a",
+           [&] {
+             report(given.steps ? line.daemon().inspect_steps(given.id) : line.daemon().inspect(given.id),
+                    line.format());
+           })
+      .sandbox_id(given.id)
+      .json()
+      .flag("--steps", given.steps, "Add the time of each step of its start");
+  Command update = root.add("update", "Change a sandbox's lifetime, limits or labels", "update 3f2a --ttl 30m", [&] {
+    proto::UpdateRequest request = given.flags->changes();
+    if (given.allow_none && request.has_allow()) line.fail_usage("--allow-none excludes --allow");
+    if (given.allow_none) request.mutable_allow();
+    if (request.ByteSizeLong() == 0) line.fail_usage("say what to change");
+    request.set_sandbox(given.id);
+    const proto::Sandbox updated = line.daemon().update(request);
+    if (line.format() == Format::json) report(updated, Format::json);
+  });
+  given.flags->declare_changeable(update.sandbox_id(given.id).json());
+  update.flag("--allow-none", given.allow_none, "Empty the allowlist, which --allow replaces");
+  root.add("logs", "Print the end of a sandbox's console", "logs 3f2a",
+           [&] { print(without_controls(line.daemon().logs(given.id))); })
+      .sandbox_id(given.id);
+  root.add("rm", "Remove sandboxes", "rm 3f2a 9c41", [&] { line.for_each(given.ids, &client::Client::remove); })
+      .words("ID", given.ids, "IDs, or prefixes of them");
+}
+
+void declare_state_commands(CommandLine& line, SandboxArguments& given) {
+  Command root = line.root();
+  Command branch = root.add("branch", "Fork a running sandbox and print the new IDs", "branch 3f2a -n 4", [&] {
+    const auto options = given.flags->options();
+    print_ids(line, line.daemon().branch(given.id, std::max(given.count, 1U), options));
+  });
+  branch.sandbox_id(given.id).option("-n,--count", "COUNT", given.count, "How many (default: 1)").positive();
+  given.flags->declare_all(branch.json());
+
+  root.add("commit", "Save a running sandbox as a snapshot", "commit 3f2a tools:v2",
+           [&] { line.print_id(line.daemon().commit(given.id, given.name)); })
+      .sandbox_id(given.id)
+      .word("NAME", given.name, "NAME or NAME:TAG")
+      .json();
+  root.add("pause", "Put a sandbox on disk and free its memory", "pause 3f2a", [&] { line.daemon().pause(given.id); })
+      .sandbox_id(given.id);
+  root.add("resume", "Carry on with a paused sandbox", "resume 3f2a", [&] { line.daemon().resume(given.id); })
+      .sandbox_id(given.id);
+}
+
+}  // namespace
+
+void declare_sandbox_commands(CommandLine& line) {
+  auto& given = line.make<SandboxArguments>();
+  given.flags.emplace(line);
+  declare_running_commands(line, given);
+  declare_existence_commands(line, given);
+  declare_state_commands(line, given);
+}
+
+}  // namespace forkd::forkctl

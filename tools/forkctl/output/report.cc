@@ -1,0 +1,306 @@
+#include "tools/forkctl/output/report.h"
+
+#include <ratio>
+#include <sstream>
+
+#include "base/text.h"
+#include "tools/forkctl/output/record.h"
+#include "tools/forkctl/output/terminal.h"
+
+namespace forkd::forkctl {
+namespace {
+
+// A newer daemon may send a value that has no name here.
+std::string enum_text(std::string name) {
+  return name.empty() ? "unknown" : lower_case(std::move(name));
+}
+
+// For fields of bytes, which need not be the UTF-8 that JSON is.
+Row readable(const google::protobuf::RepeatedPtrField<std::string>& words) {
+  Row row;
+  for (const std::string& word : words) row.push_back(without_controls(word));
+  return row;
+}
+
+std::string cause_text(const proto::Sandbox& sandbox) {
+  return sandbox.cause() == proto::Sandbox::NONE ? "" : enum_text(proto::Sandbox::Cause_Name(sandbox.cause()));
+}
+
+Record describe(const proto::Status& status) {
+  std::vector<Record> features;
+  for (const auto& feature : status.features()) {
+    features.push_back({{"name", feature.name()}, {"available", feature.available()}, {"detail", feature.detail()}});
+  }
+  return {
+      {"version", status.version()},
+      {"api_version", status.api_version()},
+      {"emulated", status.emulated()},
+      {"host_cpus", status.host_cpus()},
+      {"host_memory_bytes", Bytes{status.host_memory_bytes()}},
+      {"available_memory_bytes", Bytes{status.available_memory_bytes()}},
+      {"available_disk_bytes", Bytes{status.available_disk_bytes()}},
+      {"sandboxes", status.sandboxes()},
+      {"parked", status.parked()},
+      {"automatic_parked", status.automatic_parked()},
+      {"shells", status.shells()},
+      {"cache_bytes", Bytes{status.cache_bytes()}},
+      {"private_memory_bytes", Bytes{status.private_memory_bytes()}},
+      {"headroom_bytes", Bytes{status.headroom_bytes()}},
+      {"stop_needs_bytes", Bytes{status.stop_needs_bytes()}},
+      {"stop_lacks_bytes", Bytes{status.stop_lacks_bytes()}},
+      {"max_sandboxes", status.max_sandboxes()},
+      {"queued", status.queued()},
+      {"tenant", status.tenant()},
+      {"admin", status.admin()},
+      {"sharing_group", status.sharing_group()},
+      {"features", features},
+  };
+}
+
+Record describe(const proto::Sandbox& sandbox) {
+  Row volumes;
+  for (const proto::VolumeMount& mount : sandbox.volumes()) {
+    volumes.push_back(cat(mount.name(), ":", without_controls(mount.path()), mount.read_only() ? ":ro" : "",
+                          mount.private_copy() ? ":copy" : ""));
+  }
+  return {
+      {"id", sandbox.id()},
+      {"state", enum_text(proto::Sandbox::State_Name(sandbox.state()))},
+      {"tier", enum_text(proto::Sandbox::Tier_Name(sandbox.tier()))},
+      {"snapshot", sandbox.snapshot()},
+      {"snapshot_id", sandbox.snapshot_id()},
+      {"vcpus", sandbox.vcpus()},
+      {"memory_bytes", Bytes{sandbox.memory_bytes()}},
+      {"disk_bytes", Bytes{sandbox.disk_bytes()}},
+      {"created_unix_ns", UnixTime{sandbox.created_unix_ns()}},
+      {"labels", Labels(sandbox.labels().begin(), sandbox.labels().end())},
+      {"vmm_pid", sandbox.vmm_pid()},
+      {"end_reason", sandbox.end_reason()},
+      {"private_memory_bytes", Bytes{sandbox.private_memory_bytes()}},
+      {"last_stall_us", sandbox.last_stall_us()},
+      {"tenant", sandbox.tenant()},
+      {"cause", cause_text(sandbox)},
+      {"expires_unix_ns", UnixTime{sandbox.expires_unix_ns()}},
+      {"written_disk_bytes", Bytes{sandbox.written_disk_bytes()}},
+      {"stored_bytes", Bytes{sandbox.stored_bytes()}},
+      {"cpu_ms", sandbox.cpu_ms()},
+      {"waits_for", sandbox.waits_for()},
+      {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
+      {"volumes", volumes},
+      {"writable", readable(sandbox.writable())},
+      {"hide", readable(sandbox.hide())},
+      {"disk_quota_bytes", Bytes{sandbox.disk_quota_bytes()}},
+  };
+}
+
+Record describe(const proto::Snapshot& snapshot) {
+  return {
+      {"id", snapshot.id()},
+      {"names", Row(snapshot.names().begin(), snapshot.names().end())},
+      {"parent_id", snapshot.parent_id()},
+      {"format_version", snapshot.format_version()},
+      {"vcpus", snapshot.vcpus()},
+      {"memory_bytes", Bytes{snapshot.memory_bytes()}},
+      {"disk_bytes", Bytes{snapshot.disk_bytes()}},
+      {"created_unix_ns", UnixTime{snapshot.created_unix_ns()}},
+      {"source", snapshot.source()},
+      {"layers", snapshot.layers()},
+      {"stored_bytes", Bytes{snapshot.stored_bytes()}},
+      {"own_bytes", Bytes{snapshot.own_bytes()}},
+      {"working_set_bytes", Bytes{snapshot.working_set_bytes()}},
+      {"origin", snapshot.origin().reference()},
+      {"origin_digest", snapshot.origin().digest()},
+      {"problem", snapshot.problem()},
+      {"disk_only", snapshot.disk_only()},
+  };
+}
+
+// What lists leave out.
+Record describe_in_full(const proto::Snapshot& snapshot) {
+  const auto row = [](const auto& words) { return Row(words.begin(), words.end()); };
+  const proto::BuildRecord& build = snapshot.build();
+  const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
+  Row services;
+  for (const proto::Service& service : build.startup().services()) services.push_back(service.name());
+  Record record = describe(snapshot);
+  record.insert(record.end(), {
+                                  {"source_digest", build.source_digest()},
+                                  {"kernel_release", build.kernel_release()},
+                                  {"kernel_digest", build.kernel_digest()},
+                                  {"kernel_arguments", build.kernel_arguments()},
+                                  {"cpu_vendor", snapshot.cpu().vendor()},
+                                  {"cpu_features", row(snapshot.cpu().features())},
+                                  {"cpu_physical_address_bits", snapshot.cpu().physical_address_bits()},
+                                  {"cpu_tsc_khz", snapshot.cpu().tsc_khz()},
+                                  {"services", services},
+                                  {"after_fork", readable(snapshot.after_fork().argv())},
+                              });
+  if (!snapshot.has_sandbox_defaults()) return record;
+  record.insert(record.end(), {
+                                  {"default_allow", row(defaults.allow())},
+                                  {"default_ttl_ms", defaults.ttl_ms()},
+                                  {"default_pause_on_timeout", defaults.pause_on_timeout()},
+                                  {"default_cpu_millis", defaults.cpu_millis()},
+                                  {"default_disk_quota_bytes", Bytes{defaults.disk_quota_bytes()}},
+                                  {"default_writable", readable(defaults.writable())},
+                                  {"default_hide", readable(defaults.hide())},
+                              });
+  return record;
+}
+
+Record describe(const proto::Collected& collected) {
+  return {{"files", collected.files()}, {"bytes", Bytes{collected.bytes()}}};
+}
+
+Record describe(const proto::Pool& pool) {
+  return {
+      {"snapshot", pool.snapshot()}, {"snapshot_id", pool.snapshot_id()}, {"min", pool.min()},
+      {"max", pool.max()},           {"parked", pool.parked()},           {"last_error", pool.last_error()},
+      {"target", pool.target()},     {"automatic", pool.automatic()},     {"groups", pool.groups()},
+  };
+}
+
+Record describe(const proto::Volume& volume) {
+  return {
+      {"name", volume.name()},
+      {"size_bytes", Bytes{volume.size_bytes()}},
+      {"stored_bytes", Bytes{volume.stored_bytes()}},
+      {"created_unix_ns", UnixTime{volume.created_unix_ns()}},
+      {"writer", volume.writer()},
+      {"readers", Row(volume.readers().begin(), volume.readers().end())},
+      {"problem", volume.problem()},
+  };
+}
+
+Record describe(const proto::Key& key) {
+  Record record{{"id", key.id()}, {"tenant", key.tenant()}, {"created_unix_ns", UnixTime{key.created_unix_ns()}}};
+  if (!key.secret().empty()) record.push_back({"secret", key.secret()});
+  return record;
+}
+
+Record describe(const proto::DetachedCommand& command) {
+  const std::string live_state = command.attached() ? "attached" : "running";
+  Record record{
+      {"pid", command.pid()},
+      {"state", command.has_exit() ? "exited" : live_state},
+      {"user", without_controls(command.user())},
+      {"started_unix_ns", UnixTime{command.started_unix_ns()}},
+      {"terminal", command.terminal()},
+      {"open_stdin", command.open_stdin()},
+      {"command_line", without_controls(command.command_line())},
+  };
+  if (command.has_exit()) record.push_back({"status", command.exit().status()});
+  return record;
+}
+
+void print_record(const Record& record, Format format) {
+  print(format == Format::json ? to_json(record) : to_text(record));
+}
+
+template <typename Message>
+void print_list(const std::vector<Message>& messages, const Row& columns, Format format) {
+  std::vector<Record> records;
+  records.reserve(messages.size());
+  for (const Message& message : messages) records.push_back(describe(message));
+  print(format == Format::json ? to_json(records) : to_table(records, columns));
+}
+
+}  // namespace
+
+void report(const proto::Status& status, Format format) {
+  print_record(describe(status), format);
+  if (format == Format::json) return;
+  for (const auto& feature : status.features()) {
+    if (!feature.available()) print(without_controls(cat("No ", feature.name(), ": ", feature.detail(), "\n")));
+  }
+}
+
+void report(const proto::Sandbox& sandbox, Format format) {
+  Record record = describe(sandbox);
+  std::vector<Record> steps;
+  for (const auto& step : sandbox.steps()) {
+    steps.push_back({{"name", step.name()}, {"in_vmm", step.in_vmm()}, {"at_ns", step.at_ns()}});
+  }
+  if (format == Format::json && !steps.empty()) record.push_back({"steps", steps});
+  print_record(record, format);
+  if (format == Format::json || steps.empty()) return;
+  print("steps:\n");
+  for (const auto& step : sandbox.steps()) {
+    print(
+        cat("  ", step.at_ns() / std::milli::den, " us  ", printable(step.name()), step.in_vmm() ? " (VMM)\n" : "\n"));
+  }
+}
+
+void report(const proto::Snapshot& snapshot, Format format) {
+  Record record = describe_in_full(snapshot);
+  const std::string& recipe = snapshot.build().recipe();
+  if (format == Format::json) record.push_back({"recipe", recipe});
+  print_record(record, format);
+  if (format == Format::json || recipe.empty()) return;
+  print("recipe:\n");
+  std::istringstream lines(without_controls(recipe));
+  for (std::string line; std::getline(lines, line);) print(cat(line.empty() ? "" : "  ", line, "\n"));
+}
+
+void report(const proto::Collected& collected, Format format) {
+  print_record(describe(collected), format);
+}
+
+void report(const proto::Pool& pool, Format format) {
+  print_record(describe(pool), format);
+}
+
+void report(const std::vector<proto::Sandbox>& sandboxes, Format format) {
+  print_list(sandboxes, {"id", "snapshot", "state", "tier", "vcpus", "memory_bytes", "created_unix_ns", "labels"},
+             format);
+}
+
+void report(const std::vector<proto::Snapshot>& snapshots, Format format) {
+  print_list(snapshots,
+             {"names", "id", "vcpus", "memory_bytes", "disk_bytes", "stored_bytes", "created_unix_ns", "problem"},
+             format);
+}
+
+void report(const std::vector<proto::Pool>& pools, Format format) {
+  print_list(pools, {"snapshot", "min", "max", "target", "parked", "groups", "automatic", "last_error"}, format);
+}
+
+void report(const proto::Key& key, Format format) {
+  print_record(describe(key), format);
+}
+
+void report(const std::vector<proto::Key>& keys, Format format) {
+  print_list(keys, {"id", "tenant", "created_unix_ns"}, format);
+}
+
+void report(const proto::Volume& volume, Format format) {
+  print_record(describe(volume), format);
+}
+
+void report(const std::vector<proto::Volume>& volumes, Format format) {
+  print_list(volumes, {"name", "size_bytes", "stored_bytes", "created_unix_ns", "writer", "readers", "problem"},
+             format);
+}
+
+void report(const proto::Event& event, Format format) {
+  const proto::Sandbox& sandbox = event.sandbox();
+  const std::string kind = enum_text(proto::Event::Kind_Name(event.kind()));
+  if (format == Format::json) {
+    Record record = describe(sandbox);
+    record.insert(record.begin(), {{"kind", kind}, {"unix_ns", UnixTime{event.unix_ns()}}});
+    return print(to_json(record));
+  }
+  print(to_line({UnixTime{event.unix_ns()}, sandbox.id(), kind, sandbox.tenant(), sandbox.snapshot(),
+                 cause_text(sandbox), sandbox.end_reason()}));
+}
+
+void report(const std::vector<proto::DetachedCommand>& commands, Format format) {
+  print_list(commands, {"pid", "state", "status", "user", "started_unix_ns", "command_line"}, format);
+}
+
+void report_usage(const std::vector<proto::Sandbox>& sandboxes, Format format) {
+  print_list(sandboxes, {"id", "tenant", "snapshot", "state", "cpu_ms", "private_memory_bytes", "written_disk_bytes"},
+             format);
+}
+
+}  // namespace forkd::forkctl
