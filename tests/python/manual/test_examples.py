@@ -44,7 +44,7 @@ def http_port():
 
 @pytest.fixture(scope="module")
 def running_daemon(http_port):
-    subprocess.run([REPOSITORY / "tools/install-e2b-sdks"], check=True)
+    subprocess.run([REPOSITORY / "tools/setup/install-e2b-sdks"], check=True)
     with OwnDaemon("auto", f"http = '{http_port}'") as daemon:
         daemon.forkctl("build", "as-built")
         yield daemon
