@@ -11,6 +11,6 @@ foreach(schema ${schemas})
 endforeach()
 set_source_files_properties(${generated} PROPERTIES COMPILE_OPTIONS -w)
 
-add_library(forkd_proto STATIC ${generated} errors.cc)
+add_library(forkd_proto STATIC ${generated} errors.cc sandbox_options.cc)
 target_include_directories(forkd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}>)
 target_link_libraries(forkd_proto PUBLIC forkd_base protobuf-lite)

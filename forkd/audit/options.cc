@@ -3,21 +3,31 @@
 #include <boost/json/array.hpp>
 
 #include "base/text.h"
+#include "proto/sandbox_options.h"
 
 namespace forkd::audit {
 namespace {
 
-boost::json::array list_of(const google::protobuf::RepeatedPtrField<std::string>& texts) {
-  boost::json::array list(texts.begin(), texts.end());
-  return list;
+void add_option(Fields& fields, const SandboxOption& option, const proto::SandboxOptions& options) {
+  if (option.audit == SandboxOption::Audit::never) return;
+  const OptionValue value = option.in_options.get(options);
+  if (option.audit == SandboxOption::Audit::if_set && is_zero_or_empty(value)) return;
+  if (const auto* texts = std::get_if<OptionTexts>(&value)) {
+    fields[option.name] = boost::json::array(texts->begin(), texts->end());
+  } else if (option.kind == OptionKind::flag) {
+    fields[option.name] = !is_zero_or_empty(value);
+  } else {
+    fields[option.name] = std::get<uint64_t>(value);
+  }
 }
 
 }  // namespace
 
 void add_terms(Fields& fields, const proto::Sandbox& about, const proto::SandboxOptions& options) {
-  fields["allow"] = list_of(options.allow());
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_update) add_option(fields, option, options);
+  }
   if (const uint64_t expiry = about.expires_unix_ns(); expiry != 0) fields["expires"] = time_text(expiry);
-  if (const uint32_t limit = options.cpu_millis(); limit != 0) fields["cpu_millis"] = limit;
 }
 
 Fields describe_creation(const proto::Sandbox& about, const proto::SandboxOptions& options) {
@@ -28,10 +38,9 @@ Fields describe_creation(const proto::Sandbox& about, const proto::SandboxOption
                 {"memory_bytes", about.memory_bytes()},
                 {"disk_bytes", about.disk_bytes()}};
   if (!about.branched_from().empty()) fields["branched_from"] = about.branched_from();
-  if (about.disk_quota_bytes() != 0) fields["disk_quota_bytes"] = about.disk_quota_bytes();
-  if (!about.writable().empty()) fields["writable"] = list_of(about.writable());
-  if (!about.hide().empty()) fields["hide"] = list_of(about.hide());
-  if (about.public_ports()) fields["public_ports"] = true;
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (!option.in_update) add_option(fields, option, options);
+  }
   add_terms(fields, about, options);
   return fields;
 }

@@ -2,6 +2,7 @@
 
 #include "forkd/relay/command_relay.h"
 #include "forkd/sandbox/workspace.h"
+#include "proto/sandbox_options.h"
 
 namespace forkd::daemon {
 namespace {
@@ -42,33 +43,24 @@ void check_options(const proto::SandboxOptions& options, const pool::Cgroups& cg
 }
 
 void describe_options(const proto::SandboxOptions& options, proto::Sandbox& description) {
-  description.set_on_timeout(options.on_timeout());
-  description.set_public_ports(options.public_ports());
-  description.set_resume_on_use(options.resume_on_use());
-  *description.mutable_allow() = options.allow();
-  *description.mutable_volumes() = options.volumes();
-  *description.mutable_writable() = options.writable();
-  *description.mutable_hide() = options.hide();
-  description.set_disk_quota_bytes(options.disk_quota_bytes());
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_description) option.in_description.set(description, option.in_options.get(options));
+  }
 }
 
 void apply_sandbox_defaults(const proto::SnapshotDescription& snapshot, const network::Settings& network,
                             const pool::Cgroups& cgroups, proto::SandboxOptions& options) {
   if (!snapshot.has_sandbox_defaults() || options.no_defaults()) return;
   const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
-  if (!options.has_ttl_ms()) {
-    options.set_ttl_ms(defaults.ttl_ms());
-    if (defaults.pause_on_timeout()) options.set_on_timeout(proto::ON_TIMEOUT_PAUSE);
+  const bool has_own_ttl = options.has_ttl_ms(), has_own_allowlist = !options.allow().empty();
+  for (const SandboxOption& option : sandbox_option_table()) {
+    // The snapshot's `on_timeout` goes with the snapshot's TTL, and not with a request's.
+    if (!option.in_defaults || (option.kind == OptionKind::timeout_action && has_own_ttl)) continue;
+    if (option.accumulates || !option.in_options.is_given(options))
+      option.apply(option.in_defaults.get(defaults), options);
   }
-  if (!options.has_cpu_millis()) options.set_cpu_millis(defaults.cpu_millis());
-  if (!options.has_disk_quota_bytes()) options.set_disk_quota_bytes(defaults.disk_quota_bytes());
-  if (options.writable().empty()) *options.mutable_writable() = defaults.writable();
-  options.mutable_hide()->MergeFrom(defaults.hide());
   try {
-    if (options.allow().empty()) {
-      check_default_allowlist(defaults, network);
-      *options.mutable_allow() = defaults.allow();
-    }
+    if (!has_own_allowlist) check_default_allowlist(defaults, network);
     check_options(options, cgroups);
   } catch (const Error& error) {
     fail(error.code(), "the snapshot's defaults are refused: ", error.what(),
@@ -77,11 +69,9 @@ void apply_sandbox_defaults(const proto::SnapshotDescription& snapshot, const ne
 }
 
 void apply_update(const proto::UpdateRequest& request, proto::SandboxOptions& options) {
-  for (const auto& [key, value] : request.labels()) (*options.mutable_labels())[key] = value;
-  if (request.has_ttl_ms()) options.set_ttl_ms(request.ttl_ms());
-  if (request.has_on_timeout()) options.set_on_timeout(request.on_timeout());
-  if (request.has_cpu_millis()) options.set_cpu_millis(request.cpu_millis());
-  if (request.has_allow()) *options.mutable_allow() = request.allow().rules();
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_update && option.in_update.is_given(request)) option.apply(option.in_update.get(request), options);
+  }
 }
 
 void apply_branch_options(const proto::SandboxOptions& requested, proto::SandboxOptions& parents) {

@@ -9,6 +9,7 @@
 #include "base/toml_text.h"
 #include "base/units.h"
 #include "forkd/network/policy.h"
+#include "proto/sandbox_options.h"
 #include "proto/wire_limits.h"
 #include "snapshot/image/registry.h"
 #include "tools/builder/recipe_table.h"
@@ -66,12 +67,12 @@ std::string guest_path_in(const RecipeTable& table, std::string_view key) {
   return table.word(key).empty() ? "" : guest_paths_in(table, key).front();
 }
 
-std::vector<std::string> rules_in(const RecipeTable& table) {
-  std::vector<std::string> rules = table.list("allow");
+std::vector<std::string> rules_in(const RecipeTable& table, std::string_view key) {
+  std::vector<std::string> rules = table.list(key);
   try {
     for (const std::string& rule : rules) network::Rule::parse(rule);
   } catch (const Error& error) {
-    table.reject("allow", error.what());
+    table.reject(key, error.what());
   }
   return rules;
 }
@@ -139,8 +140,9 @@ Step copy_step_in(const RecipeTable& table, const Recipe& recipe, const std::str
 }
 
 Step run_step_in(const RecipeTable& table, const Recipe& recipe, const std::vector<std::string>& allow) {
-  Step step{
-      .line = table.line(), .allow = table.has("allow") ? rules_in(table) : allow, .secrets = table.list("secrets")};
+  Step step{.line = table.line(),
+            .allow = table.has("allow") ? rules_in(table, "allow") : allow,
+            .secrets = table.list("secrets")};
   *step.command.mutable_env() = recipe.defaults.env();
   step.command.set_workdir(recipe.defaults.workdir());
   // With the keys of a copy, so that a misspelt `copy` is shown the right spelling.
@@ -173,24 +175,50 @@ proto::Startup startup_in(const RecipeTable& top) {
   return startup;
 }
 
-proto::SandboxDefaults sandbox_defaults_in(const RecipeTable& table) {
+OptionValue option_in(const RecipeTable& table, const SandboxOption& option) {
   constexpr double least_cpus = 0.01;
-  table.allow_only({"allow", "ttl", "on_timeout", "cpu_limit", "disk_quota", "writable", "hide"}, top_level_keys());
-  proto::SandboxDefaults defaults;
-  for (const std::string& rule : rules_in(table)) defaults.add_allow(rule);
-  defaults.set_ttl_ms(milliseconds_in(table, "ttl"));
-  const std::string on_timeout = table.word("on_timeout");
-  if (!on_timeout.empty() && on_timeout != "remove" && on_timeout != "pause") {
-    table.reject("on_timeout", R"(it must be "remove" or "pause")");
+  const std::string_view key = option.recipe_key;
+  const auto texts = [](const std::vector<std::string>& words) { return OptionTexts(words.begin(), words.end()); };
+  switch (option.kind) {
+    case OptionKind::flag:
+      if (table.word(key) != "true" && table.word(key) != "false") table.reject(key, "it must be true or false");
+      return uint64_t{table.word(key) == "true"};
+    case OptionKind::duration:
+      return milliseconds_in(table, key);
+    case OptionKind::size:
+      return size_in(table, key, mib, max_disk_bytes).value();
+    case OptionKind::cpus: {
+      const auto cpus = number_in<double>(table, key, least_cpus, max_vcpus, cat("a number from 0.01 to ", max_vcpus));
+      return static_cast<uint64_t>(std::lround(cpus.value() * std::milli::den));
+    }
+    case OptionKind::timeout_action: {
+      const std::string action = table.word(key);
+      if (action != "remove" && action != "pause") table.reject(key, R"(it must be "remove" or "pause")");
+      if (milliseconds_in(table, "ttl") == 0) table.reject(key, "it needs a `ttl`");
+      return static_cast<uint64_t>(action == "pause" ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
+    }
+    case OptionKind::network_rules:
+      return texts(rules_in(table, key));
+    case OptionKind::guest_paths:
+      return texts(guest_paths_in(table, key));
+    case OptionKind::variables:
+    case OptionKind::labels:
+    case OptionKind::volumes:
+      break;
   }
-  if (!on_timeout.empty() && defaults.ttl_ms() == 0) table.reject("on_timeout", "it needs a `ttl`");
-  defaults.set_pause_on_timeout(on_timeout == "pause");
-  const auto cpus =
-      number_in<double>(table, "cpu_limit", least_cpus, max_vcpus, cat("a number from 0.01 to ", max_vcpus));
-  defaults.set_cpu_millis(static_cast<uint32_t>(std::lround(cpus.value_or(0) * std::milli::den)));
-  defaults.set_disk_quota_bytes(size_in(table, "disk_quota", mib, max_disk_bytes).value_or(0));
-  for (const std::string& path : guest_paths_in(table, "writable")) defaults.add_writable(path);
-  for (const std::string& path : guest_paths_in(table, "hide")) defaults.add_hide(path);
+  table.reject(key, "a recipe cannot give this kind of option");
+}
+
+proto::SandboxDefaults sandbox_defaults_in(const RecipeTable& table) {
+  Keys keys;
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_defaults) keys.emplace_back(option.recipe_key);
+  }
+  table.allow_only(keys, top_level_keys());
+  proto::SandboxDefaults defaults;
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_defaults && table.has(option.recipe_key)) option.in_defaults.set(defaults, option_in(table, option));
+  }
   return defaults;
 }
 
@@ -209,7 +237,7 @@ void read_top_level(const RecipeTable& top, const std::string& path, Recipe& rec
   recipe.defaults.set_workdir(guest_path_in(top, "workdir"));
   add_variables(top, *recipe.defaults.mutable_env());
 
-  const std::vector<std::string> allow = rules_in(top);
+  const std::vector<std::string> allow = rules_in(top, "allow");
   for (const RecipeTable& table : top.tables("step")) {
     if (table.has("copy") && table.has("run")) table.reject("run", "a step has `run` or `copy`, not both");
     recipe.steps.push_back(table.has("copy") ? copy_step_in(table, recipe, path) : run_step_in(table, recipe, allow));

@@ -206,7 +206,24 @@ def test_each_code_has_its_own_exception_which_can_cross_processes():
     assert pickle.loads(pickle.dumps(proto.Status(version="1"))).version == "1"
 
 
-def test_each_option_of_the_schema_can_be_given():
-    fields = {field.name for field in proto.SandboxOptions.DESCRIPTOR.fields}
-    renamed = {"ttl": "ttl_ms", "wait": "wait_ms", "cpu_limit": "cpu_millis", "disk_quota": "disk_quota_bytes"}
-    assert {renamed.get(name, name) for name in forkd.SandboxOptions.__annotations__} == fields
+OPTION_SAMPLES = {
+    "labels": {"labels": {"a": "b"}},
+    "env": {"env": {"A": "b"}},
+    "ttl_ms": {"ttl": 1},
+    "on_timeout": {"on_timeout": "pause"},
+    "wait_ms": {"wait": 1},
+    "cpu_millis": {"cpu_limit": 1},
+    "allow": {"allow": ["a.test"]},
+    "volumes": {"volumes": [forkd.Mount("a", "/a")]},
+    "writable": {"writable": ["/a"]},
+    "hide": {"hide": ["/a"]},
+    "disk_quota_bytes": {"disk_quota": "1M"},
+}
+
+
+@pytest.mark.parametrize("field", [field.name for field in proto.SandboxOptions.DESCRIPTOR.fields])
+def test_each_option_of_the_schema_can_be_given_and_reaches_its_field(field):
+    # A field without a sample must be a flag of the same name.
+    message = forkd._messages.sandbox_options(OPTION_SAMPLES.get(field, {field: True}))
+    assert [sent.name for sent, _ in message.ListFields()] == [field]
+    assert len(forkd.SandboxOptions.__annotations__) == len(message.DESCRIPTOR.fields)

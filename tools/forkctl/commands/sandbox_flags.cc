@@ -1,5 +1,6 @@
 #include "tools/forkctl/commands/sandbox_flags.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/number.h"
@@ -7,37 +8,13 @@
 #include "proto/wire_limits.h"
 
 namespace forkd::forkctl {
+namespace {
 
-void SandboxFlags::declare_labels(Command command, const char* description) {
-  command.option("--label", "K=V", labels_, description).plain_text();
+const SandboxOption& option_named(std::string_view name) {
+  return *std::ranges::find(sandbox_option_table(), name, &SandboxOption::name);
 }
 
-void SandboxFlags::declare_environment(Command command) {
-  command.option("-e,--env", "K=V", environment_, "Set a variable; K alone passes on its value here");
-}
-
-void SandboxFlags::declare_changeable(Command command) {
-  declare_labels(command, "A label for the sandbox");
-  command.option("--allow", "HOST[:PORT]", allow_, "Let it connect to a name, *.name, address or CIDR").plain_text();
-  command.option("--ttl", "TIME", ttl_, "End the sandbox this long from now, as in 1h; 0 means never").not_empty();
-  command.option("--on-timeout", "remove|pause", on_timeout_, "What happens then (default: remove)").not_empty();
-  command.option("--cpu-limit", "CPUS", cpu_limit_, "A cap on its CPU time, as in 0.5; 0 means none").not_empty();
-}
-
-void SandboxFlags::declare_all(Command command) {
-  declare_changeable(command);
-  declare_environment(command);
-  command.flag("--audit-changes", audit_changes_, "Note the paths that it changes in the audit log");
-  command.option("--wait", "TIME", wait_, "How long to wait for room and for volumes (default: not at all)")
-      .not_empty();
-  command.option("--volume", "NAME:PATH[:ro]", volumes_, "Mount a volume; with :ro, share it and only read");
-  command.option("--writable", "PATH", writable_, "Make all but these paths read-only to its commands");
-  command.option("--hide", "PATH", hide_, "Keep its commands from reading a file or folder");
-  command.option("--disk-quota", "SIZE", disk_quota_, "How much it may add to its disk, as in 2G").not_empty();
-  command.flag("--no-defaults", no_defaults_, "Ignore the limits and policy that the snapshot's recipe gives");
-}
-
-proto::VolumeMount SandboxFlags::volume_mount(const std::string& text) const {
+proto::VolumeMount volume_mount_from(const std::string& text, const CommandLine& line) {
   const size_t colon = text.find(':');
   const std::string name = text.substr(0, colon);
   std::string path = colon == std::string::npos ? "" : text.substr(colon + 1);
@@ -46,76 +23,147 @@ proto::VolumeMount SandboxFlags::volume_mount(const std::string& text) const {
   if (mount.read_only() || path.ends_with(":rw")) path.resize(path.rfind(':'));
   // A mistyped :ro must not become part of the path of a writable volume.
   if (name.empty() || name != printable(name) || path.empty() || path.find(':') != std::string::npos) {
-    line_.fail_usage(cat("--volume takes NAME:PATH or NAME:PATH:ro, not '", printable(text), "'"));
+    line.fail_usage(cat("--volume takes NAME:PATH or NAME:PATH:ro, not '", printable(text), "'"));
   }
   if (name.find('/') != std::string::npos) {
-    line_.fail_usage("--volume takes a volume's name, not a folder of the host; `forkctl cp` copies files in");
+    line.fail_usage("--volume takes a volume's name, not a folder of the host; `forkctl cp` copies files in");
   }
   mount.set_name(name);
   mount.set_path(path);
   return mount;
 }
 
-Labels SandboxFlags::labels() const {
-  Labels parsed;
-  for (const std::string& label : labels_) {
+OptionLabels labels_from(const std::vector<std::string>& words, const CommandLine& line) {
+  OptionLabels labels;
+  for (const std::string& label : words) {
     const size_t equals = label.find('=');
-    if (equals == 0 || equals == std::string::npos) line_.fail_usage(cat("--label takes KEY=VALUE, not '", label, "'"));
-    parsed[label.substr(0, equals)] = label.substr(equals + 1);
+    if (equals == 0 || equals == std::string::npos) line.fail_usage(cat("--label takes KEY=VALUE, not '", label, "'"));
+    labels[label.substr(0, equals)] = label.substr(equals + 1);
   }
-  return parsed;
+  return labels;
 }
 
-std::vector<std::string> SandboxFlags::environment() const {
-  std::vector<std::string> variables;
-  for (const std::string& variable : environment_) {
-    if (variable.empty() || variable.starts_with('='))
-      line_.fail_usage(cat("-e takes KEY=VALUE, not '", variable, "'"));
+OptionTexts variables_from(const std::vector<std::string>& words, const CommandLine& line) {
+  OptionTexts variables;
+  for (const std::string& variable : words) {
+    if (variable.empty() || variable.starts_with('=')) line.fail_usage(cat("-e takes KEY=VALUE, not '", variable, "'"));
     if (variable.find('=') != std::string::npos) {
-      variables.push_back(variable);
+      *variables.Add() = variable;
     } else if (const char* value = std::getenv(variable.c_str())) {
-      variables.push_back(cat(variable, "=", value));
+      variables.Add(cat(variable, "=", value));
     }
   }
   return variables;
 }
 
-proto::UpdateRequest SandboxFlags::changes() const {
-  proto::UpdateRequest request;
-  for (const auto& [key, value] : labels()) (*request.mutable_labels())[key] = value;
-  for (const std::string& rule : allow_) request.mutable_allow()->add_rules(rule);
-  if (!ttl_.empty()) request.set_ttl_ms(parse_duration(ttl_).count());
-  if (!on_timeout_.empty()) {
-    if (on_timeout_ != "remove" && on_timeout_ != "pause") line_.fail_usage("--on-timeout takes remove or pause");
-    request.set_on_timeout(on_timeout_ == "pause" ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
+}  // namespace
+
+void SandboxFlags::declare(Command command, const SandboxOption& option, const char* description) {
+  const SandboxOption::Flag& flag = option.flag;
+  Typed& typed = typed_[&option];
+  switch (option.kind) {
+    case OptionKind::flag:
+      command.flag(flag.names, typed.present, description);
+      break;
+    case OptionKind::duration:
+    case OptionKind::size:
+    case OptionKind::cpus:
+    case OptionKind::timeout_action:
+      command.option(flag.names, flag.value_name, typed.word, description).not_empty();
+      break;
+    case OptionKind::network_rules:
+    case OptionKind::labels:
+      command.option(flag.names, flag.value_name, typed.words, description).plain_text();
+      break;
+    case OptionKind::guest_paths:
+    case OptionKind::variables:
+    case OptionKind::volumes:
+      command.option(flag.names, flag.value_name, typed.words, description);
+      break;
   }
-  if (!cpu_limit_.empty()) {
-    const double cpus = parse_number<double>(cpu_limit_, 0, max_vcpus).value_or(-1);
-    if (cpus < 0) {
-      line_.fail_usage(cat("--cpu-limit takes a number from 0 to ", max_vcpus, ", not '", cpu_limit_, "'"));
+}
+
+OptionValue SandboxFlags::parse(const SandboxOption& option) const {
+  const auto& [present, word, words] = typed_.at(&option);
+  switch (option.kind) {
+    case OptionKind::flag:
+      return uint64_t{present};
+    case OptionKind::duration:
+      return static_cast<uint64_t>(parse_duration(word).count());
+    case OptionKind::size:
+      return parse_size(word);
+    case OptionKind::cpus: {
+      const std::optional<double> cpus = parse_number<double>(word, 0, max_vcpus);
+      if (!cpus)
+        line_.fail_usage(cat(option.flag.names, " takes a number from 0 to ", max_vcpus, ", not '", word, "'"));
+      return static_cast<uint64_t>(std::ceil(*cpus * std::milli::den));
     }
-    request.set_cpu_millis(static_cast<uint32_t>(std::ceil(cpus * std::milli::den)));
+    case OptionKind::timeout_action:
+      if (word != "remove" && word != "pause") line_.fail_usage(cat(option.flag.names, " takes remove or pause"));
+      return static_cast<uint64_t>(word == "pause" ? proto::ON_TIMEOUT_PAUSE : proto::ON_TIMEOUT_REMOVE);
+    case OptionKind::network_rules:
+    case OptionKind::guest_paths:
+      return OptionTexts(words.begin(), words.end());
+    case OptionKind::variables:
+      return variables_from(words, line_);
+    case OptionKind::labels:
+      return labels_from(words, line_);
+    case OptionKind::volumes: {
+      OptionVolumes mounts;
+      for (const std::string& text : words) mounts.Add(volume_mount_from(text, line_));
+      return mounts;
+    }
   }
-  return request;
+  fail(ErrorCode::internal, "the option ", option.name, " has no kind");
+}
+
+// Sets the fields whose flags were typed, and no others.
+template <typename Message>
+Message SandboxFlags::fill(OptionField<Message> SandboxOption::* field) const {
+  Message message;
+  for (const auto& [option, typed] : typed_) {
+    const bool was_typed = typed.present || !typed.word.empty() || !typed.words.empty();
+    if (was_typed) (option->*field).set(message, parse(*option));
+  }
+  return message;
+}
+
+void SandboxFlags::declare_all(Command command) {
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.flag.names != nullptr) declare(command, option, option.flag.help);
+  }
 }
 
 proto::SandboxOptions SandboxFlags::options() const {
-  const proto::UpdateRequest changeable = changes();
-  proto::SandboxOptions result;
-  *result.mutable_labels() = changeable.labels();
-  *result.mutable_allow() = changeable.allow().rules();
-  result.set_audit_changes(audit_changes_);
-  if (changeable.has_ttl_ms()) result.set_ttl_ms(changeable.ttl_ms());
-  result.set_on_timeout(changeable.on_timeout());
-  if (changeable.has_cpu_millis()) result.set_cpu_millis(changeable.cpu_millis());
-  for (const std::string& variable : environment()) result.add_env(variable);
-  for (const std::string& text : volumes_) *result.add_volumes() = volume_mount(text);
-  result.mutable_writable()->Add(writable_.begin(), writable_.end());
-  result.mutable_hide()->Add(hide_.begin(), hide_.end());
-  if (!disk_quota_.empty()) result.set_disk_quota_bytes(parse_size(disk_quota_));
-  result.set_no_defaults(no_defaults_);
-  if (!wait_.empty()) result.set_wait_ms(parse_duration(wait_).count());
-  return result;
+  return fill(&SandboxOption::in_options);
+}
+
+void SandboxFlags::declare_changeable(Command command) {
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_update) declare(command, option, option.flag.help);
+  }
+}
+
+proto::UpdateRequest SandboxFlags::changes() const {
+  return fill(&SandboxOption::in_update);
+}
+
+void SandboxFlags::declare_labels(Command command, const char* description) {
+  declare(command, option_named("labels"), description);
+}
+
+Labels SandboxFlags::labels() const {
+  const auto parsed = std::get<OptionLabels>(parse(option_named("labels")));
+  return {parsed.begin(), parsed.end()};
+}
+
+void SandboxFlags::declare_environment(Command command) {
+  const SandboxOption& option = option_named("env");
+  declare(command, option, option.flag.help);
+}
+
+OptionTexts SandboxFlags::environment() const {
+  return std::get<OptionTexts>(parse(option_named("env")));
 }
 
 }  // namespace forkd::forkctl

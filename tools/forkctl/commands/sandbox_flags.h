@@ -1,35 +1,46 @@
 #pragma once
 
+#include <map>
+
+#include "proto/sandbox_options.h"
 #include "tools/forkctl/commands/command_line.h"
 #include "tools/forkctl/output/record.h"
 
 namespace forkd::forkctl {
 
-// The options that say how a sandbox is to be, as they were typed.
+// Declares a flag for each row of the table of a sandbox's options, and parses what was typed for them.
 class SandboxFlags {
  public:
   explicit SandboxFlags(const CommandLine& line) : line_(line) {}
 
-  void declare_labels(Command command, const char* description);
-  void declare_environment(Command command);
-  // Those that `update` takes too.
-  void declare_changeable(Command command);
   void declare_all(Command command);
-
-  Labels labels() const;
-  std::vector<std::string> environment() const;
   proto::SandboxOptions options() const;
+
+  // Only the options that an update can change.
+  void declare_changeable(Command command);
   proto::UpdateRequest changes() const;
 
+  // Some commands take one of the flags for a purpose of their own: labels as a filter, or one command's variables.
+  void declare_labels(Command command, const char* description);
+  Labels labels() const;
+  void declare_environment(Command command);
+  OptionTexts environment() const;
+
  private:
-  proto::VolumeMount volume_mount(const std::string& text) const;
+  // The parser fills the one member that suits the option's kind.
+  struct Typed {
+    bool present = false;
+    std::string word;
+    std::vector<std::string> words;
+  };
+
+  void declare(Command command, const SandboxOption& option, const char* description);
+  OptionValue parse(const SandboxOption& option) const;
+  template <typename Message>
+  Message fill(OptionField<Message> SandboxOption::* field) const;
 
   const CommandLine& line_;
-  std::vector<std::string> labels_, environment_;
-  std::vector<std::string> allow_, volumes_, writable_, hide_;
-  std::string ttl_, on_timeout_, wait_, cpu_limit_, disk_quota_;
-  bool audit_changes_ = false;
-  bool no_defaults_ = false;
+  std::map<const SandboxOption*, Typed> typed_;
 };
 
 }  // namespace forkd::forkctl

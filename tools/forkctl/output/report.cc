@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "proto/sandbox_options.h"
 #include "tools/forkctl/output/record.h"
 #include "tools/forkctl/output/terminal.h"
 
@@ -24,6 +25,39 @@ Row readable(const google::protobuf::RepeatedPtrField<std::string>& words) {
 
 std::string cause_text(const proto::Sandbox& sandbox) {
   return sandbox.cause() == proto::Sandbox::NONE ? "" : enum_text(proto::Sandbox::Cause_Name(sandbox.cause()));
+}
+
+Row volume_texts(const OptionVolumes& mounts) {
+  Row volumes;
+  for (const proto::VolumeMount& mount : mounts) {
+    volumes.push_back(cat(mount.name(), ":", without_controls(mount.path()), mount.read_only() ? ":ro" : "",
+                          mount.private_copy() ? ":copy" : ""));
+  }
+  return volumes;
+}
+
+Value describe(OptionKind kind, const OptionValue& value) {
+  switch (kind) {
+    case OptionKind::flag:
+      return !is_zero_or_empty(value);
+    case OptionKind::duration:
+    case OptionKind::cpus:
+      return std::get<uint64_t>(value);
+    case OptionKind::size:
+      return Bytes{std::get<uint64_t>(value)};
+    case OptionKind::timeout_action:
+      if (std::get<uint64_t>(value) == proto::ON_TIMEOUT_PAUSE) return "pause";
+      return std::get<uint64_t>(value) == proto::ON_TIMEOUT_REMOVE ? "remove" : "unknown";
+    case OptionKind::network_rules:
+    case OptionKind::guest_paths:
+    case OptionKind::variables:
+      return readable(std::get<OptionTexts>(value));
+    case OptionKind::labels:
+      return Labels(std::get<OptionLabels>(value).begin(), std::get<OptionLabels>(value).end());
+    case OptionKind::volumes:
+      return volume_texts(std::get<OptionVolumes>(value));
+  }
+  return "unknown";
 }
 
 Record describe(const proto::Status& status) {
@@ -58,12 +92,7 @@ Record describe(const proto::Status& status) {
 }
 
 Record describe(const proto::Sandbox& sandbox) {
-  Row volumes;
-  for (const proto::VolumeMount& mount : sandbox.volumes()) {
-    volumes.push_back(cat(mount.name(), ":", without_controls(mount.path()), mount.read_only() ? ":ro" : "",
-                          mount.private_copy() ? ":copy" : ""));
-  }
-  return {
+  Record record{
       {"id", sandbox.id()},
       {"state", enum_text(proto::Sandbox::State_Name(sandbox.state()))},
       {"tier", enum_text(proto::Sandbox::Tier_Name(sandbox.tier()))},
@@ -85,12 +114,12 @@ Record describe(const proto::Sandbox& sandbox) {
       {"stored_bytes", Bytes{sandbox.stored_bytes()}},
       {"cpu_ms", sandbox.cpu_ms()},
       {"waits_for", sandbox.waits_for()},
-      {"allow", Row(sandbox.allow().begin(), sandbox.allow().end())},
-      {"volumes", volumes},
-      {"writable", readable(sandbox.writable())},
-      {"hide", readable(sandbox.hide())},
-      {"disk_quota_bytes", Bytes{sandbox.disk_quota_bytes()}},
   };
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (option.in_description)
+      record.push_back({option.name, describe(option.kind, option.in_description.get(sandbox))});
+  }
+  return record;
 }
 
 Record describe(const proto::Snapshot& snapshot) {
@@ -119,7 +148,6 @@ Record describe(const proto::Snapshot& snapshot) {
 Record describe_in_full(const proto::Snapshot& snapshot) {
   const auto row = [](const auto& words) { return Row(words.begin(), words.end()); };
   const proto::BuildRecord& build = snapshot.build();
-  const proto::SandboxDefaults& defaults = snapshot.sandbox_defaults();
   Row services;
   for (const proto::Service& service : build.startup().services()) services.push_back(service.name());
   Record record = describe(snapshot);
@@ -136,15 +164,16 @@ Record describe_in_full(const proto::Snapshot& snapshot) {
                                   {"after_fork", readable(snapshot.after_fork().argv())},
                               });
   if (!snapshot.has_sandbox_defaults()) return record;
-  record.insert(record.end(), {
-                                  {"default_allow", row(defaults.allow())},
-                                  {"default_ttl_ms", defaults.ttl_ms()},
-                                  {"default_pause_on_timeout", defaults.pause_on_timeout()},
-                                  {"default_cpu_millis", defaults.cpu_millis()},
-                                  {"default_disk_quota_bytes", Bytes{defaults.disk_quota_bytes()}},
-                                  {"default_writable", readable(defaults.writable())},
-                                  {"default_hide", readable(defaults.hide())},
-                              });
+  for (const SandboxOption& option : sandbox_option_table()) {
+    if (!option.in_defaults) continue;
+    const OptionValue value = option.in_defaults.get(snapshot.sandbox_defaults());
+    // The keys follow the fields of SandboxDefaults, where this one option has another name and type.
+    if (option.kind == OptionKind::timeout_action) {
+      record.push_back({"default_pause_on_timeout", describe(OptionKind::flag, value)});
+    } else {
+      record.push_back({cat("default_", option.name), describe(option.kind, value)});
+    }
+  }
   return record;
 }
 
