@@ -1,5 +1,6 @@
 add_library(forkd_builder STATIC
   boot.cc
+  build_sandbox.cc
   builder.cc
   cache_keys.cc
   layers.cc
@@ -7,6 +8,5 @@ add_library(forkd_builder STATIC
   recipe_table.cc
   secrets.cc
   startup.cc
-  variables.cc
-  workshop.cc)
+  variables.cc)
 target_link_libraries(forkd_builder PUBLIC forkd_client PRIVATE forkd_image forkd_network_policy forkd_toml_text)

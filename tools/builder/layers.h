@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tools/builder/boot.h"
+#include "tools/builder/build_sandbox.h"
 #include "tools/builder/recipe.h"
-#include "tools/builder/workshop.h"
 
 namespace forkd::builder {
 

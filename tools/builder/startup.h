@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/builder/workshop.h"
+#include "tools/builder/build_sandbox.h"
 
 // From a freshly booted sandbox to a golden snapshot.
 namespace forkd::builder {

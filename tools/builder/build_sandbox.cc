@@ -1,4 +1,4 @@
-#include "tools/builder/workshop.h"
+#include "tools/builder/build_sandbox.h"
 
 #include <sstream>
 
