@@ -36,14 +36,14 @@ namespace {
 constexpr std::chrono::seconds max_freeze_time{10};
 
 // Each page that the agent touches costs every clone some microseconds, and so does each of its page tables.
-void keep_to_few_pages() {
+void minimise_touched_pages() {
   // Its code is then one page, apart from all that a clone writes. A kernel may refuse.
   make_huge_page(open_file("/init", O_RDONLY).get(), 0);
   // The buffer for the host's messages then lies in the heap.
   ::mallopt(M_MMAP_THRESHOLD, 2 * max_agent_message_bytes);
 }
 
-// Commands inherit these.
+// Commands inherit this umask and this limit.
 void set_process_defaults() {
   ::umask(022);
   const rlimit descriptors{.rlim_cur = 65'536, .rlim_max = 1'048'576};
@@ -71,7 +71,7 @@ Fd connect_to_host() {
 }
 
 void run_guest() {
-  keep_to_few_pages();
+  minimise_touched_pages();
   set_process_defaults();
   load_boot_modules();
   switch_to_root_disk();

@@ -43,7 +43,7 @@ class Agent {
         log_line(exception.what());
       }
       streams_.destroy_retired();
-      // Here, no frame that has handled a request is in use.
+      // The stack can be wiped here, because no frame that has handled a request is still in use.
       if (std::exchange(scrubbed_, false)) wipe_stack_and_registers();
     }
   }
@@ -132,7 +132,7 @@ class Agent {
       case proto::HostMessage::kCredit:
       case proto::HostMessage::kSignal:
       case proto::HostMessage::kResize:
-        // For a stream that has ended.
+        // These belong to a stream that has ended, and are dropped.
         break;
       case proto::HostMessage::BODY_NOT_SET:
         fail(ErrorCode::unsupported, "the snapshot's agent is too old for this request: build the snapshot again");
@@ -170,7 +170,7 @@ class Agent {
     link_.send(stream, message);
   }
 
-  // All that makes a clone its own machine. If a step fails, the workload stays frozen.
+  // Does all that makes a clone its own machine. If a step fails, the workload stays frozen.
   void renew(const proto::Renew& request) {
     if (request.entropy().size() < min_renew_entropy_bytes) {
       fail(ErrorCode::invalid_argument, "a renewal needs at least ", min_renew_entropy_bytes, " bytes of entropy");
@@ -181,7 +181,7 @@ class Agent {
     freezer_.forget();
     detached_.take_ended_back();
     if (!request.keep_identity()) changes_.stop();
-    // First, because the identity is drawn from it.
+    // The generator is reseeded first, because the new identity is drawn from it.
     cloned_state_.reseed(request.entropy());
     cloned_state_.set_clock(request.unix_time_ns());
     if (!request.keep_identity()) cloned_state_.replace_identity(request.hostname());
@@ -193,8 +193,8 @@ class Agent {
   ClonedState& cloned_state_;
   Leftovers& leftovers_;
   bool scrubbed_ = false;
-  std::string unused_pages_;  // Until the host has read to its end.
-  // Held, so that commands still start after one of them has removed it.
+  std::string unused_pages_;  // The list is held until the host has read all of it.
+  // /dev/null stays open, so that commands still start after one of them has removed it.
   Fd null_device_ = open_file("/dev/null", O_RDWR);
   EventLoop loop_;
   HostLink link_;
@@ -203,7 +203,7 @@ class Agent {
   Reaper reaper_{loop_};
   ChangeTracker changes_{loop_};
   DetachedCommands detached_;
-  FileStream::KeptWatches watches_;
+  FileStream::NamedWatches watches_;
   StreamTable streams_{link_};
   Egress egress_;
 };

@@ -37,7 +37,7 @@ uint64_t cache_limits() {
   return sum;
 }
 
-// Keeps the caches of all zones as small as the kernel lets them be.
+// Holds the per-CPU caches of all zones at the smallest size that the kernel allows.
 class SmallCaches {
  public:
   SmallCaches() : usual_(read_file(setting)) {

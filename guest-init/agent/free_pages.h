@@ -4,10 +4,10 @@
 #include <span>
 #include <string>
 
-// Both set bits in a list that has one for each physical page, the lowest first, and lengthen it as needed.
+// Both functions set bits in a bitmap of the physical pages, the lowest first, and lengthen it as needed.
 namespace forkd::guest {
 
-// The kernel's free pages, each as of some moment during the call.
+// Marks each page that was free at some moment during the call.
 void mark_free_pages(std::string& bits);
 void mark_own_pages(std::string& bits, std::span<std::byte> pages);
 

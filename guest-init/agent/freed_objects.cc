@@ -22,7 +22,7 @@ namespace {
 // Frees the cache's empty pages, and takes the others from the CPUs that kept them for themselves. Returns how many
 // objects it takes to fill those.
 uint64_t gather_free_objects(std::string_view cache) {
-  // For what is freed meanwhile.
+  // The margin covers the objects that are freed meanwhile.
   constexpr uint64_t margin = 32;
   const std::string folder = cat("/sys/kernel/slab/", cache, "/");
   write_file(folder + "shrink", "1");
@@ -74,7 +74,7 @@ void wipe_buffers(std::string_view charged_cache, std::string_view other_cache, 
 
 // A child that has ended holds its object until it is reaped.
 void wipe_tasks() {
-  // They get a copy of the registers.
+  // Each child gets a copy of the registers, so those are wiped first.
   wipe_stack_and_registers();
   std::vector<pid_t> children(gather_free_objects("task_struct"));
   for (pid_t& child : children) child = start_brief_child();

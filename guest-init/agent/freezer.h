@@ -15,14 +15,14 @@ class Freezer {
   Freezer(EventLoop& loop, HostLink& link, Workload& workload, ClonedState& cloned_state, Clock::duration limit,
           Callback scrub);
 
-  // Each ends a Freeze that is still unanswered with CANCELLED.
+  // Both freeze() and thaw() answer an earlier Freeze that still waits with CANCELLED.
   // With `sync`, the root file system is written out once all is frozen, and the clones' renewal is prepared.
   void freeze(uint64_t stream, const proto::Freeze& request);
   void thaw();
 
   // Thaws, if this is the stream of an unanswered Freeze.
   void cancel(uint64_t stream);
-  // Leaves an unanswered Freeze so.
+  // Drops an unanswered Freeze without a reply. A clone does this, since the request was made of its parent.
   void forget();
 
  private:

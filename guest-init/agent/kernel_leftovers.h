@@ -4,7 +4,7 @@
 
 namespace forkd::guest {
 
-// The guest's real leftovers. All of this counts on init_on_alloc, by which the kernel zeroes what it hands out.
+// Scrubs the real kernel and root disk. It relies on init_on_alloc, with which the kernel zeroes what it allocates.
 class KernelLeftovers final : public Leftovers {
  public:
   void wipe() override;

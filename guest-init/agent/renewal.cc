@@ -119,7 +119,7 @@ void Renewal::set_clock(uint64_t unix_time_ns) {
   check(::clock_settime(CLOCK_REALTIME, &time), "set the clock");
 }
 
-// Only for the agent's own file. Opening another for writing would count as a change to the disk.
+// This prepares only the agent's own /etc/hosts. Opening a user's for writing would count as a change to the disk.
 void Renewal::prepare_identity() {
   struct stat named{}, own{};
   const bool is_own = ::stat(hosts_path, &named) == 0 && ::fstat(own_hosts_.get(), &own) == 0 &&

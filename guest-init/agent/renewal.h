@@ -8,7 +8,7 @@
 
 namespace forkd::guest {
 
-// The guest's real generator, clock and identity. The constructor moves the identity's files to a tmpfs and opens
+// Renews the real random generator, clock and identity. The constructor moves the identity's files to a tmpfs and opens
 // all that it can, so that a renewal is a few system calls and no disk I/O.
 class Renewal final : public ClonedState {
  public:

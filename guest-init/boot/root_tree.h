@@ -14,7 +14,7 @@ constexpr const char* agent_folder = "/run/forkd";
 // Mounts the root disk, empties the initramfs and makes the disk the root.
 void switch_to_root_disk();
 
-// /proc, /sys, /dev, /run and /tmp.
+// Mounts /proc, /sys, /dev, /run and /tmp.
 void mount_system_folders();
 
 void mount_filesystem(const char* type, const std::string& target, unsigned long flags, const char* options);
@@ -25,7 +25,7 @@ void trim_filesystem(int folder, const std::string& path);
 // Creates the folder and those above it, unless something has that path.
 void make_missing_folders(const std::string& path);
 
-// In the order of their names. Empty if the folder is missing.
+// Returns the entries in the order of their names, or none if the folder is missing.
 std::vector<std::string> list_folder(const std::string& path);
 
 }  // namespace forkd::guest

@@ -40,7 +40,7 @@ class CgroupWorkload final : public Workload {
   Fd namespace_;
   CommandCgroups leaves_{folder_.get()};
   bool frozen_ = false;
-  bool cgroup_frozen_ = false;  // An empty one is left alone, which spares each clone the thaw.
+  bool cgroup_frozen_ = false;  // An empty cgroup is not frozen, which spares each clone the thaw.
   VolumeMounts volumes_;
   PathBoundaries paths_;
   DiskQuota quota_;

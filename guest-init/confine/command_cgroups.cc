@@ -22,7 +22,7 @@ pid_t fork_into(int cgroup) {
   return static_cast<pid_t>(::syscall(SYS_clone3, &arguments, sizeof arguments));
 }
 
-// One that a command has removed is empty.
+// A cgroup that a command has removed counts as empty.
 bool is_empty(const Fd& events) {
   std::array<char, 64> text{};
   if (::pread(events.get(), text.data(), text.size(), 0) < 0) return errno == ENODEV;
@@ -84,7 +84,7 @@ void CommandCgroups::collect() {
 }
 
 CommandCgroups::Leaf CommandCgroups::take() {
-  // Most commands leave nothing running, so the last one's will usually do.
+  // Most commands leave nothing running, so the last command's cgroup will usually do.
   const bool last_will_do = empty_.empty() && !left_.empty() && !left_.back().killed && is_empty(left_.back().events);
   if (!last_will_do && empty_.empty()) collect();
   std::vector<Leaf>& source = last_will_do ? left_ : empty_;
@@ -107,7 +107,7 @@ CommandCgroups::Leaf CommandCgroups::make() {
   }
 }
 
-// One in which a command has made cgroups of its own stays.
+// The removal fails for a cgroup in which a command has made cgroups of its own, and that one stays.
 void CommandCgroups::remove(const Leaf& leaf) const {
   ::unlinkat(parent_, leaf.name.c_str(), AT_REMOVEDIR);
 }

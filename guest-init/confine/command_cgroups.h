@@ -16,7 +16,7 @@ class CommandCgroups {
   explicit CommandCgroups(int parent) : parent_(parent) {}
 
   Workload::Forked fork();
-  // Finds those that have emptied. Ahead of a snapshot, that spares each clone the search.
+  // Finds the cgroups that have emptied. Doing so ahead of a snapshot spares each clone the search.
   void collect();
 
  private:
@@ -35,7 +35,7 @@ class CommandCgroups {
   int parent_;
   uint64_t made_ = 0;
   std::vector<Leaf> empty_;
-  std::vector<Leaf> left_;  // By their commands, but perhaps not by what those started.
+  std::vector<Leaf> left_;  // Their commands have ended, but what those started may still run.
 };
 
 }  // namespace forkd::guest

@@ -12,7 +12,7 @@ namespace forkd::guest {
 // come and go do not make the host store more and more.
 class DiskQuota {
  public:
-  // Counts from now, unless it is the quota that there is already. Zero means none.
+  // A new quota counts from now, and setting the same one again changes nothing. Zero means no quota.
   void set(uint64_t bytes);
 
  private:

@@ -59,7 +59,7 @@ std::string overlay_in_memory(const std::string& device, uint64_t bytes) {
       .copy(load.parameters.data(), load.parameters.size() - 1);
   load.send(control.get(), DM_TABLE_LOAD);
 
-  // Without the flag that asks for it, this resumes.
+  // DM_DEV_SUSPEND without DM_SUSPEND_FLAG resumes the device, which activates its table.
   MapperRequest(name).send(control.get(), DM_DEV_SUSPEND);
   return cat("/dev/dm-", minor(create.header.dev));
 }

@@ -12,17 +12,17 @@ namespace forkd::guest {
 // could change those mounts or go around them.
 class PathBoundaries {
  public:
-  // Replaces them, for the commands that start from now on.
+  // Replaces the boundaries, for the commands that start from now on.
   void set(const proto::Prepare& request);
   void lift();
 
-  // In a new process, while it is root.
+  // A new process calls this while it is still root.
   void enter() const;
 
  private:
   std::string locate(const std::string& path, std::string_view purpose);
 
-  Fd namespace_;  // If there are any.
+  Fd namespace_;  // Open only while there are boundaries.
   Fd ruleset_;
   // What each path meant at first. A branch sets them again, after commands may have moved things.
   std::map<std::string, Fd> places_;

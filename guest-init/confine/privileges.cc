@@ -18,12 +18,12 @@
 namespace forkd::guest {
 namespace {
 
-// Enough to install packages, change users and run servers. None of them mounts, makes a device node, opens a file by
+// These suffice to install packages, change users and run servers. None mounts, makes a device node, opens a file by
 // its handle, loads code into the kernel or looks into a process that has more.
-constexpr uint32_t kept_capabilities = 1U << CAP_CHOWN | 1U << CAP_DAC_OVERRIDE | 1U << CAP_FOWNER | 1U << CAP_FSETID |
-                                       1U << CAP_KILL | 1U << CAP_SETGID | 1U << CAP_SETUID | 1U << CAP_SETPCAP |
-                                       1U << CAP_NET_BIND_SERVICE | 1U << CAP_NET_RAW | 1U << CAP_IPC_LOCK |
-                                       1U << CAP_SYS_CHROOT | 1U << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
+constexpr uint32_t retained_capabilities =
+    1U << CAP_CHOWN | 1U << CAP_DAC_OVERRIDE | 1U << CAP_FOWNER | 1U << CAP_FSETID | 1U << CAP_KILL | 1U << CAP_SETGID |
+    1U << CAP_SETUID | 1U << CAP_SETPCAP | 1U << CAP_NET_BIND_SERVICE | 1U << CAP_NET_RAW | 1U << CAP_IPC_LOCK |
+    1U << CAP_SYS_CHROOT | 1U << CAP_AUDIT_WRITE | 1U << CAP_SETFCAP;
 
 // It has the kernel run /sbin/request-key, which a command may have written, with all rights and the agent's mounts.
 void refuse_request_key() {
@@ -46,12 +46,12 @@ void refuse_request_key() {
 void drop_capabilities() {
   constexpr unsigned long word_bits = 32;
   for (unsigned long capability = 0; ::prctl(PR_CAPBSET_READ, capability) >= 0; ++capability) {
-    if (capability < word_bits && (kept_capabilities >> capability & 1) != 0) continue;
+    if (capability < word_bits && (retained_capabilities >> capability & 1) != 0) continue;
     check(::prctl(PR_CAPBSET_DROP, capability), "drop a capability");
   }
   __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  sets[0].effective = sets[0].permitted = kept_capabilities;
+  sets[0].effective = sets[0].permitted = retained_capabilities;
   check(::syscall(SYS_capset, &header, sets.data()), "drop capabilities");
 }
 

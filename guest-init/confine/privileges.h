@@ -7,7 +7,7 @@ namespace forkd::guest {
 
 // Throws if the kernel lacks Landlock.
 Fd make_ruleset();
-// In a new process, while it is root.
+// A new process calls this while it is still root.
 void give_up_privileges(int ruleset);
 
 }  // namespace forkd::guest

@@ -99,7 +99,7 @@ void discard_deleted_files(int root, const std::string& path) {
 
 void VolumeMounts::mount_missing(const proto::Prepare& request) {
   if (mounted_ || request.volumes().empty()) return;
-  // By path, so that a volume comes after the one that it lies in.
+  // Sorting by path mounts each volume after the one that it lies in.
   std::multimap<std::string, int> slots;
   for (int slot = 0; slot < request.volumes_size(); ++slot) slots.emplace(request.volumes(slot).path(), slot);
   for (const auto& [path, slot] : slots) {

@@ -11,7 +11,7 @@ namespace forkd::guest {
 // The file systems on the spare disks.
 class VolumeMounts {
  public:
-  // A branch has its parent's mounted already.
+  // Does nothing if volumes are mounted already, as they are in a branch.
   void mount_missing(const proto::Prepare& request);
   bool any() const { return mounted_; }
   void flush(bool last);

@@ -13,7 +13,7 @@ struct Account {
   gid_t gid = 0;
   std::vector<gid_t> groups;  // Starts with `gid`.
   std::string home;
-  std::string name;  // Or the number, without an entry.
+  std::string name;  // The number as text, if /etc/passwd has no entry.
 };
 
 // Resolves NAME or UID, with an optional :GROUP, against the texts of /etc/passwd and /etc/group. Empty means root.
@@ -23,7 +23,7 @@ Account resolve_account(std::string_view user, std::string_view passwd_text, std
 // The name of a user or group in the text of its file, or else the number.
 std::string name_for(id_t id, std::string_view text);
 
-// `user` unless that is empty, and else `preferred` if it has an entry.
+// Returns `user` if it is not empty, and otherwise `preferred` if /etc/passwd has an entry for that.
 std::string_view choose_user(std::string_view user, std::string_view preferred, std::string_view passwd_text);
 
 }  // namespace forkd::guest

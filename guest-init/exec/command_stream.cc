@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 // `exec > >(tee log)` finish, without waiting for a server that was left running.
 constexpr auto straggler_time = 100ms;
 
-// A terminal cannot tell how much it holds. This is well above what it can.
+// A terminal cannot report how many bytes it has buffered. This bound is well above its capacity.
 constexpr size_t max_terminal_backlog_bytes = 128 * kib;
 
 // Keeps a deadline within the clock's range.
@@ -26,7 +26,7 @@ constexpr uint64_t max_timeout_ms = std::chrono::milliseconds(std::chrono::years
 
 constexpr uint32_t signal_status_base = 128;
 
-// For one command: of those that share its output, and of those whose input waits.
+// How many clients may share one command's output, and how many may have input waiting for it.
 constexpr size_t max_side_streams = 64;
 
 int checked_signal(uint32_t number) {
@@ -82,7 +82,7 @@ CommandStream::~CommandStream() {
 }
 
 proto::DetachedCommand CommandStream::describe() const {
-  proto::DetachedCommand description = aside_ ? aside_->summary() : summary_;
+  proto::DetachedCommand description = set_aside_ ? set_aside_->summary() : summary_;
   description.set_pid(launch_.pid);
   description.set_open_stdin(input_.is_open());
   description.set_attached(has_readers());
@@ -183,34 +183,34 @@ void CommandStream::kill(uint32_t signal) const {
 }
 
 void CommandStream::on_evicted() {
-  settled_ = true;
+  status_released_ = true;
   drop_words_and_output();
-  aside_.reset();
+  set_aside_.reset();
   if (!has_readers() && !outputs_[0].source && !outputs_[1].source) retire();
 }
 
 void CommandStream::drop_words_and_output() {
-  // Clear() would keep the strings' memory as it is.
+  // Clear() would leave the old contents in the strings' memory.
   proto::DetachedCommand().Swap(&summary_);
   tail_.reset();
 }
 
 std::span<std::byte> CommandStream::set_aside() {
-  if (!aside_) {
-    aside_.emplace(summary_, tail_);
+  if (!set_aside_) {
+    set_aside_.emplace(summary_, tail_);
     drop_words_and_output();
   }
-  return aside_->pages();
+  return set_aside_->pages();
 }
 
 bool CommandStream::take_back() {
-  if (!aside_) return true;
-  const bool intact = aside_->intact();
+  if (!set_aside_) return true;
+  const bool intact = set_aside_->intact();
   if (intact) {
-    summary_ = aside_->summary();
-    tail_ = aside_->tail();
+    summary_ = set_aside_->summary();
+    tail_ = set_aside_->tail();
   }
-  aside_.reset();
+  set_aside_.reset();
   return intact;
 }
 
@@ -323,7 +323,7 @@ void CommandStream::read_output(Output& output) {
       if (connected()) send_data(output.channel, bytes);
       for (SideStream* sharer : sharers_) sharer->send_data(output.channel, bytes);
       if (output.owed_bytes) *output.owed_bytes -= size;
-    } else if (detached_ && !settled_) {
+    } else if (detached_ && !status_released_) {
       take_back();
       if (!tail_) tail_.emplace();
       tail_->append(output.channel, bytes);
@@ -370,7 +370,7 @@ void CommandStream::send_exit(const proto::Exit& exit) {
   if (is_listed()) detached_commands_.remove(launch_.pid);
   // This object stays for as long as a background child holds the output.
   if (outputs_[0].source || outputs_[1].source) drop_words_and_output();
-  settled_ = true;
+  status_released_ = true;
 }
 
 void CommandStream::update_listing() {

@@ -30,15 +30,15 @@ class CommandStream final : public Stream {
   CommandStream(const Services& services, uint64_t number, const proto::Command& command);
   ~CommandStream() override;
 
-  // These are for a command that DetachedCommands lists.
+  // These functions apply only to a command that DetachedCommands lists.
   proto::DetachedCommand describe() const;
   void attach(uint64_t number, const proto::AttachRequest& request);
   void steer(uint64_t number, const proto::SteerRequest& request);
   void kill(uint32_t signal) const;
   void on_evicted();
-  // For one that has ended: moves its words and output to pages that a snapshot can leave out, and returns those.
+  // Moves an ended command's arguments and output to pages that a snapshot can leave out, and returns those pages.
   std::span<std::byte> set_aside();
-  // False in a clone of such a snapshot.
+  // Undoes set_aside(). Returns false in a clone whose snapshot left the pages out.
   bool take_back();
 
  private:
@@ -79,7 +79,7 @@ class CommandStream final : public Stream {
   void send_exit(const proto::Exit& exit);
   void replay_tail();
   void drop_words_and_output();
-  bool is_listed() const { return detached_ && started_ && !settled_; }
+  bool is_listed() const { return detached_ && started_ && !status_released_; }
   void update_listing();
   // Brings the watches in line with the state, and ends the stream and then the object when their time has come.
   void advance();
@@ -92,8 +92,8 @@ class CommandStream final : public Stream {
   bool leaves_at_start_;
   bool spares_descendants_;
   bool started_ = false;
-  // Its status has been delivered, or is no longer kept.
-  bool settled_ = false;
+  // The exit status has been delivered to a client, or discarded.
+  bool status_released_ = false;
   bool end_announced_ = false;
   bool has_terminal_;
   // Held while the process lives, so that the terminal does not hang up if the process closes and reopens it.
@@ -102,7 +102,7 @@ class CommandStream final : public Stream {
   bool input_in_mid_line_ = false;
   std::array<Output, 2> outputs_;
   std::optional<OutputTail> tail_;
-  std::optional<SetAside> aside_;
+  std::optional<SetAside> set_aside_;
   SideStream::List sharers_;
   SideStream::List steerers_;
 

@@ -12,14 +12,14 @@ namespace {
 constexpr size_t max_text_bytes = 256;
 constexpr int max_listed = 48;
 constexpr int max_words = 64;
-constexpr size_t max_word_bytes = 4 * kib;  // Of all together.
-// With room for the numbers and the framing.
+constexpr size_t max_word_bytes = 4 * kib;  // The limit for all arguments together.
+// The size of one entry of a list, with room for its numbers and framing.
 constexpr size_t max_summary_bytes = 4 * max_text_bytes + max_word_bytes + kib;
 
 }  // namespace
 
 void DetachedCommands::add(uint32_t pid, CommandStream& command) {
-  // The number of one that has ended can be used again.
+  // The kernel can give a new command the process ID of one that has ended.
   if (const auto found = commands_.find(pid); found != commands_.end() && found->second != &command) evict(pid);
   commands_[pid] = &command;
 }

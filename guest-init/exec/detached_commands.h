@@ -14,21 +14,21 @@ class CommandStream;
 // The commands that the host can list, attach to and signal.
 class DetachedCommands {
  public:
-  // Each keeps its status and the tail of its output, for a host that comes late.
+  // How many ended commands stay listed with their status and the tail of their output, for a client that comes late.
   static constexpr size_t max_ended = 16;
 
-  // All three may be repeated.
+  // Calling any of these three a second time has no further effect.
   void add(uint32_t pid, CommandStream& command);
   void note_ended(uint32_t pid);
   void remove(uint32_t pid);
 
-  // For a scrub. Returns the pages that now hold all that is kept of the commands that have ended.
+  // Moves all that is stored about ended commands to pages of their own, and returns those for a scrub to leave out.
   std::vector<std::span<std::byte>> set_ended_aside();
   // Undoes that. In a clone, whose snapshot left those pages out, it forgets the commands.
   void take_ended_back();
 
   CommandStream& find(uint32_t pid) const;
-  // As many as fit in one message.
+  // Lists as many commands as fit in one message.
   proto::CommandList list(uint32_t after_pid) const;
 
  private:
@@ -38,7 +38,7 @@ class DetachedCommands {
   std::deque<uint32_t> ended_;
 };
 
-// All but what changes while it runs, and the process ID.
+// Describes a command. The caller fills in the process ID, and the fields that change while it runs.
 proto::DetachedCommand summarise(const proto::Command& command);
 
 }  // namespace forkd::guest

@@ -14,11 +14,11 @@ InputQueue::InputQueue(EventLoop& loop, Fd sink, Callback on_writable)
 
 void InputQueue::push(std::string_view bytes) {
   if (ended_ && !bytes.empty()) fail(ErrorCode::invalid_argument, "received input after its end");
-  if (unpaid_bytes_ + bytes.size() > stream_window_bytes) {
+  if (uncredited_bytes_ + bytes.size() > stream_window_bytes) {
     fail(ErrorCode::invalid_argument, "received more than ", stream_window_bytes, " bytes of input ahead of credit");
   }
   queued_ += bytes;
-  unpaid_bytes_ += bytes.size();
+  uncredited_bytes_ += bytes.size();
 }
 
 void InputQueue::end(std::string_view trailer) {
@@ -34,7 +34,7 @@ void InputQueue::change_sender(bool will_send) {
   if (will_send && queued_.size() > stream_window_bytes) {
     fail(ErrorCode::conflict, "the command has yet to read the input that it was sent before");
   }
-  unpaid_bytes_ = 0;
+  uncredited_bytes_ = 0;
 }
 
 size_t InputQueue::flush() {
@@ -60,8 +60,8 @@ size_t InputQueue::flush() {
     queued_.shrink_to_fit();
     if (ended_) close();
   }
-  const size_t owed = std::min(consumed, unpaid_bytes_);
-  unpaid_bytes_ -= owed;
+  const size_t owed = std::min(consumed, uncredited_bytes_);
+  uncredited_bytes_ -= owed;
   return owed;
 }
 

@@ -18,7 +18,7 @@ class InputQueue {
 
   // Throws if the host has overrun its window.
   void push(std::string_view bytes);
-  // For bytes from outside the stream, whose sender has to bound them.
+  // Queues bytes from outside the stream. No window limits them, so the caller must.
   void push_without_credit(std::string_view bytes) { queued_ += bytes; }
   size_t queued_bytes() const { return queued_.size(); }
   // Closes the descriptor once all has been written. `trailer` goes last, and earns no credit.
@@ -37,7 +37,7 @@ class InputQueue {
   Fd sink_;
   Watch watch_;
   std::string queued_;
-  size_t unpaid_bytes_ = 0;
+  size_t uncredited_bytes_ = 0;
   bool ended_ = false;
 };
 

@@ -78,7 +78,7 @@ std::string workdir_for(const proto::Command& command, const Account& account) {
   const std::string& given = command.workdir();
   if (given.starts_with('/')) return given;
   if (!given.empty()) return cat(account.home, "/", given);
-  // As login(1) does for an account such as nobody.
+  // login(1) uses the same fallback for an account without a home, such as nobody.
   return command.login() && ::access(account.home.c_str(), X_OK) == 0 ? account.home : "/";
 }
 

@@ -29,7 +29,7 @@ void set_signals_for_launches();
 // `stdio` are descriptors above 2. The child leads a session of its own.
 Launch launch(const proto::Command& command, const std::array<int, 3>& stdio, Workload& workload);
 
-// These two are for a child of the agent. The first gives nothing for a file that is missing.
+// Only a child of the agent may call these two. read_if_present() returns an empty string for a missing file.
 std::string read_if_present(const char* path);
 void assume_account(const Account& account);
 

@@ -25,10 +25,10 @@ constexpr uint64_t departures = FAN_DELETE | FAN_MOVED_FROM;
 // A write through a mapping shows only as FAN_CLOSE_WRITE.
 constexpr uint64_t all_changes = arrivals | departures | FAN_MODIFY | FAN_CLOSE_WRITE | FAN_ATTRIB | FAN_ONDIR;
 
-// The agent's memory is not the workload's to fill.
+// This limit stops a workload from filling the agent's memory with changed paths.
 constexpr size_t max_noted_bytes = 4 * mib;
 constexpr size_t max_answer_bytes = 16 * kib;
-// While the agent rests, the kernel merges a file's many writes into one event.
+// While the agent waits between two reads, the kernel merges a file's many writes into one event.
 constexpr std::chrono::milliseconds rest_time(20);
 
 size_t memory_for(const std::pair<std::string, std::string>& place) {
@@ -43,7 +43,7 @@ Header header_of(std::string_view bytes) {
   return header;
 }
 
-// Nothing for a file that came and went.
+// Returns nothing for a file that was created and then removed.
 std::optional<proto::FileChange::Kind> net_change(uint64_t first, uint64_t all, bool exists) {
   if (exists) {
     return (first & arrivals) != 0 && (first & departures) == 0 ? proto::FileChange::CREATED
@@ -59,10 +59,10 @@ ChangeTracker::ChangeTracker(EventLoop& loop)
     : watch_(loop, Watch::For::reading,
              [this] {
                watch_.stop();
-               rest_.start(rest_time);
+               batch_timer_.start(rest_time);
                read_events();
              }),
-      rest_(loop, [this] { watch_.start(group_.get()); }) {}
+      batch_timer_(loop, [this] { watch_.start(group_.get()); }) {}
 
 void ChangeTracker::start() {
   if (!group_) {
@@ -86,7 +86,7 @@ void ChangeTracker::start() {
 void ChangeTracker::stop() {
   if (!group_) return;
   watch_.stop();
-  rest_.stop();
+  batch_timer_.stop();
   group_.reset();
   mount_points_.clear();
   noted_.clear();
@@ -95,7 +95,7 @@ void ChangeTracker::stop() {
 }
 
 void ChangeTracker::read_events() {
-  // Enough for all that the kernel queues, and yet an end if the workload keeps up with the agent.
+  // The bound covers the kernel's whole queue, and ends the loop if the workload adds events as fast as it reads them.
   constexpr int most_reads = 512;
   std::array<char, 16 * kib> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   for (int reads = 0; reads < most_reads; ++reads) {
@@ -162,7 +162,7 @@ proto::ChangedPaths ChangeTracker::take() {
       try {
         folder_path = path_of(folder);
       } catch (const Error&) {
-        // Such as a path that is too long. It must not hide the others.
+        // One path that cannot be found, because it is too long for instance, must not hide the others.
         overflowed_ = true;
       }
     }

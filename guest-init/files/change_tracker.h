@@ -16,11 +16,11 @@ class ChangeTracker {
   ChangeTracker& operator=(const ChangeTracker&) = delete;
   ~ChangeTracker() { stop(); }
 
-  // Covers each disk that is mounted now. It may be repeated.
+  // Starts to track each disk that is mounted now. Call it again after another has been mounted.
   void start();
   // Forgets what was noted.
   void stop();
-  // As many as fit in one message, which are then forgotten.
+  // Returns as many changed paths as fit in one message, and forgets those.
   proto::ChangedPaths take();
 
  private:
@@ -34,12 +34,12 @@ class ChangeTracker {
 
   void read_events();
   void note(std::string_view event);
-  // Empty if the folder is gone.
+  // Returns an empty path if the folder is gone.
   std::string path_of(const std::string& folder) const;
 
   Fd group_;
   Watch watch_;
-  Timer rest_;
+  Timer batch_timer_;
   std::map<std::string, std::string> mount_points_;  // By the file system's ID.
   std::map<Place, Events> noted_;
   size_t noted_bytes_ = 0;

@@ -147,14 +147,14 @@ class FileOperations {
     const auto set_mode = [&] {
       if (options.has_mode()) check_file(::fchmod(file.get(), mode), "set the mode of", path);
     };
-    // First, so that a secret never has the old mode, and a refusal leaves the contents alone.
+    // The mode is set first, so that a secret never has the old mode, and a refusal leaves the contents alone.
     set_mode();
     check_file(::ftruncate(file.get(), 0), "empty", path);
     receive_([&](const proto::FileItem& item) {
       if (!item.has_contents()) fail(ErrorCode::invalid_argument, "a write takes only contents");
       write_all(file.get(), bytes_of(item.contents()), printable(path));
     });
-    // Again, because a write clears the set-user-ID bit.
+    // The mode is set again, because a write clears the set-user-ID bit.
     set_mode();
     send_entry(path, Follow::yes);
   }

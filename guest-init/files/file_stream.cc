@@ -15,7 +15,7 @@ FileStream::FileStream(const Services& services, uint64_t number, const proto::F
     : Stream(services.streams, number),
       reaper_(services.reaper),
       watches_(services.watches),
-      keep_as_(request.watch().keep_as()),
+      watch_name_(request.watch().keep_as()),
       input_open_(files::takes_items(request)),
       cleans_up_(request.has_write_tree()),
       worker_(start_file_worker(request, services.workload)),
@@ -27,12 +27,12 @@ FileStream::FileStream(const Services& services, uint64_t number, const proto::F
 }
 
 FileStream::~FileStream() {
-  std::erase_if(watches_, [this](const auto& kept) { return kept.second == this; });
+  std::erase_if(watches_, [this](const auto& entry) { return entry.second == this; });
   if (reaped_) return;
   reaper_.forget(worker_.pid);
   // Closing is not enough while another child holds the descriptor.
   ::shutdown(worker_.socket.get(), SHUT_RDWR);
-  // One that writes a tree soon sees that, and removes its unfinished file.
+  // A worker that writes a tree soon sees the socket close, and removes its unfinished file.
   if (!cleans_up_) ::kill(worker_.pid, SIGKILL);
 }
 
@@ -80,25 +80,25 @@ void FileStream::read_output() {
   if (!message) return;
   send_within_window(*message, files::window_cost(message->file_items()));
   if (message->last()) return retire();
-  keep_as_.empty() ? watch_output() : keep_watch();
+  watch_name_.empty() ? watch_output() : register_watch();
 }
 
-void FileStream::keep_watch() {
-  // Each takes one of its user's 128 inotify instances.
+void FileStream::register_watch() {
+  // Each watch takes one of its user's 128 inotify instances.
   constexpr size_t max_watches = 64;
   constexpr size_t max_name_bytes = 64;
-  if (keep_as_.size() > max_name_bytes) {
+  if (watch_name_.size() > max_name_bytes) {
     fail(ErrorCode::invalid_argument, "a watch's name has at most ", max_name_bytes, " bytes");
   }
   if (watches_.size() >= max_watches) {
     fail(ErrorCode::exhausted, "the sandbox keeps ", max_watches, " watches already: stop one");
   }
-  if (!watches_.emplace(keep_as_, this).second) fail(ErrorCode::conflict, "a watch has that name already");
+  if (!watches_.emplace(watch_name_, this).second) fail(ErrorCode::conflict, "a watch has that name already");
   output_watch_.stop();
   send_done();
 }
 
-void FileStream::poll(const KeptWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request) {
+void FileStream::poll(const NamedWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request) {
   const auto found = watches.find(request.name());
   if (found == watches.end()) fail(ErrorCode::not_found, "the sandbox keeps no watch of that name");
   FileStream& watch = *found->second;

@@ -11,21 +11,21 @@ namespace forkd::guest {
 // One file request: carries items between the host and the worker that does the job, a window at most either way.
 class FileStream final : public Stream {
  public:
-  // Those that outlive their call, by name. Changes wait in the worker's socket, and behind that in the kernel.
-  using KeptWatches = std::map<std::string, FileStream*>;
+  // The watches that outlive their call, by name. Changes wait in the worker's socket, and behind that in the kernel.
+  using NamedWatches = std::map<std::string, FileStream*>;
 
   struct Services {
     EventLoop& loop;
     StreamTable& streams;
     Reaper& reaper;
     Workload& workload;
-    KeptWatches& watches;
+    NamedWatches& watches;
   };
 
   FileStream(const Services& services, uint64_t number, const proto::FileRequest& request);
   ~FileStream() override;
 
-  static void poll(const KeptWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request);
+  static void poll(const NamedWatches& watches, uint64_t number, const proto::FileRequest::PollWatch& request);
 
  private:
   struct Queued {
@@ -42,12 +42,12 @@ class FileStream final : public Stream {
   void read_output();
   void watch_output();
   std::optional<proto::GuestMessage> take_output();
-  void keep_watch();
+  void register_watch();
   void pass_changes();
 
   Reaper& reaper_;
-  KeptWatches& watches_;
-  std::string keep_as_;
+  NamedWatches& watches_;
+  std::string watch_name_;
   bool watch_ended_ = false;
   bool input_open_;
   bool cleans_up_;

@@ -52,7 +52,7 @@ void Egress::answer_query() {
   const ssize_t count = ::recvfrom(sockets_.queries.get(), query.data(), query.size(), 0, address, &size);
   if (count < 0) return;
   const std::string answer = resolver_.answer({query.data(), static_cast<size_t>(count)});
-  // If it is lost, the client asks again.
+  // A failure to send is ignored, since the client then asks again.
   if (!answer.empty()) ::sendto(sockets_.queries.get(), answer.data(), answer.size(), 0, address, size);
 }
 

@@ -9,7 +9,7 @@ namespace forkd::guest {
 struct EgressSockets {
   Fd connections;  // Listens for each TCP connection to the outside, whatever its address.
   Fd queries;      // Gets DNS queries.
-  Fd steering;     // Held, to keep the connections coming.
+  Fd steering;     // The BPF link that steers connections to the listener, for as long as it is open.
   // Readable when the guest's own addresses have changed, which the steering has to know.
   Fd address_notices;
   Callback on_address_notice;
@@ -32,7 +32,7 @@ class Egress {
   Watch queries_watch_;
   Watch addresses_watch_;
   Timer accept_again_;
-  // It carries on in a clone, whose streams thus never get a message that was meant for its parent's.
+  // A clone continues this count, so its streams never get a message that was meant for one of its parent's.
   uint64_t next_stream_ = guest_stream_bit;
 };
 

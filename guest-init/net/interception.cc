@@ -24,7 +24,7 @@ namespace {
 
 constexpr uint32_t loopback_index = 1;
 constexpr uint16_t dns_port = 53;
-// Any would do. No program is likely to want this one.
+// The listener could have any port. No program is likely to want this one.
 constexpr uint16_t listener_port = 1;
 
 struct Attribute {
@@ -97,7 +97,7 @@ Fd make_map(bpf_map_type type, uint32_t entries) {
   }));
 }
 
-// Without a value, it removes the key.
+// Sets a key of a BPF map, or removes the key if no value is given.
 void change_map(int map, uint32_t key, std::optional<uint64_t> value) {
   bpf(value ? BPF_MAP_UPDATE_ELEM : BPF_MAP_DELETE_ELEM, "change a BPF map", [&](bpf_attr& to) {
     to.map_fd = map;

@@ -76,7 +76,7 @@ void TcpStream::on_message(const proto::HostMessage& message) {
   if (message.has_connected()) established_ = true;
   if (message.has_data()) {
     unwritten_ += message.data().bytes();
-    if (host_ended_ || unwritten_.size() + unpaid_bytes_ > stream_window_bytes) {
+    if (host_ended_ || unwritten_.size() + uncredited_bytes_ > stream_window_bytes) {
       fail(ErrorCode::invalid_argument, "received data after its end, or ahead of credit");
     }
     host_ended_ = message.data().end();
@@ -116,13 +116,13 @@ void TcpStream::write_socket() {
     const ssize_t count = ::send(socket_.get(), unwritten_.data(), unwritten_.size(), MSG_NOSIGNAL);
     const size_t written = count < 0 && errno == EAGAIN ? 0 : check(count, "write to the connection");
     unwritten_.erase(0, written);
-    unpaid_bytes_ += written;
+    uncredited_bytes_ += written;
   }
   if (unwritten_.empty()) {
     unwritten_.shrink_to_fit();
     if (host_ended_) ::shutdown(socket_.get(), SHUT_WR);
   }
-  if (unpaid_bytes_ >= connection_window_bytes / 4) send_credit(std::exchange(unpaid_bytes_, 0));
+  if (uncredited_bytes_ >= connection_window_bytes / 4) send_credit(std::exchange(uncredited_bytes_, 0));
   advance();
 }
 

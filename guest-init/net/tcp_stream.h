@@ -9,9 +9,9 @@ namespace forkd::guest {
 // Carries one TCP connection between a socket of the guest and the host, as proto/network.proto describes.
 class TcpStream final : public Stream {
  public:
-  // Out of the guest, for a socket that the agent has accepted.
+  // Makes an outgoing connection, for a socket that the agent has accepted.
   TcpStream(EventLoop& loop, StreamTable& table, uint64_t number, Fd socket, const proto::Dial& dial);
-  // Into the guest.
+  // Makes an incoming connection, to a port of the guest.
   TcpStream(EventLoop& loop, StreamTable& table, uint64_t number, const proto::ConnectPort& request);
 
  private:
@@ -34,13 +34,13 @@ class TcpStream final : public Stream {
   Fd socket_for_writing_;  // epoll takes a descriptor only once.
   Watch readable_;
   Watch writable_;
-  uint16_t port_ = 0;  // Into the guest only, like the next.
+  uint16_t port_ = 0;  // Only an incoming connection uses this and `family_`.
   int family_ = 0;
   bool established_ = false;
   bool socket_ended_ = false;
   bool host_ended_ = false;
   std::string unwritten_;
-  size_t unpaid_bytes_ = 0;  // Written, but the host has had no credit for them.
+  size_t uncredited_bytes_ = 0;  // Written, but the host has had no credit for them.
 };
 
 // Closing the socket will then reset its connection.

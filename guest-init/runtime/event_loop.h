@@ -43,7 +43,7 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch() { stop(); }
 
-  // Each does nothing if the watch is in that state already.
+  // Starting a watch that runs, or stopping one that does not, has no effect.
   void start(int fd);
   void stop();
 

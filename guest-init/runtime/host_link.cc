@@ -18,7 +18,7 @@ bool HostLink::receive(proto::HostMessage& message) {
   if (packet.outcome == Transfer::closed) closed_ = true;
   if (packet.outcome != Transfer::done) return false;
   const bool parsed = message.ParseFromArray(packet.bytes.data(), static_cast<int>(packet.bytes.size()));
-  // Both buffers last into snapshots.
+  // Both buffers end up in snapshots, so each message is wiped from them after use.
   ::explicit_bzero(incoming_.get(), packet.bytes.size());
   if (!parsed) fail(ErrorCode::invalid_argument, "dropped a malformed message from the host");
   return true;

@@ -34,15 +34,15 @@ class Workload {
     std::unique_ptr<ProcessTree> tree;
   };
 
-  // As fork(2), but the child belongs to the workload from its first instruction.
+  // Works as fork(2) does, but the child belongs to the workload from its first instruction.
   virtual Forked fork() = 0;
-  // In that child, while it is still root: takes on the workload's view of the machine.
+  // That child calls this while it is still root, to take on the workload's view of the machine.
   virtual void confine() = 0;
 
   // Mounts volumes, and sets the boundaries that confine() applies from then on.
   virtual void prepare(const proto::Prepare& request) = 0;
   virtual void lift_boundaries() = 0;
-  // If it is the last time, the volumes then take no more writes.
+  // Writes the volumes out. With `last`, they accept no more writes afterwards.
   virtual void flush_volumes(bool last) = 0;
 
   // Freezing takes a while to complete. Thawing does not.
@@ -69,7 +69,7 @@ class Leftovers {
  public:
   virtual ~Leftovers() = default;
 
-  // With the workload frozen and the disk written out. Free pages are left to the host, which drops them untouched.
+  // Call it once the workload is frozen and the disk is written out. It skips free pages, which the host drops.
   virtual void wipe() = 0;
   // A bit for each physical page, the lowest first. It is set for the free ones, and for the agent's that are
   // `unwanted`.

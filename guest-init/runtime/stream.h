@@ -15,7 +15,7 @@ namespace forkd::guest {
 class StreamTable;
 
 // A request that stays open, and the work behind it. The work may outlive the conversation with the host, as a
-// detached command does. Each kind of stream derives from this, which keeps the stream's number and its window.
+// detached command does. Each kind of stream derives from this, which holds the stream's number and its window.
 class Stream {
  public:
   Stream(StreamTable& table, uint64_t number) : table_(table), number_(number) {}
@@ -24,7 +24,7 @@ class Stream {
   virtual ~Stream() = default;
 
  protected:
-  // The host's messages, but for Credit and Cancel.
+  // Gets each of the host's messages except Credit and Cancel.
   virtual void on_message(const proto::HostMessage& message) = 0;
   // The window has grown.
   virtual void on_credit() = 0;
@@ -43,9 +43,9 @@ class Stream {
   void send_data(proto::Data::Channel channel, std::string_view bytes);
   void send_credit(size_t bytes);
   void send_done();
-  // On no stream, and so whether or not this one is connected.
+  // Sends a message that belongs to no stream, which works even if this one is disconnected.
   void announce(proto::GuestMessage& message);
-  // For a message other than Data that takes `cost` bytes of the window.
+  // Sends a message other than Data that takes `cost` bytes of the window.
   void send_within_window(proto::GuestMessage& message, size_t cost);
 
   // Gives a stream that is not connected a new number and a full window.

@@ -17,7 +17,7 @@ struct Kernel {
   std::string digest;
   std::string initramfs;
   std::string modules;  // A folder, or empty if there are none.
-  std::string release;  // Likewise.
+  std::string release;  // Empty if there are no modules.
 };
 
 struct Size {
@@ -26,7 +26,7 @@ struct Size {
   uint64_t disk_bytes = 0;
 };
 
-// `size` counts where the options say nothing. Throws if the result is out of range.
+// `size` applies where the options say nothing. Throws if the result is out of range.
 proto::BootRequest boot_request(const Size& size, const Options& options);
 
 // The path or reference to import: `source`, or else the default image's tarball, which is made if need be.

@@ -9,7 +9,7 @@ namespace forkd::builder {
 
 std::string command_text(const proto::Command& command) {
   const auto& argv = command.argv();
-  if (argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-ec") return std::string(essence_of(argv[2]));
+  if (argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-ec") return std::string(without_outer_space(argv[2]));
   std::string text;
   for (const std::string& word : argv) {
     const bool plain = !word.empty() && word.find_first_of(" \t\n") == std::string::npos;
@@ -23,9 +23,9 @@ std::string ending_of(const proto::Exit& exit) {
 }
 
 void OutputTail::add(std::string_view piece) {
-  constexpr size_t kept_bytes = 2 * kib;
+  constexpr size_t tail_bytes = 2 * kib;
   text_ += piece;
-  text_.erase(0, text_.size() - std::min(text_.size(), kept_bytes));
+  text_.erase(0, text_.size() - std::min(text_.size(), tail_bytes));
 }
 
 std::string OutputTail::quoted() const {
@@ -37,7 +37,7 @@ std::string OutputTail::quoted() const {
   return quote;
 }
 
-Workshop::~Workshop() {
+BuildSandbox::~BuildSandbox() {
   if (options_.keep_failed && std::uncaught_exceptions() > exceptions_before_) {
     options_.progress(cat("Sandbox ", id_, " is kept. Look at it with `forkctl exec -it ", id_,
                           " -- sh`, and end it with `forkctl rm ", id_, "`"));
@@ -50,7 +50,7 @@ Workshop::~Workshop() {
   }
 }
 
-Workshop::Outcome Workshop::attempt(const proto::Command& command, Echo echo) const {
+BuildSandbox::Outcome BuildSandbox::attempt(const proto::Command& command, Echo echo) const {
   Outcome outcome;
   const auto show = [&](const std::string& text) {
     outcome.output.add(text);
@@ -64,7 +64,7 @@ Workshop::Outcome Workshop::attempt(const proto::Command& command, Echo echo) co
   return outcome;
 }
 
-void Workshop::run(const proto::Command& command, std::string_view what) const {
+void BuildSandbox::run(const proto::Command& command, std::string_view what) const {
   Outcome outcome;
   try {
     outcome = attempt(command, Echo::yes);
@@ -76,7 +76,7 @@ void Workshop::run(const proto::Command& command, std::string_view what) const {
        outcome.output.quoted());
 }
 
-void Workshop::ensure_folder(const std::string& path, const std::string& user) const {
+void BuildSandbox::ensure_folder(const std::string& path, const std::string& user) const {
   try {
     files(user).make_folder(path, {.make_parents = true});
   } catch (const Error& error) {

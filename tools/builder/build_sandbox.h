@@ -22,7 +22,7 @@ class OutputTail {
 };
 
 // One of a build's sandboxes, which is removed on scope exit. With `keep_failed`, an exception spares it.
-class Workshop {
+class BuildSandbox {
  public:
   struct Outcome {
     proto::Exit exit;
@@ -30,17 +30,17 @@ class Workshop {
   };
   enum class Echo : uint8_t { no, yes };
 
-  Workshop(client::Client& client, const proto::Sandbox& sandbox, const Options& options)
+  BuildSandbox(client::Client& client, const proto::Sandbox& sandbox, const Options& options)
       : client_(client), id_(sandbox.id()), options_(options) {}
-  Workshop(const Workshop&) = delete;
-  Workshop& operator=(const Workshop&) = delete;
-  ~Workshop();
+  BuildSandbox(const BuildSandbox&) = delete;
+  BuildSandbox& operator=(const BuildSandbox&) = delete;
+  ~BuildSandbox();
 
   const std::string& id() const { return id_; }
   client::Client& client() const { return client_; }
   client::Files files(std::string user = "0") const { return {client_.connection(), id_, std::move(user)}; }
 
-  // Neither lets a secret through, to the options' `output` or to the outcome.
+  // Both functions redact secrets, in the outcome and in what they pass to the options' `output`.
   Outcome attempt(const proto::Command& command, Echo echo) const;
   // Throws unless the command succeeds. `what` names it, as in "step 2".
   void run(const proto::Command& command, std::string_view what) const;

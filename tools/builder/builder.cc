@@ -39,8 +39,8 @@ void check_secrets(const Recipe& recipe, const Secrets& secrets) {
   }
 }
 
-// Says who runs a command and where, so that it stays the same in a child with other defaults.
-proto::Command settled(proto::Command command, const proto::CommandDefaults& defaults) {
+// Writes the default user and folder into a command, so that it runs the same in a child that has other defaults.
+proto::Command with_defaults(proto::Command command, const proto::CommandDefaults& defaults) {
   if (command.user().empty()) command.set_user(defaults.user().empty() ? "0" : defaults.user());
   if (command.workdir().empty()) command.set_workdir(defaults.workdir().empty() ? "/" : defaults.workdir());
   *command.mutable_env() = expand_variables(command.env(), defaults.env());
@@ -62,12 +62,13 @@ void add_recipe(const Recipe& recipe, proto::BootRequest& request) {
         std::find_if(services.begin(), services.end(), [&](const auto& each) { return each.name() == service.name(); });
     proto::Service& place = inherited == services.end() ? *services.Add() : *inherited;
     place.set_name(service.name());
-    *place.mutable_command() = settled(service.command(), defaults);
+    *place.mutable_command() = with_defaults(service.command(), defaults);
   }
-  for (const proto::Command& ready : recipe.startup.ready()) *startup.add_ready() = settled(ready, defaults);
-  for (const proto::Command& command : recipe.startup.checks()) *startup.add_checks() = settled(command, defaults);
-  if (recipe.startup.has_warm_up()) *startup.mutable_warm_up() = settled(recipe.startup.warm_up(), defaults);
-  if (recipe.after_fork) *request.mutable_after_fork() = settled(*recipe.after_fork, defaults);
+  for (const proto::Command& ready : recipe.startup.ready()) *startup.add_ready() = with_defaults(ready, defaults);
+  for (const proto::Command& command : recipe.startup.checks())
+    *startup.add_checks() = with_defaults(command, defaults);
+  if (recipe.startup.has_warm_up()) *startup.mutable_warm_up() = with_defaults(recipe.startup.warm_up(), defaults);
+  if (recipe.after_fork) *request.mutable_after_fork() = with_defaults(*recipe.after_fork, defaults);
   if (recipe.sandbox_defaults) *request.mutable_sandbox_defaults() = *recipe.sandbox_defaults;
 }
 
@@ -121,9 +122,9 @@ proto::Snapshot bake(Client& client, Plan plan, const std::string& new_workdir, 
   options.progress("Booting the finished disk");
   std::string draft;
   {
-    const Workshop workshop(client, boot(client, plan.request, plan.kernel, -1, options), options);
-    if (!new_workdir.empty()) workshop.ensure_folder(new_workdir);
-    draft = start_and_commit(workshop, startup, "", options).id();
+    const BuildSandbox sandbox(client, boot(client, plan.request, plan.kernel, -1, options), options);
+    if (!new_workdir.empty()) sandbox.ensure_folder(new_workdir);
+    draft = start_and_commit(sandbox, startup, "", options).id();
   }
   check_in_two_forks(client, draft, startup, options);
   return client.tag_snapshot(draft, name);
@@ -148,14 +149,14 @@ proto::Sandbox boot_linux(Client& client, const std::string& source, const Optio
 
 proto::Snapshot build_probe(Client& client, const std::string& name, const Options& options) {
   check_name(client, name);
-  return start_and_commit(Workshop(client, boot_probe(client, options), options), {}, name, options);
+  return start_and_commit(BuildSandbox(client, boot_probe(client, options), options), {}, name, options);
 }
 
 proto::Snapshot build_linux(Client& client, const std::string& name, const std::string& source,
                             const Options& options) {
   check_name(client, name);
-  const Workshop workshop(client, boot_linux(client, source, options), options);
-  return start_and_commit(workshop, {}, name, options);
+  const BuildSandbox sandbox(client, boot_linux(client, source, options), options);
+  return start_and_commit(sandbox, {}, name, options);
 }
 
 proto::Snapshot build_recipe(Client& client, const std::string& name, const Recipe& recipe, const Options& options) {

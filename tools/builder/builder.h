@@ -14,7 +14,7 @@ namespace forkd::builder {
 
 struct Recipe;  // tools/builder/recipe.h
 
-// Values by name.
+// The value of each secret, by its name.
 using Secrets = std::map<std::string, std::string>;
 
 struct Options {
@@ -26,7 +26,7 @@ struct Options {
   std::string modules;                   // That kernel's lib/modules/RELEASE, unless its drivers are built in.
   std::string kernel_arguments;
   bool no_cache = false;     // Makes the default image afresh, and runs every step.
-  bool keep_failed = false;  // The sandbox in which something fails stays, as does that of an interrupted build.
+  bool keep_failed = false;  // Leaves the sandbox running in which a build fails or is interrupted.
   bool no_defaults = false;  // The snapshot gets no defaults for its sandboxes.
   Secrets secrets;
   std::function<void(std::string_view)> progress = [](std::string_view) {};  // Gets a line, without its end.
@@ -43,7 +43,7 @@ proto::Snapshot build_probe(client::Client& client, const std::string& name, con
 proto::Snapshot build_linux(client::Client& client, const std::string& name, const std::string& source,
                             const Options& options = {});
 
-// With these two, the name moves only once the snapshot has passed its checks. docs/recipes.md describes them.
+// These two move the name only once the snapshot has passed its checks. docs/recipes.md describes them.
 proto::Snapshot build_recipe(client::Client& client, const std::string& name, const Recipe& recipe,
                              const Options& options = {});
 // Boots the disk of `snapshot` with today's kernel and agent, and repeats its start-up.

@@ -9,10 +9,10 @@
 namespace forkd::builder {
 namespace {
 
-// Raise it when the same step comes to give another disk.
+// Raise this version when a change to the builder makes the same step produce a different disk.
 constexpr std::string_view key_version = "2";
 
-// No two lists of fields give the same bytes.
+// Hashes each field with its length, so that two different lists of fields never give the same input.
 class KeyHasher {
  public:
   KeyHasher& add(std::string_view field) {
@@ -35,9 +35,9 @@ class KeyHasher {
   image::Hasher hasher_;
 };
 
-// Covers just what a copy sends, but for times, which differ between any two checkouts.
+// Adds all that a copy sends to the key, except modification times, which differ between any two checkouts.
 void add_tree(const std::string& path, KeyHasher& key) {
-  // By path, since a folder lists its entries in any order.
+  // The digests are sorted by path, since a folder lists its entries in any order.
   std::map<std::string, std::string> digests;
   std::string current;
   std::optional<image::Hasher> contents;

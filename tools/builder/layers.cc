@@ -54,50 +54,50 @@ Secrets secrets_of(const Step& step, const Secrets& given) {
   return secrets;
 }
 
-// Steps are root's, whoever the image's commands are.
+// A step runs as root unless it names a user, whatever the image's default user is.
 std::string user_of(const Step& step) {
   return step.command.user().empty() ? "0" : step.command.user();
 }
 
-// As COPY in a Dockerfile: a folder's contents are merged with the destination.
-void copy_files(const Workshop& workshop, const Step& step, const Options& options) {
+// Works as COPY does in a Dockerfile: a folder's contents are merged with the destination.
+void copy_files(const BuildSandbox& sandbox, const Step& step, const Options& options) {
   const std::string to = files::without_trailing_slashes(step.copy_to), user = user_of(step);
   const bool is_folder = std::filesystem::is_directory(step.copy_from);
   const bool into_folder = is_folder || step.copy_to.ends_with('/');
   const std::string folder = into_folder ? to : files::split_path(to).folder;
-  if (!folder.empty()) workshop.ensure_folder(folder, user);
+  if (!folder.empty()) sandbox.ensure_folder(folder, user);
   const auto note_skipped = [&](const std::string& path) {
     options.progress(cat("  skipped ", path, ": not a file, a folder or a link"));
   };
-  workshop.files(user).copy_in(is_folder ? step.copy_from + "/." : step.copy_from, to,
-                               {.follow_link = true, .on_skipped = note_skipped});
+  sandbox.files(user).copy_in(is_folder ? step.copy_from + "/." : step.copy_from, to,
+                              {.follow_link = true, .on_skipped = note_skipped});
 }
 
-proto::Command prepare_command(const Workshop& workshop, const Step& step, const Secrets& secrets,
+proto::Command prepare_command(const BuildSandbox& sandbox, const Step& step, const Secrets& secrets,
                                const proto::CommandDefaults& defaults) {
   proto::Command command = step.command;
   command.set_user(user_of(step));
   *command.mutable_env() = expand_variables(step.command.env(), defaults.env());
-  if (!command.workdir().empty()) workshop.ensure_folder(command.workdir());
+  if (!command.workdir().empty()) sandbox.ensure_folder(command.workdir());
   if (!secrets.empty())
-    workshop.files().make_folder(std::string(guest_secrets_folder), {.mode = 01777, .make_parents = true});
+    sandbox.files().make_folder(std::string(guest_secrets_folder), {.mode = 01777, .make_parents = true});
   for (const auto& [name, value] : secrets) {
-    workshop.files(command.user()).write(cat(guest_secrets_folder, "/", name), value, {.mode = 0400});
+    sandbox.files(command.user()).write(cat(guest_secrets_folder, "/", name), value, {.mode = 0400});
     if (value.find('\0') == std::string::npos)
       command.add_env(cat(name, "=", value.substr(0, value.find_last_not_of("\r\n") + 1)));
   }
   return command;
 }
 
-void replace_modules(const Workshop& workshop, const Kernel& kernel, const std::string& old_release) {
+void replace_modules(const BuildSandbox& sandbox, const Kernel& kernel, const std::string& old_release) {
   const std::string folder = "/lib/modules/";
   for (const std::string& release : {old_release, kernel.release}) {
-    // The old one is whatever the snapshot claims.
+    // The old release comes from the snapshot, which cannot be trusted to give a safe name.
     if (release.empty() || release.starts_with('.') || release.find('/') != std::string::npos) continue;
-    unless_missing([&] { workshop.files().remove(folder + release, true); });
+    unless_missing([&] { sandbox.files().remove(folder + release, true); });
   }
-  workshop.ensure_folder(folder + kernel.release);
-  workshop.files().copy_in(kernel.modules + "/.", folder + kernel.release);
+  sandbox.ensure_folder(folder + kernel.release);
+  sandbox.files().copy_in(kernel.modules + "/.", folder + kernel.release);
 }
 
 }  // namespace
@@ -145,15 +145,15 @@ std::optional<proto::Snapshot> Layers::cached(const std::string& key) {
   return found;
 }
 
-proto::Snapshot Layers::store(const Workshop& workshop, const std::string& key, const Secrets& secrets) {
+proto::Snapshot Layers::store(const BuildSandbox& sandbox, const std::string& key, const Secrets& secrets) {
   proto::CommitRequest commit;
-  commit.set_sandbox(workshop.id());
+  commit.set_sandbox(sandbox.id());
   commit.set_draft(true);
   commit.set_disk_only(true);
   for (std::string& part : searchable_parts(secrets)) commit.add_secrets(std::move(part));
-  // As a draft, the disk outlives whatever another build or a clearing of the cache does to its name.
+  // A draft lasts as long as this connection, even if another build or a clearing of the cache removes the name.
   const proto::Snapshot draft = client_.commit(commit);
-  // Otherwise the name's history would keep the disk that this one replaces.
+  // The name is removed first, or its history would hold on to the disk that this one replaces.
   unless_missing([&] { client_.remove_snapshot(cache_name(key)); });
   return client_.tag_snapshot(draft.id(), cache_name(key));
 }
@@ -175,9 +175,9 @@ proto::Snapshot Layers::from_source(const std::string& source, const std::vector
     import();
     check_first_key(kind + (can_change ? image::pin_source(pinned.source).fingerprint : fingerprint), key);
     if (request.build().source_digest().empty()) request.mutable_build()->set_source_digest(fingerprint);
-    const Workshop workshop(client_, boot(client_, request, kernel_, disk.get(), options_), options_);
+    const BuildSandbox sandbox(client_, boot(client_, request, kernel_, disk.get(), options_), options_);
     disk.reset();
-    return store(workshop, key);
+    return store(sandbox, key);
   });
 }
 
@@ -189,10 +189,10 @@ proto::Snapshot Layers::from_parent(const proto::Snapshot& parent, const std::ve
     // A snapshot does not record what its modules hold, so those that the user names are always installed.
     if (kernel_.modules.empty() || (same_kernel && options_.modules.empty())) return parent;
     options_.progress(cat("Installing the modules of kernel ", kernel_.release));
-    const Workshop workshop(client_, boot(client_, on_disk_of(parent, request_), kernel_, -1, options_), options_);
-    as_part_of("installing the modules", [&] { replace_modules(workshop, kernel_, old.kernel_release()); });
+    const BuildSandbox sandbox(client_, boot(client_, on_disk_of(parent, request_), kernel_, -1, options_), options_);
+    as_part_of("installing the modules", [&] { replace_modules(sandbox, kernel_, old.kernel_release()); });
     check_first_key(origin, key);
-    return store(workshop, key);
+    return store(sandbox, key);
   });
 }
 
@@ -224,20 +224,20 @@ proto::Snapshot Layers::run_step(const proto::Snapshot& disk, const Step& step, 
                                  const std::string& previous_key, const std::string& key) {
   proto::BootRequest request = on_disk_of(disk, request_);
   request.mutable_options()->mutable_allow()->Add(step.allow.begin(), step.allow.end());
-  const proto::Sandbox sandbox = as_part_of(what, [&] { return boot(client_, request, kernel_, -1, options_); });
-  const Workshop workshop(client_, sandbox, options_);
+  const proto::Sandbox booted = as_part_of(what, [&] { return boot(client_, request, kernel_, -1, options_); });
+  const BuildSandbox sandbox(client_, booted, options_);
   const Secrets secrets = secrets_of(step, options_.secrets);
   if (step.is_copy()) {
     as_part_of(what, [&] {
-      copy_files(workshop, step, options_);
+      copy_files(sandbox, step, options_);
       if (step_key(previous_key, step) == key) return;
       fail(ErrorCode::conflict, step.copy_from, " has changed since the build began; build again");
     });
   } else {
-    workshop.run(as_part_of(what, [&] { return prepare_command(workshop, step, secrets, disk.defaults()); }), what);
+    sandbox.run(as_part_of(what, [&] { return prepare_command(sandbox, step, secrets, disk.defaults()); }), what);
   }
   // A copy lists no secret, but its folder may hold the file of one.
-  return as_part_of(what, [&] { return store(workshop, key, step.is_copy() ? options_.secrets : secrets); });
+  return as_part_of(what, [&] { return store(sandbox, key, step.is_copy() ? options_.secrets : secrets); });
 }
 
 }  // namespace forkd::builder

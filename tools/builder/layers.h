@@ -7,7 +7,7 @@
 namespace forkd::builder {
 
 // Makes a recipe's disk. Each step boots the disk of the one before, so it sees the same whether that was cached or
-// has just run, and its own disk is kept in the daemon as a snapshot without memory.
+// has just run, and the daemon stores its own disk as a snapshot without memory.
 class Layers {
  public:
   // `request` gives the size of each boot.
@@ -28,7 +28,7 @@ class Layers {
   void check_first_key(const std::string& origin, const std::string& key) const;
   std::string cache_name(const std::string& key);
   std::optional<proto::Snapshot> cached(const std::string& key);
-  proto::Snapshot store(const Workshop& workshop, const std::string& key, const Secrets& secrets = {});
+  proto::Snapshot store(const BuildSandbox& sandbox, const std::string& key, const Secrets& secrets = {});
 
   client::Client& client_;
   const Kernel& kernel_;
@@ -37,7 +37,7 @@ class Layers {
   std::string tenant_;
 };
 
-// `request`, set to boot the snapshot's disk and to pass on what it records of its source.
+// Returns `request`, changed to boot the snapshot's disk and to pass on what the snapshot records of its source.
 proto::BootRequest on_disk_of(const proto::Snapshot& disk, proto::BootRequest request);
 
 // Removes the caller's cached steps, or everyone's for an administrator, and counts them.

@@ -94,7 +94,7 @@ void add_variables(const RecipeTable& table, Variables& variables) {
 // A string is a script for the shell, and a list is a program with its arguments.
 void set_words(const RecipeTable& table, std::string_view key, proto::Command& command) {
   std::vector<std::string> words = table.list(key);
-  if (words.empty() || essence_of(words.front()).empty()) table.reject(key, "it is empty");
+  if (words.empty() || without_outer_space(words.front()).empty()) table.reject(key, "it is empty");
   if (!table.has_list(key)) words.insert(words.begin(), {"/bin/sh", "-ec"});
   command.mutable_argv()->Add(words.begin(), words.end());
 }
@@ -113,7 +113,7 @@ proto::Command command_in(const RecipeTable& table, const Keys& other_keys) {
   return command;
 }
 
-// Either a table, or just what its `run` would be.
+// Reads a command that is given either as a table, or as just the value of that table's `run`.
 std::optional<proto::Command> lone_command_in(const RecipeTable& top, std::string_view key) {
   if (!top.has(key)) return std::nullopt;
   if (top.has_table(key)) return command_in(top.table(key).value(), {"timeout"});
@@ -145,7 +145,7 @@ Step run_step_in(const RecipeTable& table, const Recipe& recipe, const std::vect
             .secrets = table.list("secrets")};
   *step.command.mutable_env() = recipe.defaults.env();
   step.command.set_workdir(recipe.defaults.workdir());
-  // With the keys of a copy, so that a misspelt `copy` is shown the right spelling.
+  // The keys of a copy are listed too, so that the error for a misspelt `copy` shows the right spelling.
   step.command.MergeFrom(command_in(table, {"timeout", "allow", "secrets", "copy", "to"}));
   if (table.has("to")) table.reject("to", "it belongs to a step with `copy`, and this one has `run`");
   if (!std::ranges::all_of(step.secrets, is_variable_name)) {

@@ -12,12 +12,12 @@ namespace forkd::builder {
 
 struct Step {
   uint32_t line = 0;
-  // With the recipe's variables and folder. A copy has no words, and uses only the user.
+  // The command includes the recipe's variables and working folder. A copy has no argv, and uses only the user.
   proto::Command command;
-  std::string copy_from;  // On this machine. Empty for a command.
+  std::string copy_from;  // A path on the machine that builds. It is empty if the step is a command.
   std::string copy_to;
   std::vector<std::string> allow;
-  std::vector<std::string> secrets;  // Their names.
+  std::vector<std::string> secrets;  // The names of the secrets that the step gets.
 
   bool is_copy() const { return !copy_from.empty(); }
 };
@@ -31,7 +31,7 @@ struct Recipe {
   std::optional<uint32_t> vcpus;
   std::optional<uint64_t> memory_bytes;
   std::optional<uint64_t> disk_bytes;
-  proto::CommandDefaults defaults;  // On top of the source's.
+  proto::CommandDefaults defaults;  // These apply on top of the source image's.
   std::vector<Step> steps;
   proto::Startup startup;
   std::optional<proto::Command> after_fork;

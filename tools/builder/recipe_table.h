@@ -29,15 +29,15 @@ class RecipeTable {
 
   // Each gives nothing if the key is absent. A number or a truth value counts as text.
   std::optional<std::string> text(std::string_view key) const;
-  // The same, but it must not be empty.
+  // Works as text() does, but rejects an empty text.
   std::string word(std::string_view key) const;
-  // One text is a list of one.
+  // A single text counts as a list with one element.
   std::vector<std::string> list(std::string_view key) const;
   std::optional<RecipeTable> table(std::string_view key) const;
   // [[key]], or a lone [key].
   std::vector<RecipeTable> tables(std::string_view key) const;
 
-  // What `parse` makes of the key's text. What it throws gets the key's place.
+  // Returns what `parse` makes of the key's text. An error from `parse` is given the file, line and key.
   template <typename Parse>
   auto parsed(std::string_view key, Parse parse) const -> std::optional<decltype(parse(std::string()))> {
     const std::optional<std::string> given = text(key);

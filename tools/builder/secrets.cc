@@ -51,7 +51,8 @@ Secrets parse_secrets(const std::vector<std::string>& arguments) {
     }
     const auto [secret, added] = secrets.emplace(name, secret_value(name, argument));
     if (!added) fail(ErrorCode::invalid_argument, "the secret ", name, " is given twice");
-    if (essence_of(secret->second).empty()) fail(ErrorCode::invalid_argument, "the secret ", name, " is empty");
+    if (without_outer_space(secret->second).empty())
+      fail(ErrorCode::invalid_argument, "the secret ", name, " is empty");
     total_bytes += secret->second.size();
   }
   if (total_bytes > max_total_bytes) {
@@ -60,7 +61,7 @@ Secrets parse_secrets(const std::vector<std::string>& arguments) {
   return secrets;
 }
 
-std::string_view essence_of(std::string_view value) {
+std::string_view without_outer_space(std::string_view value) {
   constexpr std::string_view blanks = " \t\r\n";
   value.remove_prefix(std::min(value.find_first_not_of(blanks), value.size()));
   return value.substr(0, value.find_last_not_of(blanks) + 1);
@@ -69,11 +70,11 @@ std::string_view essence_of(std::string_view value) {
 std::vector<std::string> searchable_parts(const Secrets& secrets) {
   std::set<std::string> parts;
   for (const auto& [name, value] : secrets) {
-    if (essence_of(value).size() >= min_searchable_bytes) parts.emplace(essence_of(value));
+    if (without_outer_space(value).size() >= min_searchable_bytes) parts.emplace(without_outer_space(value));
     // A key's lines are often written one by one, or with other ends.
     std::istringstream lines(value);
     for (std::string line; std::getline(lines, line);) {
-      const std::string_view part = essence_of(line);
+      const std::string_view part = without_outer_space(line);
       if (part.size() >= min_searchable_bytes && !is_framing(part)) parts.emplace(part);
     }
   }
@@ -82,7 +83,7 @@ std::vector<std::string> searchable_parts(const Secrets& secrets) {
 
 Redactor::Redactor(const Secrets& secrets) : hidden_(searchable_parts(secrets)) {
   for (const auto& [name, value] : secrets) {
-    if (!essence_of(value).empty()) hidden_.emplace_back(essence_of(value));
+    if (!without_outer_space(value).empty()) hidden_.emplace_back(without_outer_space(value));
   }
   std::ranges::sort(hidden_, std::greater(), &std::string::size);
 }

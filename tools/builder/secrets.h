@@ -14,9 +14,9 @@ Secrets parse_secrets(const std::vector<std::string>& arguments);
 // Whether a shell takes it for a variable's name.
 bool is_variable_name(std::string_view text);
 
-// The part of a value that any copy of it has. A shell drops the newline that ends a file, for one.
-std::string_view essence_of(std::string_view value);
-// The essences of the values and of their lines, but for those that could turn up on a disk by chance.
+// A copy of a secret may lack the white space around it: a shell drops the newline that ends a file, for instance.
+std::string_view without_outer_space(std::string_view value);
+// Returns the trimmed values and their lines, except those that could turn up on a disk by chance.
 std::vector<std::string> searchable_parts(const Secrets& secrets);
 
 // Replaces secrets in a stream of output, wherever its pieces happen to end.

@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 // What a detached command has printed lately. One that still runs is left running.
-OutputTail recent_output(const Workshop& workshop, uint32_t pid) {
+OutputTail recent_output(const BuildSandbox& sandbox, uint32_t pid) {
   struct Enough {};
   const Fd timer(check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer"));
   const itimerspec patience{.it_value = {.tv_sec = 2}};
@@ -22,7 +22,7 @@ OutputTail recent_output(const Workshop& workshop, uint32_t pid) {
   OutputTail tail;
   const auto add = [&](std::string_view piece) { tail.add(piece); };
   try {
-    client::attach(workshop.client().connection(), workshop.id(), pid,
+    client::attach(sandbox.client().connection(), sandbox.id(), pid,
                    {.out = add, .err = add, .event_fd = timer.get(), .on_event = [](auto&) { throw Enough(); }});
   } catch (const Enough&) {
     return tail;
@@ -32,8 +32,8 @@ OutputTail recent_output(const Workshop& workshop, uint32_t pid) {
 
 class Services {
  public:
-  Services(const Workshop& workshop, const proto::Startup& startup, const Options& options)
-      : workshop_(workshop), may_daemonize_(!startup.ready().empty()) {
+  Services(const BuildSandbox& sandbox, const proto::Startup& startup, const Options& options)
+      : sandbox_(sandbox), may_daemonize_(!startup.ready().empty()) {
     for (const proto::Service& service : startup.services()) {
       options.progress(cat("Starting the service ", service.name()));
       start(service);
@@ -42,21 +42,21 @@ class Services {
 
   void require_running() const {
     if (by_pid_.empty()) return;
-    for (const auto& command : client::list_commands(workshop_.client().connection(), workshop_.id())) {
+    for (const auto& command : client::list_commands(sandbox_.client().connection(), sandbox_.id())) {
       const auto found = by_pid_.find(command.pid());
       if (found == by_pid_.end() || !command.has_exit()) continue;
       // It may have left a daemon behind, and the readiness check will tell.
       if (command.exit().status() == 0 && may_daemonize_) continue;
       fail(ErrorCode::guest_failed, "the service ", found->second->name(), " did not stay running: `",
            command_text(found->second->command()), "` ", ending_of(command.exit()), ".",
-           recent_output(workshop_, command.pid()).quoted());
+           recent_output(sandbox_, command.pid()).quoted());
     }
   }
 
   std::string quoted_output() const {
     std::string quote;
     for (const auto& [pid, service] : by_pid_) {
-      quote += cat("\nThe service ", service->name(), ":", recent_output(workshop_, pid).quoted());
+      quote += cat("\nThe service ", service->name(), ":", recent_output(sandbox_, pid).quoted());
     }
     return quote;
   }
@@ -68,9 +68,9 @@ class Services {
     uint32_t pid = 0;
     OutputTail complaint;
     try {
-      workshop_.client().exec(workshop_.id(), command,
-                              {.err = [&](std::string_view piece) { complaint.add(piece); },
-                               .on_started = [&](uint32_t started, auto&) { pid = started; }});
+      sandbox_.client().exec(sandbox_.id(), command,
+                             {.err = [&](std::string_view piece) { complaint.add(piece); },
+                              .on_started = [&](uint32_t started, auto&) { pid = started; }});
     } catch (const Error& error) {
       fail(error.code(), "the service ", service.name(), " cannot start: ", error.what());
     }
@@ -78,19 +78,19 @@ class Services {
     by_pid_[pid] = &service;
   }
 
-  const Workshop& workshop_;
+  const BuildSandbox& sandbox_;
   bool may_daemonize_;
   std::map<uint32_t, const proto::Service*> by_pid_;
 };
 
-void wait_until_ready(const Workshop& workshop, const Services& services, proto::Command command) {
+void wait_until_ready(const BuildSandbox& sandbox, const Services& services, proto::Command command) {
   constexpr milliseconds shortest_rest{50}, longest_rest{1000}, longest_wait = std::chrono::hours(24);
   const milliseconds limit(std::min<uint64_t>(command.timeout_ms(), longest_wait.count()));
   const auto deadline = Clock::now() + limit;
   for (milliseconds rest = shortest_rest;; rest = std::min(2 * rest, longest_rest)) {
     // The last attempt gets a fair chance too, and so can say what is wrong.
     command.set_timeout_ms(std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), limit / 4).count() + 1);
-    const Workshop::Outcome outcome = workshop.attempt(command, Workshop::Echo::no);
+    const BuildSandbox::Outcome outcome = sandbox.attempt(command, BuildSandbox::Echo::no);
     services.require_running();
     if (outcome.exit.status() == 0 && !outcome.exit.timed_out()) return;
     if (Clock::now() + rest >= deadline) {
@@ -102,9 +102,9 @@ void wait_until_ready(const Workshop& workshop, const Services& services, proto:
 }
 
 // Nobody asked for the command, so an image in which it cannot run is built without it.
-bool runs_unasked(const Workshop& workshop, const proto::Command& command) {
+bool runs_unasked(const BuildSandbox& sandbox, const proto::Command& command) {
   try {
-    const proto::Exit exit = workshop.attempt(command, Workshop::Echo::no).exit;
+    const proto::Exit exit = sandbox.attempt(command, BuildSandbox::Echo::no).exit;
     return exit.status() == 0 && !exit.timed_out();
   } catch (const Error& error) {
     // The image's user or folder does not exist.
@@ -114,7 +114,7 @@ bool runs_unasked(const Workshop& workshop, const proto::Command& command) {
 }
 
 // Returns the command whose pages belong in the working set, which may be empty.
-proto::Command warm_up(const Workshop& workshop, const proto::Startup& startup) {
+proto::Command warm_up(const BuildSandbox& sandbox, const proto::Startup& startup) {
   constexpr milliseconds longest = std::chrono::minutes(2);
   proto::Command command = client::make_command(default_warm_up());
   command.set_timeout_ms(longest.count());
@@ -122,12 +122,12 @@ proto::Command warm_up(const Workshop& workshop, const proto::Startup& startup) 
   empty.set_timeout_ms(longest.count());
   if (startup.has_warm_up()) {
     command = startup.warm_up();
-    workshop.run(command, "the warm-up");
-  } else if (!runs_unasked(workshop, command)) {
+    sandbox.run(command, "the warm-up");
+  } else if (!runs_unasked(sandbox, command)) {
     command.Clear();
   }
   // The daemon runs this in each VM that it parks, and to learn what a first command touches.
-  runs_unasked(workshop, empty);
+  runs_unasked(sandbox, empty);
   return command;
 }
 
@@ -139,25 +139,25 @@ std::vector<std::string> default_warm_up() {
           "bash -c :; ls /; env true; exit 0"};
 }
 
-proto::Snapshot start_and_commit(const Workshop& workshop, const proto::Startup& startup, const std::string& name,
+proto::Snapshot start_and_commit(const BuildSandbox& sandbox, const proto::Startup& startup, const std::string& name,
                                  const Options& options) {
-  const Services services(workshop, startup, options);
+  const Services services(sandbox, startup, options);
   for (const proto::Command& command : startup.ready()) {
     options.progress(cat("Waiting for `", command_text(command), "`"));
-    wait_until_ready(workshop, services, command);
+    wait_until_ready(sandbox, services, command);
   }
   proto::CommitRequest commit;
   options.progress("Warming up");
-  *commit.mutable_warm_up() = warm_up(workshop, startup);
+  *commit.mutable_warm_up() = warm_up(sandbox, startup);
   services.require_running();
 
   options.progress("Saving the snapshot");
-  commit.set_sandbox(workshop.id());
+  commit.set_sandbox(sandbox.id());
   commit.set_name(name);
   commit.set_draft(name.empty());
   commit.set_record_working_set(true);
-  proto::Snapshot snapshot = workshop.client().commit(commit);
-  // One that fails at once may not have got that far before.
+  proto::Snapshot snapshot = sandbox.client().commit(commit);
+  // The services are checked again, since one that fails at once may still have been running at the last check.
   if (name.empty()) services.require_running();
   return snapshot;
 }
@@ -166,12 +166,12 @@ void check_in_two_forks(client::Client& client, const std::string& snapshot_id, 
                         const Options& options) {
   proto::SandboxOptions fork_options;
   fork_options.set_remove_on_disconnect(!options.keep_failed);
-  // In place of the snapshot's own, which is meant for its workload.
+  // This replaces the snapshot's own TTL, which is meant for its workload.
   fork_options.set_ttl_ms(milliseconds(std::chrono::hours(24)).count());
   // The second starts from the same state whatever the first has done, and one at a time takes less room.
   for (const int number : {1, 2}) {
     options.progress(cat("Checking fork ", number, " of 2"));
-    const Workshop fork(client, client.create(snapshot_id, fork_options), options);
+    const BuildSandbox fork(client, client.create(snapshot_id, fork_options), options);
     int position = 0;
     for (const proto::Command& command : startup.checks()) {
       fork.run(command, cat("check ", ++position, " in fork ", number));

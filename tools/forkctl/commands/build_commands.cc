@@ -59,7 +59,7 @@ void build_snapshot(CommandLine& line, const BuildArguments& given) {
   }
 }
 
-// Returns --kernel.
+// Returns the option --kernel, so that the caller can make others exclude it.
 Option declare_boot_options(Command command, BuildArguments& given, const char* memory, const char* vcpus) {
   builder::Options& options = given.options;
   command.option("--memory", "SIZE", given.memory, memory);

@@ -46,7 +46,7 @@ Candidates option_names(const CLI::App& command) {
   return names;
 }
 
-// A type such as remove|pause lists them.
+// A type such as remove|pause lists the values that the option takes.
 Candidates choices_of(const CLI::Option& option) {
   Candidates choices;
   std::istringstream type(option.get_type_name());

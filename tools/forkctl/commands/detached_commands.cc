@@ -41,7 +41,7 @@ bool has_terminal(client::Connection& connection, const DetachedArguments& given
 // Returns the status to exit with.
 int attach(client::Connection& connection, const DetachedArguments& given) {
   const bool shares_terminal = ::isatty(STDIN_FILENO) != 0 && has_terminal(connection, given);
-  // For good, since forkctl ends with the attachment.
+  // The signals are never unblocked, since forkctl ends with the attachment.
   const Fd signals = take_signals({SIGINT, SIGTERM, SIGQUIT, SIGWINCH});
   int leaving_signal = 0;
   client::ExecStreams streams{

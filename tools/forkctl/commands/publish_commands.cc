@@ -134,7 +134,7 @@ proto::Snapshot bring_in(CommandLine& line, const PublishArguments& given, trans
   source.check_rest();
   proto::Snapshot snapshot = call.finish();
   given.note(cat("Stored ", given.name, ", after fetching ", format_size(progress.total_bytes())));
-  // Also when quiet: the publisher chose these.
+  // These are printed even with --quiet, because the publisher chose them and the user must see them.
   for (const std::string& rule : snapshot.sandbox_defaults().allow()) {
     print_note(cat("By default its sandboxes may connect to ", printable(rule)));
   }

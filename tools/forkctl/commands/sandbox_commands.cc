@@ -77,7 +77,7 @@ void create_sandboxes(CommandLine& line, const SandboxArguments& given) {
   given.count == 0 ? line.print_id(made.at(0)) : print_ids(line, made);
 }
 
-void declare_existence_commands(CommandLine& line, SandboxArguments& given) {
+void declare_management_commands(CommandLine& line, SandboxArguments& given) {
   Command root = line.root();
   Command create = root.add("create", "Make a sandbox and print its ID", "create --label job=17 --ttl 1h base",
                             [&] { create_sandboxes(line, given); });
@@ -147,7 +147,7 @@ void declare_sandbox_commands(CommandLine& line) {
   auto& given = line.make<SandboxArguments>();
   given.flags.emplace(line);
   declare_running_commands(line, given);
-  declare_existence_commands(line, given);
+  declare_management_commands(line, given);
   declare_state_commands(line, given);
 }
 

@@ -30,7 +30,7 @@ void run_top(client::Client& client, bool once, Format format) {
   constexpr auto interval = std::chrono::seconds(2);
   constexpr std::string_view clear_screen = "\033[H\033[J";
   const bool redraws = !once && format == Format::text && ::isatty(STDOUT_FILENO) != 0;
-  // By the CPU time since the last drawing, or on the first since the start.
+  // Sorts by the CPU time since the last drawing. The first drawing counts from each sandbox's start.
   std::map<std::string, uint64_t> earlier_cpu_ms;
   for (;;) {
     const std::string summary = summary_of(client.status(), client.list_pools());

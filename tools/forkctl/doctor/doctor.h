@@ -11,7 +11,7 @@ namespace forkd::forkctl {
 int run_doctor(const std::string& socket_path, Format format);
 
 struct SelfTestOptions {
-  std::string snapshot;  // Of Linux. If it is empty, one is built.
+  std::string snapshot;  // A Linux snapshot to check with. If it is empty, one is built.
   bool no_linux = false;
 };
 

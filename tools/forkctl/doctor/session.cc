@@ -8,7 +8,7 @@ namespace {
 proto::SandboxOptions tied_options() {
   proto::SandboxOptions options;
   options.set_remove_on_disconnect(true);
-  // The snapshot's own may open the network, or set limits that are meant for its workload.
+  // The snapshot's defaults may open the network, or set limits that are meant for its workload.
   options.set_no_defaults(true);
   (*options.mutable_labels())["forkctl"] = "self-test";
   return options;

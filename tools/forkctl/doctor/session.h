@@ -31,10 +31,10 @@ class Session {
   std::string branch(const std::string& sandbox);
   // The snapshot has no name, and lasts until four more have been made.
   std::string commit(const std::string& sandbox);
-  // Before the check ends.
+  // Removes a sandbox now, and not at the end of its check.
   void remove(const std::string& sandbox);
 
-  // As root. Throws unless it succeeds in time, and leaves out the last newline.
+  // Runs a command as root, and returns its output without the last newline. Throws unless it succeeds in time.
   std::string output(const std::string& sandbox, const std::vector<std::string>& argv);
 
  private:

@@ -18,8 +18,8 @@ class OutputFile {
   void finish();
 
  private:
-  std::string path_;   // Empty for a pipe or a device, which is written as it is.
-  std::string draft_;  // The file's name meanwhile, if it has one.
+  std::string path_;            // Empty for a pipe or a device, which is written as it is.
+  std::string temporary_path_;  // The file's name until finish(), if it has one.
   Fd file_;
 };
 

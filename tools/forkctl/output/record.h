@@ -9,7 +9,7 @@
 // What forkctl says about an object, before it becomes text or JSON.
 namespace forkd::forkctl {
 
-// Both are plain numbers in JSON.
+// Text shows these two as a size and a date. JSON shows both as plain numbers.
 struct Bytes {
   uint64_t count;
 };
@@ -28,11 +28,12 @@ struct Field {
   Value value;
 };
 
-// One line each, with its newline.
+// Each returns one line, with its newline.
 std::string to_json(const Record& record);
 std::string to_json(const std::vector<Record>& records);
 
-// For people, without controls. The first has a line for each field that is not empty; `columns` are keys.
+// These format text for people, with control characters escaped. to_text() gives a line for each field that is not
+// empty, and `columns` are the keys that a table shows.
 std::string to_text(const Record& record);
 std::string to_table(const std::vector<Record>& records, const Row& columns);
 std::string to_line(const std::vector<Value>& values);

@@ -16,7 +16,7 @@ std::string enum_text(std::string name) {
   return name.empty() ? "unknown" : lower_case(std::move(name));
 }
 
-// For fields of bytes, which need not be the UTF-8 that JSON is.
+// Escapes the contents of a `bytes` field, which need not be UTF-8 as JSON must.
 Row readable(const google::protobuf::RepeatedPtrField<std::string>& words) {
   Row row;
   for (const std::string& word : words) row.push_back(without_controls(word));
@@ -144,7 +144,7 @@ Record describe(const proto::Snapshot& snapshot) {
   };
 }
 
-// What lists leave out.
+// Adds the fields that the daemon leaves out of a list of snapshots.
 Record describe_in_full(const proto::Snapshot& snapshot) {
   const auto row = [](const auto& words) { return Row(words.begin(), words.end()); };
   const proto::BuildRecord& build = snapshot.build();

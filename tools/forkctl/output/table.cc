@@ -33,7 +33,7 @@ struct TextConverter {
     for (const auto& [key, value] : labels) words.push_back(cat(key, "=", value));
     return (*this)(words);
   }
-  // Too much for one cell. Whoever has such a field prints it apart.
+  // Nested records do not fit in one cell, so the caller prints them separately.
   std::string operator()(const std::vector<Record>& /*records*/) const { return ""; }
 };
 

@@ -19,7 +19,7 @@ namespace {
 // A signal handler needs to reach this.
 termios saved_mode;
 
-// Those that end a process and are not passed on to the command.
+// These signals end a process, and are not passed on to the command.
 constexpr std::array fatal_signals{SIGABRT, SIGALRM, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGXCPU, SIGXFSZ};
 
 void restore_mode_and_die(int number) {

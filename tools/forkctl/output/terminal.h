@@ -11,13 +11,13 @@ namespace forkd::forkctl {
 // Keeps newlines, tabs and printable UTF-8, and turns CR LF into LF. Any other byte becomes \xNN.
 std::string without_controls(std::string_view text);
 
-// To standard output, unchanged. Throws client::OutputClosed if nobody reads it.
+// Writes to standard output, unchanged. Throws client::OutputClosed if nobody reads it.
 void print(std::string_view text);
-// One line to standard error, without controls.
+// These write one line to standard error, with control characters escaped.
 void print_note(std::string_view text);
 void print_error(std::string_view text);
 
-// Of the first standard stream that is a terminal, or else 24 by 80.
+// The size of the first standard stream that is a terminal, or else 24 by 80.
 proto::TerminalSize terminal_size();
 
 // Keeps the terminal on standard input raw while it lives. A crash restores the terminal too.
