@@ -109,6 +109,7 @@ void MockDaemon::answer(const Request& request) {
     case Request::kInspect:
     case Request::kPause:
     case Request::kResume:
+    case Request::kUpdate:
       reply.mutable_sandbox()->set_id(sandbox_id);
       break;
     case Request::kListSandboxes:

@@ -8,6 +8,7 @@
 #include <regex>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "proto/sandbox_options.h"
 #include "tests/forkctl/forkctl_process.h"
 #include "tools/builder/recipe.h"
