@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "tests/agent/agent_process.h"
 #include "tests/support/sanitizers.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 namespace {
@@ -84,7 +85,7 @@ TEST_CASE_METHOD(Commands, "A command runs as its user, who can reopen its strea
   proto::Command command = shell("echo $(id -u) $(id -G) $PWD >/dev/stdout");
   command.set_user("54321:54322");
   if (::geteuid() != 0) {
-    WARN("SKIPPED: only root can change user. Checking only that the command does not run as another.");
+    report_skip("only root can change user. Checking only that the command does not run as another.");
     CHECK(host.run(command).error);
     return;
   }

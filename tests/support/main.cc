@@ -1,2 +1,9 @@
-#define CATCH_CONFIG_MAIN
+#define CATCH_CONFIG_RUNNER
 #include <catch2/catch.hpp>
+
+int main(int argc, char** argv) {
+  Catch::Session session;
+  // By default Catch2 reports success for a filter that matches no case.
+  session.configData().warnings = Catch::WarnAbout::NoTests;
+  return session.run(argc, argv);
+}

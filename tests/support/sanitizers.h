@@ -1,6 +1,6 @@
 #pragma once
 
-#include <catch2/catch.hpp>
+#include "tests/support/skip.h"
 
 // Each sanitizer's runtime has this.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
@@ -11,7 +11,7 @@ namespace forkd::test {
 // Whether a process's memory says what it holds on to. Says so loudly if not.
 inline bool memory_can_be_judged() {
   if (&__sanitizer_print_stack_trace == nullptr) return true;
-  WARN("SKIPPED: a check of memory, since a sanitizer keeps what has been freed, and a shadow of it");
+  report_skip("memory is not judged, since a sanitizer holds what has been freed, and a shadow of it");
   return false;
 }
 
