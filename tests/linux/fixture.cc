@@ -8,11 +8,8 @@
 #include <mutex>
 
 #include "base/file.h"
-#include "base/install_paths.h"
 #include "base/random.h"
-#include "emulated-host/boot_files.h"
 #include "tests/linux/tool/pattern.h"
-#include "tools/builder/builder.h"
 #include "tools/forkctl/doctor/kernel_complaints.h"
 
 namespace forkd::test {
@@ -21,25 +18,6 @@ namespace {
 std::string last_part(const std::string& text) {
   constexpr size_t quoted_bytes = 4 * kib;
   return text.substr(text.size() - std::min(text.size(), quoted_bytes));
-}
-
-// The cases choose their tier themselves.
-std::string without_pool(const std::string& name) {
-  api().set_pool(name, 0, 0);
-  return name;
-}
-
-std::string build_golden(const std::string& name, const builder::Options& options) {
-  client::Client client = api();
-  builder::build_linux(client, name, "", options);
-  return without_pool(name);
-}
-
-std::string with_tool(const std::string& base, const std::string& name) {
-  const Guest guest(base);
-  guest.shell("cd /usr/local/bin && cat >tool && chmod +x tool && sync", read_file(sibling_program("linux-test-tool")));
-  api().commit(guest.id(), name);
-  return without_pool(name);
 }
 
 // A destructor must not throw, and a case that failed half way may have left nothing to remove.
@@ -56,7 +34,10 @@ void clean_up(const std::function<void()>& remove) {
 bench::OwnDaemon& shared_daemon() {
   static bench::OwnDaemon daemon("auto");
   static std::once_flag started;
-  std::call_once(started, [] { daemon.start(); });
+  std::call_once(started, [] {
+    unpack_golden_snapshots(daemon.state_dir());
+    daemon.start();
+  });
   return daemon;
 }
 
@@ -70,26 +51,6 @@ DaemonFlags::DaemonFlags(const std::vector<std::string>& flags) {
 
 DaemonFlags::~DaemonFlags() {
   clean_up([] { shared_daemon().start(); });
-}
-
-std::string base_golden() {
-  static const std::string name = build_golden("base", {});
-  return name;
-}
-
-std::string one_vcpu_golden() {
-  static const std::string name = with_tool(base_golden(), "one-vcpu");
-  return name;
-}
-
-std::string two_vcpu_golden() {
-  static const std::string name = [] {
-    const Fd elf = emulated::unpack_kernel(shared_file("kernel"));
-    const builder::Options options{
-        .vcpus = 2, .kernel = cat("/proc/self/fd/", elf.get()), .modules = shared_file("kernel/modules")};
-    return with_tool(build_golden("two-vcpus", options), "two-vcpus");
-  }();
-  return name;
 }
 
 std::string pattern_bytes(uint64_t mebibytes, uint64_t seed) {
@@ -150,7 +111,8 @@ std::string Guest::kernel_complaints() const {
 }
 
 Commit::Commit(const Guest& guest) : name_("commit-" + random_id()), snapshot_(api().commit(guest.id(), name_)) {
-  without_pool(name_);
+  // The cases choose their tier themselves.
+  api().set_pool(name_, 0, 0);
 }
 
 Commit::~Commit() {

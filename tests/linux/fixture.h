@@ -8,10 +8,11 @@
 
 #include "base/units.h"
 #include "bench/own_daemon.h"
+#include "tests/linux/golden_snapshots.h"
 #include "tests/support/eventually.h"
 
-// One daemon and two golden snapshots, made on first use and shared by all Linux cases. A case removes what it adds.
-// Each call here has a connection of its own, so it works from any thread and after a restart.
+// The cases of one run share a daemon, which starts on first use with the golden snapshots. A case removes what it
+// adds. Each call here has a connection of its own, so it works from any thread and after a restart.
 namespace forkd::test {
 
 bench::OwnDaemon& shared_daemon();
@@ -25,12 +26,6 @@ class DaemonFlags {
   DaemonFlags& operator=(const DaemonFlags&) = delete;
   ~DaemonFlags();
 };
-
-// These return a snapshot's name. The first is what `forkctl build base` makes.
-std::string base_golden();
-// The same image with `tool` added: see tool/main.cc.
-std::string one_vcpu_golden();  // Booted from the bzImage.
-std::string two_vcpu_golden();  // Booted from the ELF kernel.
 
 // A pattern as `tool emit` makes it.
 std::string pattern_bytes(uint64_t mebibytes, uint64_t seed);

@@ -6,6 +6,7 @@ endfunction()
 
 forkd_python_test(python_test probe 900 client -m "not linux and not long")
 forkd_python_test(python_linux_test linux 900 client -m "linux and not long")
-forkd_python_test(package_test unit 900 packages manual -m "not long")
+set_tests_properties(python_linux_test PROPERTIES FIXTURES_REQUIRED linux_snapshots COST 100)
+forkd_python_test(package_test unit 900 packages manual harness -m "not long")
 forkd_python_test(package_test_long long 7200 packages -m long)
 forkd_python_test(manual_test_long long 7200 manual -m long)

@@ -12,7 +12,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from own_daemon import REPOSITORY, OwnDaemon
+from linux_snapshots import unpack_linux_snapshots
+from own_daemon import BUILD, REPOSITORY, OwnDaemon
 from waiting import eventually
 
 import forkd
@@ -25,8 +26,11 @@ LARGE = random.Random(1).randbytes(3 << 20)
 
 @pytest.fixture(scope="module")
 def daemon():
-    with OwnDaemon("auto") as daemon:
-        daemon.forkctl("build", "base", "--memory", "256M")
+    daemon = OwnDaemon("auto")
+    unpack_linux_snapshots(BUILD, daemon.folder / "state")
+    with daemon:
+        # That gives it an automatic pool again, as a new snapshot has.
+        daemon.forkctl("pool", "rm", "base")
         yield daemon
 
 

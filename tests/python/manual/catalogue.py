@@ -128,6 +128,7 @@ NOT_RUN = {
     "guest: linux_test": "It runs tests",
     "security: jail_test": "It runs tests",
     "soak: soak_test": "It runs tests",
+    "testing: --rerun-failed": "It runs tests",
     "testing: tools/fuzz": "It runs tests",
     "testing: tools/sanitize": "It runs tests",
 }
