@@ -30,7 +30,7 @@ void build_golden(client::Client& client, const GuestFiles& guest) {
   const uint64_t disk_bytes = file_size(open_file(guest.disk, O_RDONLY).get());
   const proto::BootRequest request = builder::boot_request({.disk_bytes = disk_bytes}, options);
   const builder::Kernel kernel{.image = read_file(guest.kernel), .initramfs = read_file(guest.agent_initramfs)};
-  const builder::Workshop booted(client, builder::boot(client, request, kernel, read_disk, options), options);
+  const builder::BuildSandbox booted(client, builder::boot(client, request, kernel, read_disk, options), options);
   builder::start_and_commit(booted, {}, golden_name, options);
 }
 

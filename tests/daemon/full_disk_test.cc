@@ -5,12 +5,13 @@
 
 #include "tests/daemon/rig.h"
 #include "tests/daemon/small_disk.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 namespace {
 
 bool can_mount() {
-  if (::geteuid() != 0) WARN("SKIPPED: only root can mount a small state disk");
+  if (::geteuid() != 0) report_skip("only root can mount a small state disk");
   return ::geteuid() == 0;
 }
 

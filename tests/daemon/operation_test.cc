@@ -52,7 +52,7 @@ TEST_CASE("/metrics counts what happened, and passes promtool") {
                            R"(sandboxes{state="paused"} 1)"}) {
     CHECK_THAT(response, Catch::Contains(cat("\nforkd_", line, "\n")));
   }
-  INFO("tools/fetch-promtool provides promtool");
+  INFO("tools/setup/fetch-promtool provides promtool");
   const ProgramResult verdict =
       run_program({sibling_program("promtool"), "check", "metrics"}, response.substr(response.find("\r\n\r\n") + 4));
   CHECK(verdict.output == "");

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "tests/daemon/rig.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 namespace {
@@ -234,7 +235,7 @@ TEST_CASE("Snapshots load without io_uring and without userfaultfd") {
   CHECK(rig.checksum(rig.create("data"), 0, 1024) == sum);
   if (has_feature(rig, "userfaultfd")) {
     if (::geteuid() != 0 || ::access("/dev/userfaultfd", F_OK) != 0) {
-      WARN("SKIPPED in part: only root can hide /dev/userfaultfd from the daemon");
+      report_skip("only root can hide /dev/userfaultfd from the daemon");
       return;
     }
     rig.start({.wrapper = {"unshare", "--mount", "sh", "-c", "mount --bind /dev/null /dev/userfaultfd && exec \"$@\"",

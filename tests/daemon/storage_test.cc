@@ -4,6 +4,7 @@
 
 #include "tests/daemon/rig.h"
 #include "tests/daemon/small_disk.h"
+#include "tests/support/skip.h"
 
 // What the state folder holds, and what works when it is full.
 namespace forkd::test {
@@ -45,7 +46,7 @@ TEST_CASE("Pausing and resuming again and again stores at most twice what the sa
 
 TEST_CASE("A key is revoked on a full disk, and stays revoked") {
   if (::geteuid() != 0) {
-    WARN("SKIPPED: only root can mount a small state disk");
+    report_skip("only root can mount a small state disk");
     return;
   }
   bench::OwnDaemon daemon;

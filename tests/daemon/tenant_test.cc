@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "tests/daemon/rig.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 namespace {
@@ -113,7 +114,7 @@ TEST_CASE("The socket is closed to others, until a group's users are let in as t
   CHECK((mode_of(rig.daemon.socket_path()) & (S_IRWXG | S_IRWXO)) == 0);
   CHECK(mode_of(rig.daemon.state_dir()) == S_IRWXU);
   if (::geteuid() != 0) {
-    WARN("SKIPPED in part: only root can connect as another user");
+    report_skip("only root can connect as another user");
     return;
   }
   constexpr gid_t group = 54320;

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "tests/support/skip.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::emulated {
@@ -35,7 +36,7 @@ int outcome_when_confined(const AllowedFiles& files, const std::function<int()>&
 
 TEST_CASE("QEMU's jail allows only the files that it names") {
   if (!has_landlock()) {
-    WARN("SKIPPED: this kernel has no Landlock");
+    test::report_skip("this kernel has no Landlock");
     return;
   }
   const test::TempDir folder;

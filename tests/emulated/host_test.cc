@@ -16,6 +16,7 @@
 #include "base/unix_socket.h"
 #include "tests/emulated/streams.h"
 #include "tests/support/eventually.h"
+#include "tests/support/skip.h"
 #include "tests/support/temp_dir.h"
 
 namespace forkd::test {
@@ -241,7 +242,7 @@ TEST_CASE("a daemon on the emulated host sees the room around its disk, and wait
   std::signal(SIGPIPE, SIG_IGN);
   const TempDir folder;
   if (::unshare(CLONE_NEWNS) != 0) {
-    WARN("SKIPPED: a small file system can be mounted only by root");
+    report_skip("a small file system can be mounted only by root");
     return;
   }
   check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "detach from the host's mounts");

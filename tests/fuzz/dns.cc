@@ -1,7 +1,7 @@
 // The guest's name server, under any queries.
 #include <map>
 
-#include "guest-init/stub_resolver.h"
+#include "guest-init/net/stub_resolver.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 

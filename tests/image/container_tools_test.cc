@@ -14,6 +14,7 @@
 #include "base/install_paths.h"
 #include "tests/client/mock_daemon.h"
 #include "tests/image/made_up_image.h"
+#include "tests/support/skip.h"
 
 // Images as umoci, skopeo and docker-registry make and serve them.
 namespace forkd::test {
@@ -26,7 +27,7 @@ using namespace std::chrono_literals;
 // Builds built:v1, and unpacks it into unpacked/rootfs.
 void build_with_umoci(const MadeUpImage& folder) {
   const bool root = ::geteuid() == 0;
-  if (!root) WARN("Not root, so umoci's image has no owner but root, no device and no file capability");
+  if (!root) report_skip("only root can give umoci's image other owners, a device and a file capability");
   const std::string rootless = root ? "" : " --rootless";
   const std::string unpack = cat("umoci unpack --image built:v1", rootless);
   folder.shell(cat("umoci init --layout built; umoci new --image built:v1; ", unpack, R"( one; cd one/rootfs

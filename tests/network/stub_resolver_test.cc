@@ -1,9 +1,9 @@
-#include "guest-init/stub_resolver.h"
+#include "guest-init/net/stub_resolver.h"
 
 #include <catch2/catch.hpp>
 
 #include "base/text.h"
-#include "guest-init/fields.h"
+#include "guest-init/runtime/fields.h"
 
 namespace forkd::guest {
 namespace {

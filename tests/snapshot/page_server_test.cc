@@ -10,6 +10,7 @@
 #include "proto/wire_limits.h"
 #include "snapshot/store/cache.h"
 #include "tests/snapshot/clone.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 
@@ -63,7 +64,7 @@ TEST_CASE("a clone sees its snapshot under each policy and each way of reading")
   Served served(prefetch);
   const bool use_io_uring = served.server.options().use_io_uring;
   if (use_io_uring && !served.server.io_uring_problem().empty()) {
-    WARN("io_uring is not tested: " << served.server.io_uring_problem());
+    test::report_skip("io_uring is not tested: " + served.server.io_uring_problem());
   }
   if (!use_io_uring) CHECK_FALSE(served.server.io_uring_problem().empty());
   const Made child = make_child(served.store, make_child(served.store, served.root, run_of(10, 30, 5, 7)),
@@ -130,7 +131,7 @@ TEST_CASE("the zeros of a huge page that is only partly filled are never served"
       CHECK(served.server.statistics().cache_bytes >= 2 * mib);
     } else {
       const int number = errno;
-      WARN("no huge page is tested: " << std::strerror(number));
+      test::report_skip(std::string("no huge page is tested: ") + std::strerror(number));
     }
   }
   CHECK(Clone(served.server, image).sees(served.root.memory));

@@ -13,6 +13,7 @@
 #include "tests/soak/actor.h"
 #include "tests/soak/stalled_client.h"
 #include "tests/support/sanitizers.h"
+#include "tests/support/skip.h"
 
 namespace forkd::test {
 namespace {
@@ -36,7 +37,7 @@ class Stage {
       rig_.daemon.stop(SIGTERM);
       disk_.emplace(rig_.daemon.state_dir(), plan.disk_bytes);
     } else {
-      WARN("SKIPPED in part: only root can mount a small state disk, to fill it and to measure it");
+      report_skip("only root can mount a small state disk, to fill it and to measure it");
     }
     start_daemon();
     for (uint64_t number = 0; number < plan.clients + 2; ++number) world_.names.emplace_back(cat("name-", number));

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from harness import Client, Daemon
+from harness import PROGRAMS, Client, Daemon
+from linux_snapshots import unpack_linux_snapshots
 from loopback import is_in_the_way, require_loopback, variables_for
 
 
@@ -16,8 +17,10 @@ def daemon() -> Iterator[Daemon]:
     """Has the snapshots `base`, and `app`, which adds the account `user` and guest_server.py on port 8080."""
     own = Daemon("auto")
     try:
+        unpack_linux_snapshots(PROGRAMS.parent, own.folder / "state")
         own.start()
-        own.forkctl("build", "base")
+        # That gives it an automatic pool again, as a new snapshot has.
+        own.forkctl("pool", "rm", "base")
         sandbox = own.forkctl("create", "base")
         own.forkctl("exec", sandbox, "--", "useradd", "--create-home", "user")
         own.forkctl("cp", str(Path(__file__).with_name("guest_server.py")), f"{sandbox}:/srv/server.py")
