@@ -20,14 +20,14 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/huge_pages.h"
-#include "guest-init/agent.h"
-#include "guest-init/cgroup_workload.h"
-#include "guest-init/console.h"
-#include "guest-init/interception.h"
-#include "guest-init/kernel_leftovers.h"
+#include "guest-init/agent/agent.h"
+#include "guest-init/agent/kernel_leftovers.h"
+#include "guest-init/agent/renewal.h"
+#include "guest-init/boot/root_tree.h"
+#include "guest-init/confine/cgroup_workload.h"
 #include "guest-init/modules.h"
-#include "guest-init/renewal.h"
-#include "guest-init/root_tree.h"
+#include "guest-init/net/interception.h"
+#include "guest-init/runtime/console.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::guest {
@@ -36,14 +36,14 @@ namespace {
 constexpr std::chrono::seconds max_freeze_time{10};
 
 // Each page that the agent touches costs every clone some microseconds, and so does each of its page tables.
-void keep_to_few_pages() {
+void minimise_touched_pages() {
   // Its code is then one page, apart from all that a clone writes. A kernel may refuse.
   make_huge_page(open_file("/init", O_RDONLY).get(), 0);
   // The buffer for the host's messages then lies in the heap.
   ::mallopt(M_MMAP_THRESHOLD, 2 * max_agent_message_bytes);
 }
 
-// Commands inherit these.
+// Commands inherit this umask and this limit.
 void set_process_defaults() {
   ::umask(022);
   const rlimit descriptors{.rlim_cur = 65'536, .rlim_max = 1'048'576};
@@ -71,7 +71,7 @@ Fd connect_to_host() {
 }
 
 void run_guest() {
-  keep_to_few_pages();
+  minimise_touched_pages();
   set_process_defaults();
   load_boot_modules();
   switch_to_root_disk();
