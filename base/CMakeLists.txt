@@ -23,6 +23,9 @@ target_link_libraries(forkd_base PUBLIC Threads::Threads)
 add_library(forkd_toml_text STATIC toml_text.cc)
 target_link_libraries(forkd_toml_text PUBLIC forkd_base tomlplusplus::tomlplusplus)
 
+add_library(forkd_module_index STATIC module_index.cc)
+target_link_libraries(forkd_module_index PUBLIC forkd_base)
+
 add_library(forkd_base64 STATIC base64.cc)
 target_link_libraries(forkd_base64 PUBLIC forkd_base OpenSSL::Crypto)
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "guest-init/module_index.h"
+#include "base/module_index.h"
 #include "guest-init/root_tree.h"
 
 namespace forkd::guest {

@@ -11,12 +11,10 @@ add_library(forkd_transfer STATIC
   artifact.cc
   blob_locations.cc
   credentials.cc
-  http.cc
   reference.cc
   registry.cc
   registry_session.cc
   registry_settings.cc)
-target_include_directories(forkd_transfer SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
 target_link_libraries(forkd_transfer
-  PUBLIC forkd_bundle
+  PUBLIC forkd_bundle forkd_http_client
   PRIVATE forkd_base64 forkd_json_fields archive crypto tomlplusplus::tomlplusplus)

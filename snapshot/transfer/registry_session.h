@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "snapshot/transfer/credentials.h"
-#include "snapshot/transfer/http.h"
+#include "base/net/http_client.h"
 #include "snapshot/transfer/reference.h"
 
 namespace forkd::transfer {

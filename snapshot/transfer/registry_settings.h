@@ -1,6 +1,6 @@
 #pragma once
 
-#include "snapshot/transfer/http.h"
+#include "base/net/http_client.h"
 #include "snapshot/transfer/reference.h"
 
 namespace forkd::transfer {

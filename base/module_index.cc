@@ -1,4 +1,4 @@
-#include "guest-init/module_index.h"
+#include "base/module_index.h"
 
 #include <fnmatch.h>
 

@@ -1,4 +1,4 @@
-#include "snapshot/transfer/http.h"
+#include "base/net/http_client.h"
 
 #include <curl/curl.h>
 #include <dlfcn.h>
