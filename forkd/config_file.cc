@@ -44,7 +44,7 @@ void apply_table(const std::string& path, const toml::table& table, std::vector<
 }  // namespace
 
 void apply_config(const std::string& text, const std::string& path, Settings& settings) {
-  apply_table(path, parse_toml(plain_text(text), path), {}, settings);
+  apply_table(path, parse_toml(text, path), {}, settings);
 }
 
 }  // namespace forkd::daemon
