@@ -3,4 +3,4 @@ target_link_libraries(forkd_net PUBLIC forkd_base)
 
 add_library(forkd_http_client STATIC http_client.cc)
 target_include_directories(forkd_http_client SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
-target_link_libraries(forkd_http_client PUBLIC forkd_base)
+target_link_libraries(forkd_http_client PUBLIC forkd_base PRIVATE Boost::url)

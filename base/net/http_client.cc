@@ -4,12 +4,12 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <cctype>
+#include <boost/url/authority_view.hpp>
+#include <boost/url/encode.hpp>
+#include <boost/url/rfc/unreserved_chars.hpp>
 #include <exception>
 
-#include "snapshot/transfer/reference.h"
-
-namespace forkd::transfer {
+namespace forkd {
 namespace {
 
 constexpr long connect_seconds = 30;
@@ -26,7 +26,7 @@ class Libcurl {
   Function* find(const char* name) {
     void* address = library_ == nullptr ? nullptr : ::dlsym(library_, name);
     if (address == nullptr) {
-      fail(ErrorCode::not_found, "talking to a registry needs libcurl; run `apt-get install libcurl4`");
+      fail(ErrorCode::not_found, "HTTP requests need libcurl; run `apt-get install libcurl4`");
     }
     return reinterpret_cast<Function*>(address);
   }
@@ -55,6 +55,7 @@ const Libcurl& curl() {
   return loaded;
 }
 
+// libcurl's own parser, so that a check of a URL's origin and the connection to it cannot disagree.
 class Url {
  public:
   explicit Url(const std::string& text) { follow(text); }
@@ -114,8 +115,9 @@ struct Exchange {
   size_t take_body(char* data, size_t size) {
     if (request.receive && status() / 100 == 2) {
       request.receive(status(), {data, size});
-    } else if (response.body.append(data, size).size() > max_manifest_bytes) {
-      fail(ErrorCode::exhausted, origin_of(request.url), " answered with more than ", format_size(max_manifest_bytes));
+    } else if (response.body.append(data, size).size() > request.max_kept_bytes) {
+      fail(ErrorCode::exhausted, origin_of(request.url), " answered with more than ",
+           format_size(request.max_kept_bytes));
     }
     return size;
   }
@@ -149,7 +151,7 @@ struct Exchange {
   }
 };
 
-void set_up_exchange(CURL* handle, Exchange& exchange) {
+void set_up_exchange(CURL* handle, Exchange& exchange, bool follows_redirects) {
   const HttpRequest& request = exchange.request;
   set_option(handle, CURLOPT_URL, request.url.c_str());
   set_option(handle, CURLOPT_HEADERFUNCTION, &Exchange::guarded<&Exchange::take_header>);
@@ -161,7 +163,7 @@ void set_up_exchange(CURL* handle, Exchange& exchange) {
   }
   if (request.method == "GET" || request.method == "HEAD") {
     set_option(handle, CURLOPT_NOBODY, request.method == "HEAD" ? 1L : 0L);
-    set_option(handle, CURLOPT_FOLLOWLOCATION, 1L);
+    set_option(handle, CURLOPT_FOLLOWLOCATION, follows_redirects ? 1L : 0L);
   } else {
     set_option(handle, CURLOPT_UPLOAD, 1L);
     set_option(handle, CURLOPT_CUSTOMREQUEST, request.method.c_str());
@@ -169,8 +171,11 @@ void set_up_exchange(CURL* handle, Exchange& exchange) {
   }
 }
 
-void set_up_connection(CURL* handle, const Url& url, const TlsSettings& tls) {
-  set_option(handle, CURLOPT_USERAGENT, "forkctl/" FORKD_VERSION);
+void set_up_connection(CURL* handle, const Url& url, const HttpSettings& settings) {
+  // Otherwise libcurl changes the handler of SIGPIPE, which other threads share.
+  set_option(handle, CURLOPT_NOSIGNAL, 1L);
+  set_option(handle, CURLOPT_TIMEOUT_MS, long{settings.time_limit.count()});
+  set_option(handle, CURLOPT_USERAGENT, cat(program_invocation_short_name, "/" FORKD_VERSION).c_str());
   set_option(handle, CURLOPT_PROTOCOLS_STR, url.part(CURLUPART_SCHEME) == "https" ? "https" : "http,https");
   set_option(handle, CURLOPT_MAXREDIRS, max_redirects);
   set_option(handle, CURLOPT_CONNECTTIMEOUT, connect_seconds);
@@ -181,7 +186,10 @@ void set_up_connection(CURL* handle, const Url& url, const TlsSettings& tls) {
   // Blobs go one at a time, which HTTP/2's flow control would only slow down.
   set_option(handle, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
   if (is_loopback_host(url.part(CURLUPART_HOST))) set_option(handle, CURLOPT_NOPROXY, "localhost,127.0.0.0/8,::1");
+  if (settings.direct) set_option(handle, CURLOPT_PROXY, "");
+  if (!settings.unix_socket.empty()) set_option(handle, CURLOPT_UNIX_SOCKET_PATH, settings.unix_socket.c_str());
 
+  const TlsSettings& tls = settings.tls;
   set_option(handle, CURLOPT_SSL_VERIFYPEER, tls.verify ? 1L : 0L);
   set_option(handle, CURLOPT_SSL_VERIFYHOST, tls.verify ? 2L : 0L);
   if (std::string pem = tls.authorities; !pem.empty()) {
@@ -225,7 +233,8 @@ std::string HttpResponse::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpClient::HttpClient(TlsSettings tls) : tls_(std::move(tls)), handle_(curl().easy_init(), curl().easy_cleanup) {
+HttpClient::HttpClient(HttpSettings settings)
+    : settings_(std::move(settings)), handle_(curl().easy_init(), curl().easy_cleanup) {
   if (!handle_) fail_errno(ENOMEM, "start libcurl");
 }
 
@@ -243,8 +252,8 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
   const std::unique_ptr<CURL, void (*)(CURL*)> reset_on_exit(handle, curl().easy_reset);
   set_option(handle, CURLOPT_ERRORBUFFER, complaint.data());
   set_option(handle, CURLOPT_HTTPHEADER, headers.get());
-  set_up_connection(handle, Url(request.url), tls_);
-  set_up_exchange(handle, exchange);
+  set_up_connection(handle, Url(request.url), settings_);
+  set_up_exchange(handle, exchange, !settings_.direct);
 
   const CURLcode code = curl().easy_perform(handle);
   if (exchange.failure) std::rethrow_exception(exchange.failure);
@@ -257,6 +266,13 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
   exchange.response.url = last_url == nullptr ? request.url : last_url;
   exchange.response.status = exchange.status();
   return std::move(exchange.response);
+}
+
+bool is_loopback_host(std::string_view host_and_port) {
+  const auto parsed = boost::urls::parse_authority(host_and_port);
+  if (!parsed) return false;
+  return parsed->host() == "localhost" || parsed->host_ipv4_address().is_loopback() ||
+         parsed->host_ipv6_address().is_loopback();
 }
 
 std::string origin_of(const std::string& url) {
@@ -272,16 +288,11 @@ std::string resolve_url(const std::string& base, const std::string& relative) {
 }
 
 std::string url_parameter(std::string_view key, std::string_view value) {
-  std::string text = cat(key, "=");
-  for (const char& c : value) {
-    const bool plain = std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '-' || c == '.' || c == '_';
-    text += plain ? std::string(1, c) : "%" + to_hex({&c, 1});
-  }
-  return text;
+  return cat(key, "=", boost::urls::encode(value, boost::urls::unreserved_chars));
 }
 
 std::string with_parameter(const std::string& url, std::string_view key, std::string_view value) {
   return cat(url, url.find('?') == std::string::npos ? "?" : "&", url_parameter(key, value));
 }
 
-}  // namespace forkd::transfer
+}  // namespace forkd

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -8,10 +10,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "snapshot/transfer/artifact.h"
+#include "base/units.h"
 
-// As much of an HTTP client as a registry needs, on libcurl.
-namespace forkd::transfer {
+// The project's HTTP client, on libcurl. Its calls block.
+namespace forkd {
 
 constexpr int http_ok = 200, http_created = 201, http_accepted = 202, http_partial_content = 206;
 constexpr int http_unauthorized = 401, http_forbidden = 403, http_not_found = 404;
@@ -24,14 +26,26 @@ struct TlsSettings {
   std::string key_path;
 };
 
+struct HttpSettings {
+  TlsSettings tls;
+  // If set, requests go to this socket, whatever host their URL names.
+  std::string unix_socket;
+  // Uses no proxy and follows no redirect, so that a request's headers reach only the server that it names.
+  bool direct = false;
+  // For a whole request. With zero, only a stall ends one.
+  std::chrono::milliseconds time_limit{};
+};
+
 struct HttpRequest {
   std::string method = "GET";
   std::string url;
   std::vector<std::string> headers;
   uint64_t body_bytes = 0;
-  BlobReader body;
-  // If set, it gets the body of a success, with that status. Any other is kept, up to max_manifest_bytes.
+  // Gives some of the body from an offset on, and never nothing.
+  std::function<std::string(uint64_t offset)> body;
+  // If set, it gets the body of a success, with that status. Any other body is kept in the response.
   std::function<void(int status, std::string_view bytes)> receive;
+  uint64_t max_kept_bytes = 4 * mib;
 
   void set_body(std::string_view type, std::string contents);
 };
@@ -62,16 +76,17 @@ class HttpFailure : public Error {
 // Authorization header to no other origin. It uses the proxies of the environment, except for loopback.
 class HttpClient {
  public:
-  explicit HttpClient(TlsSettings tls);
+  explicit HttpClient(HttpSettings settings);
 
   // What a request's functions throw passes through.
   HttpResponse send(const HttpRequest& request);
 
  private:
-  TlsSettings tls_;
+  HttpSettings settings_;
   std::unique_ptr<void, void (*)(void*)> handle_;
 };
 
+bool is_loopback_host(std::string_view host_and_port);
 // As in "https://host:443". Throws unless it is an HTTP or HTTPS URL.
 std::string origin_of(const std::string& url);
 std::string resolve_url(const std::string& base, const std::string& relative);
@@ -79,4 +94,4 @@ std::string resolve_url(const std::string& base, const std::string& relative);
 std::string url_parameter(std::string_view key, std::string_view value);
 std::string with_parameter(const std::string& url, std::string_view key, std::string_view value);
 
-}  // namespace forkd::transfer
+}  // namespace forkd

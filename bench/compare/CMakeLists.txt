@@ -11,4 +11,4 @@ add_library(forkd_compare STATIC
   forkd.cc
   peer_process.cc
   qemu.cc)
-target_link_libraries(forkd_compare PUBLIC forkd_bench_rig PRIVATE forkd_pool forkd_vmm)
+target_link_libraries(forkd_compare PUBLIC forkd_bench_rig PRIVATE forkd_http_client forkd_pool forkd_vmm)

@@ -17,4 +17,4 @@ add_library(forkd_transfer STATIC
   registry_settings.cc)
 target_link_libraries(forkd_transfer
   PUBLIC forkd_bundle forkd_http_client
-  PRIVATE forkd_base64 forkd_json_fields archive crypto tomlplusplus::tomlplusplus)
+  PRIVATE forkd_base64 forkd_json_fields forkd_toml_text archive crypto Boost::url)

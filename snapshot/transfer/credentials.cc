@@ -1,5 +1,6 @@
 #include "snapshot/transfer/credentials.h"
 
+#include <boost/url/parse.hpp>
 #include <vector>
 
 #include "base/base64.h"
@@ -24,9 +25,8 @@ std::vector<std::string> auth_files() {
 
 // A key is HOST[/NAMESPACE], or a URL, whose path means nothing.
 std::string scope_of_key(std::string key) {
-  if (const size_t scheme = key.find("://"); scheme != std::string::npos) {
-    key.erase(0, scheme + 3);
-    key = key.substr(0, key.find('/'));
+  if (const auto url = boost::urls::parse_uri(key); url && url->has_authority()) {
+    key = std::string(url->encoded_host_and_port());
   }
   return key == "index.docker.io" || key == "registry-1.docker.io" ? "docker.io" : key;
 }

@@ -88,7 +88,7 @@ RegistrySession::RegistrySession(Reference reference, bool insecure, Notify noti
 
 RegistrySession::RegistrySession(Reference reference, const TlsSettings& tls, Notify notify)
     : reference_(std::move(reference)),
-      http_(tls),
+      http_({.tls = tls}),
       notify_(std::move(notify)),
       may_fall_back_(!tls.verify || is_loopback_host(reference_.host)),
       base_url_(repository_url("https", reference_)) {}

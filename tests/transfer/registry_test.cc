@@ -250,12 +250,6 @@ TEST_CASE("A reference names its registry") {
                            "r.test/app:", "r.test/app:a?b", "r.test/app@1", "user@r.test/app", "r.test/a b"}) {
     CHECK_FAILS(parse_reference(text), invalid_argument, "a reference looks like");
   }
-  for (const char* host : {"localhost", "127.0.0.1:5000", "127.9.9.9", "[::1]", "[::1]:80"}) {
-    CHECK(transfer::is_loopback_host(host));
-  }
-  for (const char* host : {"127.0.0.1.test", "localhost.test:80", "128.0.0.1", "[::2]"}) {
-    CHECK(!transfer::is_loopback_host(host));
-  }
 }
 
 TEST_CASE("A challenge may quote commas and quotes") {

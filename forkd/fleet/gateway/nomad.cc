@@ -1,54 +1,45 @@
 #include "forkd/fleet/gateway/nomad.h"
 
 #include <boost/json/parse.hpp>
+#include <sstream>
 
-#include "base/error.h"
-#include "base/units.h"
-#include "base/unix_socket.h"
+#include "base/async/workers.h"
+#include "base/net/http_client.h"
 #include "forkd/fleet/tls.h"
 #include "forkd/http/listener.h"
-#include "forkd/http/socket.h"
 
 namespace forkd::fleet {
 namespace {
 
-Fd start_connecting_to_nomad(const std::string& address) {
-  if (address.starts_with('/')) return connect_unix(address);
-  const asio::ip::tcp::endpoint endpoint = http::parse_endpoint(address, "Nomad");
-  Fd socket(
-      check(::socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "create a socket"));
-  if (::connect(socket.get(), endpoint.data(), endpoint.size()) < 0 && errno != EINPROGRESS) {
-    fail_errno(errno, cat("connect to ", address));
+boost::json::array ask_nomad(const std::string& address, const std::string& path) {
+  constexpr size_t max_response_bytes = 64 * mib, quoted_bytes = 200;
+  const bool is_socket = address.starts_with('/');
+  std::ostringstream server;
+  if (is_socket) {
+    server << "localhost";
+  } else {
+    server << http::parse_endpoint(address, "Nomad");
   }
-  return socket;
+  HttpRequest request{.url = cat("http://", server.str(), path), .max_kept_bytes = max_response_bytes};
+  if (const char* token = std::getenv("NOMAD_TOKEN")) request.headers.push_back("X-Nomad-Token: " + printable(token));
+
+  HttpClient client({.unix_socket = is_socket ? address : "", .direct = true, .time_limit = silence_limit});
+  const HttpResponse response = client.send(request);
+  if (response.status != http_ok) {
+    fail(ErrorCode::unavailable, path, " gave ", response.status, ": ",
+         printable(response.body.substr(0, quoted_bytes)));
+  }
+  boost::json::value list = boost::json::parse(response.body);
+  return list.is_null() ? boost::json::array() : std::move(list.as_array());
 }
 
-// In HTTP/1.0, whose body is whatever comes before the connection closes.
 Task<boost::json::array> get_list(const Settings& settings, std::string path) {
-  constexpr size_t max_response_bytes = 64 * mib, quoted_bytes = 200;
-  const Executor executor = co_await asio::this_coro::executor;
-  const auto deadline = Clock::now() + silence_limit;
-  const char* token = std::getenv("NOMAD_TOKEN");
-  const std::string request = cat("GET ", path, " HTTP/1.0\r\nHost: localhost\r\n",
-                                  token == nullptr ? "" : cat("X-Nomad-Token: ", printable(token), "\r\n"), "\r\n");
-  http::Socket socket(executor, start_connecting_to_nomad(settings.nomad), "Nomad");
-  co_await socket.write(request, silence_limit);
-  std::string response;
-  for (;;) {
-    const std::optional<std::string> bytes = co_await socket.read(deadline);
-    if (!bytes || response.size() > max_response_bytes) fail(ErrorCode::timeout, "no whole answer to ", path);
-    if (bytes->empty()) break;
-    response += *bytes;
-  }
-  const size_t head_end = response.find("\r\n\r\n");
-  const std::string body = head_end == std::string::npos ? "" : response.substr(head_end);
-  if (response.find(" 200 ") != response.find(' ') || body.empty()) {
-    fail(ErrorCode::unavailable, path, " gave ",
-         printable(response.substr(0, response.find('\r')).substr(0, quoted_bytes)), ": ",
-         printable(body.substr(std::min(body.size(), body.find_first_not_of("\r\n")), quoted_bytes)));
-  }
-  const boost::json::value list = boost::json::parse(body);
-  co_return list.is_null() ? boost::json::array() : list.as_array();
+  // Nomad gets a thread of its own, since it may keep that waiting for as long as silence_limit.
+  static Workers thread(1);
+  boost::json::array list;
+  const std::function<void()> job = [&] { list = ask_nomad(settings.nomad, path); };
+  co_await thread.run(job);
+  co_return list;
 }
 
 std::string text_at(const boost::json::value& object, std::string_view key) {
@@ -58,7 +49,7 @@ std::string text_at(const boost::json::value& object, std::string_view key) {
 }  // namespace
 
 Task<std::map<std::string, std::string>> registered_nodes(const Settings& settings) {
-  std::string path = cat("/v1/service/", settings.service, "?namespace=", settings.nomad_namespace);
+  std::string path = with_parameter("/v1/service/" + settings.service, "namespace", settings.nomad_namespace);
   const boost::json::array services = co_await get_list(settings, std::move(path));
   std::map<std::string, std::string> nodes;
   for (const boost::json::value& service : services) {
