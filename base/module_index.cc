@@ -4,26 +4,29 @@
 
 #include <algorithm>
 
-#include "guest-init/fields.h"
+#include "base/fields.h"
 
-namespace forkd::guest {
+namespace forkd {
 namespace {
 
-// In the name of a module, hyphens and underscores are the same.
-std::string canonical_module_name(std::string_view name) {
-  std::string canonical(name);
-  std::ranges::replace(canonical, '-', '_');
-  return canonical;
+bool same_module_name(std::string_view one, std::string_view other) {
+  const auto canonical = [](char c) { return c == '-' ? '_' : c; };
+  return std::ranges::equal(one, other, {}, canonical, canonical);
+}
+
+}  // namespace
+
+std::string_view module_stem(std::string_view path) {
+  path.remove_prefix(path.rfind('/') + 1);
+  return take_field(path, '.');
 }
 
 // A line of modules.dep is "FILE: NEEDED...". It lists indirect needs too, and the last is loaded first.
-void add_module_files(std::string_view name, std::string_view dependencies, std::vector<std::string>& files) {
-  const std::string wanted = canonical_module_name(name);
-  while (!dependencies.empty()) {
-    std::string_view line = take_field(dependencies, '\n');
+bool add_module_files(std::string_view name, std::string_view list, std::vector<std::string>& files) {
+  while (!list.empty()) {
+    std::string_view line = take_field(list, '\n');
     const std::string_view file = take_field(line, ':');
-    std::string_view file_name = file.substr(file.rfind('/') + 1);
-    if (file.empty() || canonical_module_name(take_field(file_name, '.')) != wanted) continue;
+    if (file.empty() || !same_module_name(module_stem(file), name)) continue;
 
     std::vector<std::string_view> chain{file};
     while (!line.empty()) {
@@ -33,17 +36,15 @@ void add_module_files(std::string_view name, std::string_view dependencies, std:
     for (const std::string_view link : chain) {
       if (std::ranges::find(files, link) == files.end()) files.emplace_back(link);
     }
-    return;
+    return true;
   }
+  return false;
 }
-
-}  // namespace
 
 std::vector<std::string> module_files_for(std::string_view request, std::string_view dependencies,
                                           std::string_view aliases) {
   std::vector<std::string> files;
-  add_module_files(request, dependencies, files);
-  if (!files.empty()) return files;
+  if (add_module_files(request, dependencies, files)) return files;
 
   // A line of modules.alias is "alias PATTERN MODULE".
   const std::string alias(request);
@@ -56,4 +57,4 @@ std::vector<std::string> module_files_for(std::string_view request, std::string_
   return files;
 }
 
-}  // namespace forkd::guest
+}  // namespace forkd

@@ -4,16 +4,15 @@
 #include <lzma.h>
 #include <zstd.h>
 
-#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <memory>
-#include <sstream>
 #include <vector>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/install_paths.h"
+#include "base/module_index.h"
 #include "base/units.h"
 #include "snapshot/image/cpio.h"
 
@@ -64,19 +63,11 @@ std::vector<std::string> module_paths(const std::string& folder, const std::vect
   const std::string table = read_built_file(folder + "/modules.dep");
   std::vector<std::string> paths;
   for (const auto name : names) {
-    // A line is "module: needed...", and loads from right to left.
-    const size_t found = table.find(cat("/", name, ".ko.xz:"));
-    if (found == std::string::npos) fail(ErrorCode::unsupported, "the kernel in ", folder, " has no module ", name);
-    const size_t start = table.rfind('\n', found) + 1;
-    std::string line = table.substr(start, table.find('\n', found) - start);
-    std::erase(line, ':');
-    const auto place = std::ssize(paths);
-    std::istringstream words(line);
-    for (std::string word; words >> word;) {
-      const std::string path = cat(folder, "/", word);
-      if (std::ranges::find(paths, path) == paths.end()) paths.insert(paths.begin() + place, path);
+    if (!add_module_files(name, table, paths)) {
+      fail(ErrorCode::unsupported, "the kernel in ", folder, " has no module ", name);
     }
   }
+  for (std::string& path : paths) path = cat(folder, "/", path);
   return paths;
 }
 
