@@ -21,9 +21,10 @@ add_library(forkd_image STATIC
   initramfs.cc
   layer.cc
   manifest.cc
+  pull_policy.cc
   registry.cc
   source.cc
   tree_writer.cc)
 target_link_libraries(forkd_image
   PUBLIC forkd_cpio forkd_digest forkd_proto
-  PRIVATE forkd_json_fields forkd_snapshot_format archive ext2fs com_err xxhash)
+  PRIVATE forkd_json_fields forkd_module_index forkd_snapshot_format forkd_transfer archive ext2fs com_err xxhash)

@@ -15,7 +15,6 @@ namespace {
 
 // What registries accept for a manifest, and containers/image for a configuration.
 constexpr uint64_t max_json_bytes = 4 * mib;
-constexpr int max_nested_indexes = 8;
 constexpr std::string_view our_platform = "linux/amd64";
 
 [[noreturn]] void fail_field(std::string_view key) {
@@ -67,15 +66,12 @@ Blob require_blob(const FindBlob& find, const std::string& name) {
   return std::move(*blob);
 }
 
-std::string blob_name(std::string digest) {
-  std::ranges::replace(digest, ':', '/');
-  return "blobs/" + digest;
+void require_small(uint64_t bytes, std::string_view what) {
+  if (bytes > max_json_bytes) fail(ErrorCode::invalid_argument, what, " is larger than ", format_size(max_json_bytes));
 }
 
 std::string read_small(const Blob& blob, std::string_view what) {
-  if (blob.size > max_json_bytes) {
-    fail(ErrorCode::invalid_argument, what, " is larger than ", format_size(max_json_bytes));
-  }
+  require_small(blob.size, what);
   std::string text(blob.size, '\0');
   read_at(blob.file->get(), std::as_writable_bytes(std::span(text)), blob.offset, what);
   return text;
@@ -91,16 +87,26 @@ Json read_checked_json(const Blob& blob, const std::string& digest, std::string_
   return parse_json(text, what);
 }
 
+ListedBlob listed_blob(const Json& descriptor) {
+  std::string digest = digest_field(descriptor);
+  const Json& size = member(descriptor, "size");
+  if (!size.is_int64() || size.get_int64() < 0) fail_field("size");
+  return {std::move(digest), static_cast<uint64_t>(size.get_int64())};
+}
+
 Blob described_blob(const FindBlob& find, const Json& descriptor) {
   const std::string name = blob_name(digest_field(descriptor));
   Blob blob = require_blob(find, name);
-  const Json& size = member(descriptor, "size");
-  if (!size.is_int64()) fail_field("size");
-  if (std::cmp_not_equal(blob.size, size.get_int64())) {
-    fail(ErrorCode::damaged, name, " has ", blob.size, " bytes instead of ", size.get_int64(),
-         "; get a new copy of the image");
+  if (const uint64_t bytes = listed_blob(descriptor).bytes; blob.size != bytes) {
+    fail(ErrorCode::damaged, name, " has ", blob.size, " bytes instead of ", bytes, "; get a new copy of the image");
   }
   return blob;
+}
+
+const Json& config_descriptor(const Json& manifest) {
+  const Json& descriptor = member(manifest, "config");
+  if (descriptor.is_null()) fail(ErrorCode::unsupported, "its manifest is neither OCI's nor Docker's version 2");
+  return descriptor;
 }
 
 std::string joined(const std::set<std::string>& words) {
@@ -235,8 +241,7 @@ ContainerImage assemble(std::string digest, const Json& config, std::vector<Laye
 }
 
 ContainerImage read_manifest(const FindBlob& find, const Json& manifest, const std::string& digest) {
-  const Json& descriptor = member(manifest, "config");
-  if (descriptor.is_null()) fail(ErrorCode::unsupported, "its manifest is neither OCI's nor Docker's version 2");
+  const Json& descriptor = config_descriptor(manifest);
   const Json config =
       read_checked_json(described_blob(find, descriptor), digest_field(descriptor), "its configuration");
   require_our_platform(config);
@@ -312,6 +317,19 @@ ContainerImage read_docker_archive(const FindBlob& find, const std::string& name
 }
 
 }  // namespace
+
+std::string blob_name(std::string digest) {
+  std::ranges::replace(digest, ':', '/');
+  return "blobs/" + digest;
+}
+
+ManifestBlobs list_blobs(std::string_view manifest_json) {
+  const Json manifest = parse_json(manifest_json, "its manifest");
+  ManifestBlobs blobs{.config = listed_blob(config_descriptor(manifest))};
+  require_small(blobs.config.bytes, "its configuration");
+  for (const Json& layer : list_field(manifest, "layers")) blobs.layers.push_back(listed_blob(layer));
+  return blobs;
+}
 
 ContainerImage read_image(const FindBlob& find, const std::string& name) {
   const bool has_docker_manifest = find("manifest.json").has_value();

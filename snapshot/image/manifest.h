@@ -10,6 +10,8 @@
 // Reads a container image's JSON: indexes, manifests and configurations, in OCI's dialect or in Docker's.
 namespace forkd::image {
 
+constexpr int max_nested_indexes = 8;
+
 struct Layer {
   Blob blob;
   std::string digest;   // Of the blob. Empty if the image does not say.
@@ -30,6 +32,19 @@ ContainerImage read_image(const FindBlob& find, const std::string& name);
 
 // `digest` is that of a manifest or an index, which is found like any other blob.
 ContainerImage read_image_by_digest(const FindBlob& find, const std::string& digest);
+
+// The name under which a FindBlob is asked for it.
+std::string blob_name(std::string digest);
+
+struct ListedBlob {
+  std::string digest;
+  uint64_t bytes = 0;
+};
+struct ManifestBlobs {
+  ListedBlob config;  // Small enough to hold in memory.
+  std::vector<ListedBlob> layers;
+};
+ManifestBlobs list_blobs(std::string_view manifest_json);
 
 // The digest of an index's entry for linux/amd64, or nothing if `json` is no index. Throws if it has no such entry.
 std::optional<std::string> choose_from_index(std::string_view json);

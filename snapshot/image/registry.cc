@@ -1,137 +1,149 @@
 #include "snapshot/image/registry.h"
 
-#include <poll.h>
-#include <sys/signalfd.h>
-#include <unistd.h>
+#include <atomic>
+#include <map>
+#include <thread>
 
-#include <array>
-#include <csignal>
-#include <filesystem>
-
-#include "base/child.h"
-#include "base/error.h"
 #include "base/file.h"
+#include "base/locked.h"
 #include "base/temp_folder.h"
 #include "snapshot/image/digest.h"
+#include "snapshot/image/pull_policy.h"
+#include "snapshot/transfer/registry.h"
+#include "snapshot/transfer/registry_settings.h"
 
 namespace forkd::image {
 namespace {
 
-// Holds back the signals that would end the process, so that destructors run first. They arrive on scope exit.
-class DeferredSignals {
- public:
-  DeferredSignals() {
-    sigset_t fatal;
-    ::sigemptyset(&fatal);
-    for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-      struct sigaction action{};
-      if (::sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) ::sigaddset(&fatal, number);
+using transfer::ImageLocation;
+using transfer::Notify;
+using transfer::Reference;
+using transfer::Registry;
+
+constexpr size_t layers_at_once = 4;
+
+// A manifest or an index, and the place that served it.
+struct Served {
+  ImageLocation location;
+  std::unique_ptr<Registry> registry;
+  std::string manifest;
+};
+
+// Any failure of a mirror leads on to the next location.
+Served find_manifest(Reference reference, const Notify& notify) {
+  // As with Docker, a digest overrides a tag.
+  if (!reference.digest.empty()) reference.tag.clear();
+  const std::vector<ImageLocation> locations = transfer::image_locations(reference);
+  for (auto location = locations.begin();; ++location) {
+    try {
+      Served served{*location, std::make_unique<Registry>(location->reference, location->insecure, notify)};
+      served.manifest = served.registry->fetch_manifest();
+      return served;
+    } catch (const Error& error) {
+      if (location + 1 == locations.end()) throw;
+      notify(cat("  passing over the mirror ", location->reference.host, ": ", error.what()));
     }
-    pending_ = Fd(check(::signalfd(-1, &fatal, SFD_CLOEXEC), "watch for signals"));
-    ::pthread_sigmask(SIG_BLOCK, &fatal, &previous_);
   }
-  DeferredSignals(const DeferredSignals&) = delete;
-  DeferredSignals& operator=(const DeferredSignals&) = delete;
-  ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
-  // Throws if a signal comes before the child ends.
-  int wait(Child& child) const {
-    std::array<pollfd, 2> events{{{.fd = pending_.get(), .events = POLLIN}, {.fd = child.pidfd(), .events = POLLIN}}};
-    check(retry_interrupted([&] { return ::poll(events.data(), events.size(), -1); }), "wait for skopeo");
-    if (events[0].revents != 0) fail(ErrorCode::cancelled, "the download was interrupted");
-    return child.wait();
-  }
-
- private:
-  Fd pending_;
-  sigset_t previous_{};
-};
-
-std::string captured(const Fd& file) {
-  return read_file(cat("/proc/self/fd/", file.get()));
 }
 
-// skopeo's last line is: time="…" level=fatal msg="CAUSE", with the cause's own quotes escaped.
-std::string skopeo_complaint(std::string log) {
-  while (log.ends_with('\n') || log.ends_with(' ')) log.pop_back();
-  constexpr std::string_view marker = "level=fatal msg=\"";
-  if (const size_t start = log.rfind(marker); start != std::string::npos && log.ends_with('"')) {
-    log.pop_back();
-    log.erase(0, start + marker.size());
-    std::erase(log, '\\');
-  }
-  return printable(log);
+// Throws, naming the platform, if the image is for another.
+std::string fetch_config(const Served& served, const ListedBlob& config) {
+  std::string text;
+  served.registry->fetch({.digest = config.digest, .bytes = config.bytes},
+                         [&](std::string_view bytes) { text += bytes; });
+  require_digest("its configuration", digest_of(text, config.digest), config.digest);
+  require_runnable(text);
+  return text;
 }
 
-// Returns its standard output.
-std::string run_skopeo(std::vector<std::string> arguments, const DeferredSignals& signals) {
-  arguments.insert(arguments.begin(), {"skopeo", "--override-os=linux", "--override-arch=amd64"});
-  const Fd output = make_memory_file("skopeo-output");
-  const Fd log = make_memory_file("skopeo-log");
-  int status = 0;
-  try {
-    Child skopeo(arguments, {.descriptors = {{output.get(), STDOUT_FILENO}, {log.get(), STDERR_FILENO}}});
-    status = signals.wait(skopeo);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::not_found) throw;
-    fail(ErrorCode::not_found, "pulling from a registry needs skopeo; run `apt-get install skopeo`");
-  }
-  if (status != 0) {
-    fail(ErrorCode::unavailable, "skopeo failed with status ", status, ": ", skopeo_complaint(captured(log)));
-  }
-  return captured(output);
+std::string digest_of_manifest(const Served& served) {
+  const std::string& asked = served.location.reference.digest;
+  return asked.empty() ? digest_of(served.manifest) : asked;
 }
 
-struct Reference {
-  std::string repository;  // With the scheme.
-  std::string tag;         // With its colon, or empty.
-  std::string digest;
-};
+Blob blob_in_memory(std::string_view contents) {
+  return {.file = std::make_shared<const Fd>(make_sealed_file("image-json", contents)), .size = contents.size()};
+}
 
-Reference parse_reference(const std::string& text) {
-  const size_t at = text.find('@');
-  const std::string name = text.substr(0, at);
-  // A colon before the last slash belongs to the scheme or to a port.
-  const size_t colon = std::min(name.find(':', name.rfind('/')), name.size());
-  Reference reference{name.substr(0, colon), name.substr(colon), at == std::string::npos ? "" : text.substr(at + 1)};
-  if (reference.repository.ends_with('/') || (at != std::string::npos && !is_digest(reference.digest))) {
-    fail(ErrorCode::invalid_argument, "a reference looks like ", registry_scheme, "REGISTRY/NAME[:TAG][@sha256:HEX]");
+// Each layer's digest is checked when it is applied.
+void download_layers(const ImageLocation& location, const std::vector<std::pair<std::string, Blob>>& layers,
+                     const Notify& notify) {
+  std::atomic<size_t> next = 0;
+  Locked<std::exception_ptr> first_failure;
+  Locked<Notify> shared_notify(notify);
+  const std::string what = "a layer in " + scratch_folder();
+  const auto download = [&] {
+    try {
+      Registry registry(location.reference, location.insecure,
+                        [&](std::string_view line) { (*shared_notify.lock())(line); });
+      for (size_t index = next++; index < layers.size(); index = next++) {
+        const Blob& blob = layers[index].second;
+        registry.fetch({.digest = layers[index].first, .bytes = blob.size}, [&](std::string_view bytes) {
+          if (*first_failure.lock()) fail(ErrorCode::cancelled, "another layer's download has failed");
+          write_all(blob.file->get(), bytes_of(bytes), what);
+        });
+      }
+    } catch (...) {
+      if (const auto first = first_failure.lock(); !*first) *first = std::current_exception();
+    }
+  };
+  std::vector<std::jthread> threads(std::min(layers.size(), layers_at_once));
+  for (std::jthread& thread : threads) thread = std::jthread(download);
+  threads.clear();
+  if (const std::exception_ptr failure = *first_failure.lock()) std::rethrow_exception(failure);
+}
+
+ContainerImage download_image(const Served& served, const Notify& notify) {
+  const ManifestBlobs listed = list_blobs(served.manifest);
+  const std::string digest = digest_of_manifest(served);
+  std::map<std::string, Blob> blobs{
+      {blob_name(digest), blob_in_memory(served.manifest)},
+      {blob_name(listed.config.digest), blob_in_memory(fetch_config(served, listed.config))}};
+  std::vector<std::pair<std::string, Blob>> layers;
+  for (const ListedBlob& layer : listed.layers) {
+    const auto [place, is_new] = blobs.try_emplace(blob_name(layer.digest));
+    if (!is_new) continue;
+    place->second = {.file = std::make_shared<const Fd>(open_unnamed_file(scratch_folder())), .size = layer.bytes};
+    layers.emplace_back(layer.digest, place->second);
   }
+  // This comes first, so that a faulty manifest or configuration costs no download. It reads no layer.
+  ContainerImage image = read_image_by_digest(
+      [&](const std::string& name) { return blobs.contains(name) ? std::optional(blobs.at(name)) : std::nullopt; },
+      digest);
+  download_layers(served.location, layers, notify);
+  return image;
+}
+
+Reference allowed_reference(const std::string& text) {
+  Reference reference = transfer::parse_image_reference(text);
+  require_allowed_by_policy(reference);
   return reference;
-}
-
-// Finds the wrong platform before any layer is fetched, and names it, which skopeo does not.
-std::string resolve_manifest(const Reference& reference, const DeferredSignals& signals) {
-  // skopeo refuses a tag beside a digest, where Docker ignores the tag.
-  const std::string version = reference.digest.empty() ? reference.tag : "@" + reference.digest;
-  const std::string top = run_skopeo({"inspect", "--raw", reference.repository + version}, signals);
-  std::string digest = reference.digest.empty() ? digest_of(top) : reference.digest;
-  require_digest("its manifest", digest_of(top, digest), digest);
-  if (auto chosen = choose_from_index(top)) return std::move(*chosen);
-  require_runnable(run_skopeo({"inspect", "--raw", "--config", cat(reference.repository, "@", digest)}, signals));
-  return digest;
 }
 
 }  // namespace
 
 std::string resolve_digest(const std::string& reference) {
-  return resolve_manifest(parse_reference(reference), DeferredSignals());
+  const Served served = find_manifest(allowed_reference(reference), [](std::string_view) {});
+  if (auto chosen = choose_from_index(served.manifest)) return std::move(*chosen);
+  fetch_config(served, list_blobs(served.manifest).config);
+  return digest_of_manifest(served);
 }
 
-ContainerImage pull_image(const std::string& reference) {
-  const Reference parsed = parse_reference(reference);
-  const DeferredSignals signals;
-  const std::string digest = resolve_manifest(parsed, signals);
-
-  // Of skopeo's formats only dir: keeps every manifest and layer as the registry has it, and so their digests.
-  const TempFolder folder;
-  run_skopeo({"copy", "--quiet", cat(parsed.repository, "@", digest), "dir:" + folder.path()}, signals);
-  const FindBlob find = blobs_in_folder(folder.path());
-  const auto find_flat = [&](const std::string& name) {
-    const std::string hex = std::filesystem::path(name).filename();
-    return find(digest.ends_with(":" + hex) ? "manifest.json" : hex);
-  };
-  return read_image_by_digest(find_flat, digest);
+ContainerImage pull_image(const std::string& reference, const Notify& notify) {
+  Reference wanted = allowed_reference(reference);
+  // The image is always fetched by its digest, because some mirrors serve nothing else.
+  if (wanted.digest.empty()) {
+    const Served top = find_manifest(wanted, notify);
+    wanted.digest = choose_from_index(top.manifest).value_or(digest_of_manifest(top));
+  }
+  for (int depth = 0; depth <= max_nested_indexes; ++depth) {
+    require_allowed_by_policy(wanted);
+    const Served served = find_manifest(wanted, notify);
+    const auto chosen = choose_from_index(served.manifest);
+    if (!chosen) return download_image(served, notify);
+    wanted.digest = *chosen;
+  }
+  fail(ErrorCode::invalid_argument, "its indexes are nested more than ", max_nested_indexes, " deep");
 }
 
 }  // namespace forkd::image

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -9,9 +10,9 @@ namespace forkd::image {
 
 constexpr std::string_view registry_scheme = "docker://";
 
-// Downloads an image with skopeo, which brings the user's credentials, mirrors and signature policy. `reference`
-// begins with the scheme. The layers stay packed, in files that have no name by the time this returns.
-ContainerImage pull_image(const std::string& reference);
+// Downloads an image, with the user's credentials, mirrors and certificates. The layers stay packed, in files that have
+// no name. `notify` gets lines for the user, such as a registry's warnings, on any thread but one at a time.
+ContainerImage pull_image(const std::string& reference, const std::function<void(std::string_view)>& notify);
 
 // The digest of the manifest that pull_image() would take now.
 std::string resolve_digest(const std::string& reference);

@@ -48,7 +48,7 @@ class Importer {
   Imported run() {
     if (source_.starts_with(registry_scheme)) {
       progress_.step("Downloading the image");
-      return from_image(pull_image(source_), source_.substr(0, source_.find('@')));
+      return from_image(pull_image(source_, progress_.step), source_.substr(0, source_.find('@')));
     }
     const LocalSource local = locate_source(source_);
     const auto file = std::make_shared<const Fd>(open_file(local.path, O_RDONLY));

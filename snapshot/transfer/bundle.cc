@@ -135,7 +135,7 @@ bool is_sha256(std::string_view text) {
 void require_unchanged(std::string_view what, std::string_view found_digest, std::string_view expected_digest) {
   if (found_digest == expected_digest) return;
   fail(ErrorCode::damaged, what, " has changed: its digest is ", found_digest, " instead of ", expected_digest,
-       "; get a new copy of the snapshot");
+       "; get a new copy");
 }
 
 std::string serialize_stably(const google::protobuf::MessageLite& message) {

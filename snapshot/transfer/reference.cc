@@ -1,12 +1,11 @@
 #include "snapshot/transfer/reference.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 #include <cctype>
 #include <optional>
 
 #include "base/error.h"
+#include "snapshot/image/digest.h"
 #include "snapshot/transfer/bundle.h"
 
 namespace forkd::transfer {
@@ -49,7 +48,11 @@ bool is_repository(std::string_view text) {
   }
 }
 
-Reference parse_reference(std::string_view text) {
+namespace {
+
+enum class ReferenceTo : uint8_t { snapshot, image };
+
+Reference parse_reference_to(ReferenceTo target, std::string_view text) {
   const auto require = [text](bool holds, std::string_view fault) {
     if (holds) return;
     fail(ErrorCode::invalid_argument, "'", printable(text), "' ", fault,
@@ -59,13 +62,18 @@ Reference parse_reference(std::string_view text) {
   if (constexpr std::string_view scheme = "docker://"; rest.starts_with(scheme)) rest.remove_prefix(scheme.size());
   require(rest.find("://") == std::string_view::npos, "is a URL");
   Reference reference{.host = lower_case(std::string(rest.substr(0, rest.find('/'))))};
-  require(reference.host.size() < rest.size() && has_only(reference.host, ".-:[]") &&
-              (reference.host == "localhost" || reference.host.find_first_of(".:") != std::string::npos),
-          "names no registry");
-  rest.remove_prefix(reference.host.size() + 1);
+  const bool names_registry =
+      reference.host.size() < rest.size() && has_only(reference.host, ".-:[]") &&
+      (reference.host == "localhost" || reference.host.find_first_of(".:") != std::string::npos);
+  require(names_registry || target == ReferenceTo::image, "names no registry");
+  if (names_registry) rest.remove_prefix(reference.host.size() + 1);
+  if (target == ReferenceTo::image && (!names_registry || reference.host == "index.docker.io")) {
+    reference.host = "docker.io";
+  }
 
   const auto digest = cut_suffix(rest, '@');
-  require(!digest || is_sha256(*digest), "has no valid digest");
+  require(!digest || (target == ReferenceTo::image ? image::is_digest(*digest) : is_sha256(*digest)),
+          "has no valid digest");
   const auto tag = cut_suffix(rest, ':');
   require(!tag || (has_only(*tag, "._-") && tag->size() <= max_tag_length && tag->find_first_of(".-") != 0),
           "has no valid tag");
@@ -80,13 +88,14 @@ Reference parse_reference(std::string_view text) {
   return reference;
 }
 
-bool is_loopback_host(std::string_view host_and_port) {
-  if (!host_and_port.ends_with(']')) cut_suffix(host_and_port, ':');
-  const std::string host(host_and_port);
-  in_addr address{};
-  return host == "localhost" || host == "[::1]" ||
-         (::inet_pton(AF_INET, host.c_str(), &address) == 1 &&
-          ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
+}  // namespace
+
+Reference parse_reference(std::string_view text) {
+  return parse_reference_to(ReferenceTo::snapshot, text);
+}
+
+Reference parse_image_reference(std::string_view text) {
+  return parse_reference_to(ReferenceTo::image, text);
 }
 
 }  // namespace forkd::transfer

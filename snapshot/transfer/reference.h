@@ -22,7 +22,9 @@ struct Reference {
 // The registry must be named: a slip of the hand should not send a guest's memory to a public one.
 Reference parse_reference(std::string_view text);
 
+// For a container image, as Docker reads it: without a registry it is in docker.io, and its digest may be a SHA-512.
+Reference parse_image_reference(std::string_view text);
+
 bool is_repository(std::string_view text);
-bool is_loopback_host(std::string_view host_and_port);
 
 }  // namespace forkd::transfer

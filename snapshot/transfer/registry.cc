@@ -19,7 +19,6 @@ bool is_worth_linking(const Descriptor& blob) {
 }  // namespace
 
 std::string Registry::fetch_manifest() {
-  // The other types are accepted only so that an error can say what was found.
   HttpResponse response =
       session_.send({.url = "manifests/" + reference().version(),
                      .headers = {cat("Accept: ", manifest_type, ", ", index_type,
@@ -28,14 +27,15 @@ std::string Registry::fetch_manifest() {
   if (response.status != http_ok) session_.fail_response(response, "pull " + reference().text());
   const std::string expected =
       reference().digest.empty() ? response.header("docker-content-digest") : reference().digest;
-  if (is_sha256(expected)) require_unchanged("the manifest", image::digest_of(response.body), expected);
+  if (image::is_digest(expected))
+    require_unchanged("the manifest", image::digest_of(response.body, expected), expected);
   return std::move(response.body);
 }
 
 void Registry::fetch_rest(const Descriptor& blob, const Sink& sink, uint64_t& received) {
   const auto fail_size = [&] {
     fail(ErrorCode::damaged, "the ", label_of(blob), " has changed: the registry's copy does not have ", blob.bytes,
-         " bytes; get a new copy of the snapshot");
+         " bytes; push it again");
   };
   HttpRequest request{.url = "blobs/" + blob.digest};
   if (received != 0) request.headers.push_back(cat("Range: bytes=", received, "-"));

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/install_paths.h"
+#include "snapshot/transfer/reference.h"
 #include "tests/client/mock_daemon.h"
 #include "tests/image/made_up_image.h"
 
@@ -151,6 +152,7 @@ class RegistryAndUser {
                     address_, " >.config/containers/registries.conf"));
   }
 
+  const std::string& address() const { return address_; }
   std::string reference(std::string_view name) const { return cat("docker://", address_, "/", name); }
   void log_in() const { skopeo("login -u user -p secret " + address_); }
   void push(std::string_view name) const { skopeo("copy --all oci:layout " + reference(name)); }
@@ -207,7 +209,7 @@ TEST_CASE("forkctl pulls from a registry with the user's credentials, and leaves
   image.settings = R"({"Env":["A=1"],"User":"1000","WorkingDir":"/work"})";
   const RegistryAndUser registry(image);
   MockDaemon daemon;
-  CHECK_THAT(registry.build(daemon, "app:1", 125), Contains("unauthorized") && !Contains("level="));
+  CHECK_THAT(registry.build(daemon, "app:1", 125), Contains("401") && Contains("skopeo login"));
 
   registry.log_in();
   const auto push_index = [&](const std::string& entries, std::string_view name) {
@@ -249,10 +251,72 @@ TEST_CASE("forkctl pulls from a registry with the user's credentials, and leaves
   image.shell(cat("cd stored/docker/registry/v2/blobs/sha256/*/",
                   fs::path(image.blob_path(image.layers[0])).filename().string(), "; rm data; mkfifo data"));
   Child forkctl = registry.start_build(daemon, "app:1", make_memory_file("output"));
-  while (fs::is_empty(image.work / "scratch")) REQUIRE_FALSE(forkctl.wait_for(10ms));
-  forkctl.signal(SIGTERM);
-  CHECK(forkctl.wait() == 128 + SIGTERM);
+  const std::string open_files = cat("ls -l /proc/", forkctl.pid(), "/fd || true");
+  while (image.shell(open_files).find("/scratch/") == std::string::npos) REQUIRE_FALSE(forkctl.wait_for(10ms));
+  forkctl.signal(SIGKILL);
+  CHECK(forkctl.wait() == 128 + SIGKILL);
   CHECK(fs::is_empty(image.work / "scratch"));
+}
+
+TEST_CASE("forkctl pulls an image through the mirrors of registries.conf, and obeys policy.json") {
+  MadeUpImage image;
+  for (int i = 0; i < 6; ++i) image.add_layer(cat("echo >file", i), cat("file", i));
+  image.layers.push_back(image.layers.front());
+  image.diff_ids.push_back(image.diff_ids.front());
+  const std::string manifest = image.add_manifest();
+  image.write_index(manifest);
+  const RegistryAndUser registry(image);
+  registry.log_in();
+  registry.push("copies/app:1");
+  MockDaemon daemon;
+  const auto configure = [&](const std::string& file, const std::string& text) {
+    replace_file(image.work / (".config/containers/" + file), text);
+  };
+  // The registry has nothing under `team` or `empty`.
+  const std::string team = registry.address() + "/team", copies = registry.address() + "/copies";
+  const std::string entry = cat("[[registry]]\nprefix='", team, "'\n");
+  const auto mirror = [](const std::string& location) {
+    return cat("[[registry.mirror]]\nlocation='", location, "'\n");
+  };
+
+  configure("registries.conf", entry + mirror(registry.address() + "/empty") + mirror(copies));
+  CHECK_THAT(registry.build(daemon, "team/app:1", 0), Contains("passing over the mirror") && Contains("layer 7 of 7"));
+  CHECK(daemon.requests(proto::Request::kBoot).at(0).boot().source() ==
+        registry.reference("team/app:1@" + digest_in(manifest)));
+
+  for (const std::string& by_digest_only : {entry + "mirror-by-digest-only=true\n" + mirror(copies),
+                                            entry + mirror(copies) + "pull-from-mirror='digest-only'"}) {
+    configure("registries.conf", by_digest_only);
+    CHECK_THAT(registry.build(daemon, "team/app:1", 125), Contains("404"));
+    registry.build(daemon, "team/app@" + digest_in(manifest), 0);
+  }
+
+  configure("registries.conf", cat("[registries.block]\nregistries=['", registry.address(), "']"));
+  CHECK_THAT(registry.build(daemon, "copies/app:1", 125), Contains("registries.conf blocks"));
+
+  configure("registries.conf", cat(entry, "location='", copies, "/'"));
+  const auto set_policy = [&](const std::string& scope, std::string_view type) {
+    configure("policy.json", cat(R"({"default":[{"type":"reject"}],"transports":{"docker":{")", scope,
+                                 R"(":[{"type":")", type, R"("}]}}})"));
+  };
+  set_policy(copies, "insecureAcceptAnything");
+  CHECK_THAT(registry.build(daemon, "team/app:1", 125), Contains("policy.json rejects"));
+  set_policy(team + "/app", "signedBy");
+  CHECK_THAT(registry.build(daemon, "team/app:1", 125), Contains("requires a signature"));
+  set_policy(team, "insecureAcceptAnything");
+  registry.build(daemon, "team/app:1", 0);
+  configure("policy.json", "{");
+  CHECK_THAT(registry.build(daemon, "team/app:1", 125), Contains("not a valid policy"));
+}
+
+TEST_CASE("an image's reference without a registry is in docker.io") {
+  const auto full = [](const std::string& text) { return transfer::parse_image_reference("docker://" + text).text(); };
+  CHECK(full("debian") == "docker.io/library/debian:latest");
+  CHECK(full("python:3.12") == "docker.io/library/python:3.12");
+  CHECK(full("team/app:1") == "docker.io/team/app:1");
+  CHECK(full("index.docker.io/debian:12") == "docker.io/library/debian:12");
+  const std::string pinned = "localhost:5000/app@sha512:" + std::string(128, 'a');
+  CHECK(full(pinned) == pinned);
 }
 
 }  // namespace
