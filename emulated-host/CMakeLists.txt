@@ -21,19 +21,24 @@ target_link_libraries(forkd-qemu-jail PRIVATE forkd_confinement)
 target_link_options(forkd-qemu-jail PRIVATE -static -s)
 set_target_properties(forkd-qemu-jail PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FORKD_SHARE_DIR})
 
+# Only a command's host is shown this machine's files. The daemon calls nothing in here, and so does not load libfuse.
+pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3>=3.14)
+add_library(forkd_file_server STATIC file_server.cc shared_folder.cc)
+target_compile_definitions(forkd_file_server PRIVATE FUSE_USE_VERSION=314)
+target_link_libraries(forkd_file_server PUBLIC forkd_base PRIVATE PkgConfig::fuse)
+
 add_library(forkd_emulated STATIC
   boot_files.cc
   daemon_files.cc
   daemon_launch.cc
   emulator.cc
-  file_server.cc
   host.cc
   state_folder.cc
   stream_copier.cc
   tsc_rate.cc
   uplink.cc)
-target_link_libraries(forkd_emulated PUBLIC forkd_confinement forkd_kvm_check forkd_relay
-  PRIVATE forkd_cpio forkd_net zstd LibLZMA::LibLZMA)
+target_link_libraries(forkd_emulated PUBLIC forkd_confinement forkd_file_server forkd_kvm_check forkd_relay
+  PRIVATE forkd_cpio forkd_module_index forkd_net zstd LibLZMA::LibLZMA)
 add_dependencies(forkd_emulated forkd-emulated-init forkd-qemu-jail)
 
 add_executable(forkd-emulated-host main.cc)

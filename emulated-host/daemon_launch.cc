@@ -25,8 +25,10 @@ int run_daemon(const DaemonLaunch& launch) {
     files[arguments.back()] = cat("/proc/self/fd/", config.get());
   }
   arguments.insert(arguments.end(), launch.daemon_arguments.begin(), launch.daemon_arguments.end());
-  return run_on_emulated_host(
-      {.arguments = arguments, .memory_bytes = launch.memory_bytes, .daemon = DaemonResources{state, listener, files}});
+  return run_on_emulated_host({.arguments = arguments,
+                               .memory_bytes = launch.memory_bytes,
+                               .daemon = DaemonResources{state, listener, files},
+                               .serve_files = nullptr});
 }
 
 }  // namespace forkd::emulated

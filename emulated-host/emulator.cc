@@ -15,7 +15,6 @@
 #include "base/units.h"
 #include "base/unix_socket.h"
 #include "emulated-host/boot_files.h"
-#include "emulated-host/file_server.h"
 #include "emulated-host/jail/confinement.h"
 #include "emulated-host/jail/handover.h"
 #include "emulated-host/operator_message.h"
@@ -145,10 +144,10 @@ Emulator::Emulator(const Job& job, const Hardware& hardware, Fd link)
   }
 
   file_server_ = std::jthread(
-      [this](Fd stream) {
+      [this, serve = hardware.serve_files](Fd stream) {
         block_all_signals();
         try {
-          FileServer("/").serve(stream.get());
+          serve(stream.get());
         } catch (const std::exception& error) {
           file_server_failure_ = error.what();
         }

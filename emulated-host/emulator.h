@@ -22,6 +22,7 @@ class Emulator {
     const StateFolder* state = nullptr;
     FileCopies daemon_files;
     bool counts_instructions = false;
+    void (*serve_files)(int stream) = nullptr;  // Required for a command.
   };
 
   // `link` is the emulated host's end of the relay's link.

@@ -1,158 +1,114 @@
 #include "emulated-host/file_server.h"
 
-#include <dirent.h>
 #include <fcntl.h>
+#include <fuse_lowlevel.h>
 #include <linux/fuse.h>
-#include <sys/statfs.h>
-#include <unistd.h>
+#include <sys/uio.h>
 
-#include <algorithm>
-#include <climits>
+#include <array>
 #include <cstring>
-#include <vector>
 
 #include "base/error.h"
-#include "base/units.h"
+#include "base/file.h"
 #include "emulated-host/job.h"
+#include "emulated-host/shared_folder.h"
 
 namespace forkd::emulated {
 namespace {
 
-// How long the emulated host trusts a name or attribute. Asking again costs it about a millisecond.
-constexpr uint64_t cache_seconds = 10;
-
-// A failure that goes back to the emulated host as an errno.
-struct Refusal {
-  int number;
+struct SessionData {
+  SharedFolder folder;
+  std::string reply;
 };
 
-template <typename Result>
-Result or_refuse(Result result) {
-  if (result < 0) throw Refusal{errno};
-  return result;
+// libfuse sends each reply through this.
+ssize_t keep_reply(int /*fd*/, iovec* parts, int count, void* data) {
+  std::string& reply = static_cast<SessionData*>(data)->reply;
+  reply.clear();
+  for (const iovec& part : std::span(parts, count)) reply.append(static_cast<const char*>(part.iov_base), part.iov_len);
+  return std::ssize(reply);
 }
 
-// Removes a structure from the front of `bytes`.
+// Calls a method of the folder, and turns what it throws into an error reply: nothing may unwind through libfuse.
+template <auto Method, typename... Arguments>
+void on_folder(fuse_req_t request, Arguments... arguments) {
+  try {
+    (static_cast<SessionData*>(::fuse_req_userdata(request))->folder.*Method)(request, arguments...);
+  } catch (const SharedFolder::Refusal& refusal) {
+    ::fuse_reply_err(request, refusal.number);
+  } catch (const std::bad_alloc&) {
+    ::fuse_reply_err(request, ENOMEM);
+  }
+}
+
+void negotiate(void* /*data*/, fuse_conn_info* connection) {
+  connection->want = connection->capable & (FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_CACHE_SYMLINKS);
+  // Nothing is written, but libfuse derives the size of the largest read from this.
+  connection->max_write = max_fuse_message_bytes / 2;
+}
+
+const fuse_lowlevel_ops operations{.init = negotiate,
+                                   .lookup = on_folder<&SharedFolder::look_up>,
+                                   .forget = on_folder<&SharedFolder::forget>,
+                                   .getattr = on_folder<&SharedFolder::attributes>,
+                                   .readlink = on_folder<&SharedFolder::read_link>,
+                                   .open = on_folder<&SharedFolder::open>,
+                                   .read = on_folder<&SharedFolder::read>,
+                                   .release = on_folder<&SharedFolder::release>,
+                                   .opendir = on_folder<&SharedFolder::open>,
+                                   .readdir = on_folder<&SharedFolder::list>,
+                                   .releasedir = on_folder<&SharedFolder::release>,
+                                   .statfs = on_folder<&SharedFolder::describe_file_system>};
+
 template <typename T>
-T take(std::string_view& bytes) {
+T struct_at(std::string_view bytes, size_t offset) {
   T value{};
-  if (bytes.size() < sizeof value) fail(ErrorCode::damaged, "a file request is cut short");
-  std::memcpy(&value, bytes.data(), sizeof value);
-  bytes.remove_prefix(sizeof value);
+  if (bytes.size() < offset + sizeof value) fail(ErrorCode::damaged, "a file request is cut short");
+  std::memcpy(&value, &bytes[offset], sizeof value);
   return value;
 }
 
-template <typename T>
-std::string serialised(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-bool same_file(const struct stat& one, const struct stat& other) {
-  return one.st_dev == other.st_dev && one.st_ino == other.st_ino && ((one.st_mode ^ other.st_mode) & S_IFMT) == 0;
-}
-
-// The emulated host mounts its own over these, and ours would show it this process's memory.
-bool is_hidden(const std::string& folder) {
-  return folder == "/proc" || folder == "/sys" || folder == "/dev";
-}
-
-// Several file systems appear as one, and programs take equal inode numbers to mean one file.
-uint64_t merged_inode(uint64_t device, uint64_t inode) {
-  constexpr int device_shift = 44;
-  return inode ^ (device << device_shift);
-}
-
-fuse_attr attributes_of(const struct stat& status) {
-  return {.ino = merged_inode(status.st_dev, status.st_ino),
-          .size = static_cast<uint64_t>(status.st_size),
-          .blocks = static_cast<uint64_t>(status.st_blocks),
-          .atime = static_cast<uint64_t>(status.st_atim.tv_sec),
-          .mtime = static_cast<uint64_t>(status.st_mtim.tv_sec),
-          .ctime = static_cast<uint64_t>(status.st_ctim.tv_sec),
-          .atimensec = static_cast<uint32_t>(status.st_atim.tv_nsec),
-          .mtimensec = static_cast<uint32_t>(status.st_mtim.tv_nsec),
-          .ctimensec = static_cast<uint32_t>(status.st_ctim.tv_nsec),
-          .mode = status.st_mode,
-          .nlink = static_cast<uint32_t>(status.st_nlink),
-          .uid = status.st_uid,
-          .gid = status.st_gid};
-}
-
-std::string negotiate(std::string_view body) {
-  take<uint64_t>(body);  // The kernel's version. It adapts to ours.
-  return serialised(fuse_init_out{.major = FUSE_KERNEL_VERSION,
-                                  .minor = FUSE_KERNEL_MINOR_VERSION,
-                                  .max_readahead = take<uint32_t>(body),
-                                  .flags = FUSE_AUTO_INVAL_DATA | FUSE_CACHE_SYMLINKS,
-                                  .max_write = page_bytes});
-}
-
-std::string reply_buffer(const fuse_read_in& request) {
-  if (request.size > max_fuse_message_bytes - sizeof(fuse_out_header)) throw Refusal{EINVAL};
-  return std::string(request.size, '\0');
-}
-
-std::string read_contents(int file, const fuse_read_in& request) {
-  std::string bytes = reply_buffer(request);
-  bytes.resize(or_refuse(::pread(file, bytes.data(), bytes.size(), static_cast<off_t>(request.offset))));
-  return bytes;
-}
-
-std::string read_entries(int folder, const fuse_read_in& request) {
-  struct stat status{};
-  or_refuse(::fstat(folder, &status));
-  or_refuse(::lseek(folder, static_cast<off_t>(request.offset), SEEK_SET));
-  std::string native = reply_buffer(request);
-  native.resize(or_refuse(::getdents64(folder, native.data(), native.size())));
-
-  std::string entries;
-  for (size_t at = 0; at < native.size();) {
-    dirent64 entry{};
-    std::memcpy(&entry, &native[at], offsetof(dirent64, d_name));
-    const std::string_view name = &native[at + offsetof(dirent64, d_name)];
-    const size_t end = entries.size() + FUSE_DIRENT_ALIGN(FUSE_NAME_OFFSET + name.size());
-    if (end > request.size) break;
-    entries += serialised(fuse_dirent{.ino = merged_inode(status.st_dev, entry.d_ino),
-                                      .off = static_cast<uint64_t>(entry.d_off),
-                                      .namelen = static_cast<uint32_t>(name.size()),
-                                      .type = entry.d_type});
-    entries.append(name).resize(end);
-    at += entry.d_reclen;
+// libfuse trusts its kernel, so it checks no length. This returns a copy of the request that it cannot read beyond.
+std::string padded_request(std::string_view request) {
+  if (struct_at<fuse_in_header>(request, 0).opcode == FUSE_BATCH_FORGET) {
+    const size_t count = struct_at<fuse_batch_forget_in>(request, sizeof(fuse_in_header)).count;
+    if (request.size() < sizeof(fuse_in_header) + sizeof(fuse_batch_forget_in) + count * sizeof(fuse_forget_one)) {
+      fail(ErrorCode::damaged, "a file request is cut short");
+    }
   }
-  return entries;
-}
-
-std::string read_link(const std::string& path) {
-  std::string target(PATH_MAX, '\0');
-  target.resize(or_refuse(::readlink(path.c_str(), target.data(), target.size())));
-  return target;
-}
-
-std::string describe_file_system(const std::string& path) {
-  struct statfs status{};
-  or_refuse(::statfs(path.c_str(), &status));
-  return serialised(fuse_statfs_out{{.blocks = status.f_blocks,
-                                     .bfree = status.f_bfree,
-                                     .bavail = status.f_bavail,
-                                     .bsize = static_cast<uint32_t>(status.f_bsize),
-                                     .namelen = NAME_MAX,
-                                     .frsize = static_cast<uint32_t>(status.f_frsize)}});
+  // Any other request has one small structure, and up to two strings.
+  constexpr size_t padding_bytes = 256;
+  return std::string(request).append(padding_bytes, '\0');
 }
 
 }  // namespace
 
-FileServer::FileServer(const std::string& root) : last_id_(FUSE_ROOT_ID) {
-  Node& top = nodes_[FUSE_ROOT_ID];
-  top.path = root;
-  check(::stat(root.c_str(), &top.status), "share ", root);
+struct FileServer::Session {
+  SessionData data;
+  std::unique_ptr<fuse_session, void (*)(fuse_session*)> fuse{nullptr, ::fuse_session_destroy};
+};
+
+FileServer::FileServer(const std::string& root) : session_(new Session{{SharedFolder(root)}}) {
+  std::string program;
+  std::array words{program.data()};
+  fuse_args arguments{.argc = words.size(), .argv = words.data()};
+  session_->fuse.reset(::fuse_session_new(&arguments, &operations, sizeof operations, &session_->data));
+  ::fuse_opt_free_args(&arguments);
+  // Requests come through answer(), but libfuse insists on a way to read and on a descriptor, which it closes.
+  const fuse_custom_io io{.writev = keep_reply, .read = [](int, void*, size_t, void*) -> ssize_t { return 0; }};
+  if (!session_->fuse ||
+      ::fuse_session_custom_io(session_->fuse.get(), &io, open_file("/dev/null", O_RDONLY).release()) != 0) {
+    fail(ErrorCode::internal, "libfuse cannot start a session");
+  }
 }
+
+FileServer::~FileServer() = default;
 
 void FileServer::serve(int stream) {
   std::vector<std::byte> buffer(max_fuse_message_bytes);
   const auto header = std::span(buffer).first(sizeof(fuse_in_header));
   while (read_fully(stream, header, "a file request") == header.size()) {
-    std::string_view start = text_of(header);
-    const uint32_t length = take<fuse_in_header>(start).len;
+    const uint32_t length = struct_at<fuse_in_header>(text_of(header), 0).len;
     if (length < header.size() || length > buffer.size()) fail(ErrorCode::damaged, "a file request has a bad length");
     const auto request = std::span(buffer).first(length);
     if (read_fully(stream, request.subspan(header.size()), "a file request") < length - header.size()) return;
@@ -161,125 +117,16 @@ void FileServer::serve(int stream) {
 }
 
 std::string FileServer::answer(std::string_view request) {
-  const auto header = take<fuse_in_header>(request);
-  const bool one_way =
-      header.opcode == FUSE_FORGET || header.opcode == FUSE_BATCH_FORGET || header.opcode == FUSE_INTERRUPT;
-  fuse_out_header reply{.unique = one_way ? 0 : header.unique};
-  std::string body;
-  try {
-    body = dispatch(header.opcode, header.nodeid, request);
-  } catch (const Refusal& refusal) {
-    reply.error = -refusal.number;
-  }
-  reply.len = static_cast<uint32_t>(sizeof reply + body.size());
-  return serialised(reply) + body;
+  const fuse_out_header no_reply{.len = sizeof no_reply};
+  session_->data.reply.assign(reinterpret_cast<const char*>(&no_reply), sizeof no_reply);
+  std::string padded = padded_request(request);
+  const fuse_buf buffer{.size = request.size(), .mem = padded.data()};
+  ::fuse_session_process_buf(session_->fuse.get(), &buffer);
+  return std::move(session_->data.reply);
 }
 
-std::string FileServer::dispatch(uint32_t opcode, uint64_t node_id, std::string_view body) {
-  switch (opcode) {
-    case FUSE_INIT:
-      return negotiate(body);
-    case FUSE_LOOKUP:
-      return look_up(node_id, body.substr(0, body.find('\0')));
-    case FUSE_FORGET:
-      forget(node_id, take<fuse_forget_in>(body).nlookup);
-      return {};
-    case FUSE_BATCH_FORGET:
-      for (uint32_t left = take<fuse_batch_forget_in>(body).count; left > 0; --left) {
-        const auto one = take<fuse_forget_one>(body);
-        forget(one.nodeid, one.nlookup);
-      }
-      return {};
-    case FUSE_GETATTR:
-      return attributes(node_id);
-    case FUSE_READLINK:
-      return read_link(node(node_id).path);
-    case FUSE_STATFS:
-      return describe_file_system(node(node_id).path);
-    case FUSE_OPEN:
-    case FUSE_OPENDIR:
-      if ((take<fuse_open_in>(body).flags & O_ACCMODE) != O_RDONLY) throw Refusal{EROFS};
-      return open(node_id);
-    case FUSE_READ:
-    case FUSE_READDIR: {
-      const auto request = take<fuse_read_in>(body);
-      return (opcode == FUSE_READ ? read_contents : read_entries)(handle(request.fh), request);
-    }
-    case FUSE_RELEASE:
-    case FUSE_RELEASEDIR:
-      handles_.erase(take<fuse_release_in>(body).fh);
-      return {};
-    default:
-      throw Refusal{ENOSYS};
-  }
-}
-
-FileServer::Node& FileServer::node(uint64_t id) {
-  const auto found = nodes_.find(id);
-  if (found == nodes_.end()) throw Refusal{ESTALE};
-  return found->second;
-}
-
-int FileServer::handle(uint64_t number) const {
-  const auto found = handles_.find(number);
-  if (found == handles_.end()) throw Refusal{EBADF};
-  return found->second.get();
-}
-
-std::string FileServer::look_up(uint64_t parent_id, std::string_view name) {
-  const Node& parent = node(parent_id);
-  if (!S_ISDIR(parent.status.st_mode)) throw Refusal{ENOTDIR};
-  if (name.empty() || name == "." || name == ".." || name.find('/') != std::string_view::npos) throw Refusal{EINVAL};
-  if (is_hidden(parent.path)) throw Refusal{ENOENT};
-  const std::string path = cat(parent.path, parent.path.ends_with('/') ? "" : "/", name);
-
-  // With no node, this says that the name does not exist, in a way that the kernel may remember.
-  fuse_entry_out entry{.entry_valid = cache_seconds, .attr_valid = cache_seconds};
-  struct stat status{};
-  if (::lstat(path.c_str(), &status) != 0) {
-    if (errno != ENOENT) throw Refusal{errno};
-    return serialised(entry);
-  }
-
-  // A replaced file is a new node, so that a rebuild cannot change the pages of a program that is running.
-  uint64_t& id = ids_by_path_[path];
-  if (id == 0 || !same_file(node(id).status, status)) id = ++last_id_;
-  Node& child = nodes_[id];
-  child = {path, status, child.lookups + 1};
-  entry.nodeid = id;
-  entry.attr = attributes_of(status);
-  return serialised(entry);
-}
-
-void FileServer::forget(uint64_t id, uint64_t lookups) {
-  const auto found = nodes_.find(id);
-  if (found == nodes_.end() || id == FUSE_ROOT_ID) return;
-  Node& forgotten = found->second;
-  forgotten.lookups -= std::min(lookups, forgotten.lookups);
-  if (forgotten.lookups > 0) return;
-  const auto named = ids_by_path_.find(forgotten.path);
-  if (named != ids_by_path_.end() && named->second == id) ids_by_path_.erase(named);
-  nodes_.erase(found);
-}
-
-std::string FileServer::attributes(uint64_t id) {
-  Node& file = node(id);
-  // A file that has lost its name may still be open, and keeps the attributes that it last had.
-  struct stat status{};
-  if (::lstat(file.path.c_str(), &status) == 0 && same_file(file.status, status)) file.status = status;
-  return serialised(fuse_attr_out{.attr_valid = cache_seconds, .attr = attributes_of(file.status)});
-}
-
-std::string FileServer::open(uint64_t id) {
-  const Node& file = node(id);
-  if (!S_ISREG(file.status.st_mode) && !S_ISDIR(file.status.st_mode)) throw Refusal{EACCES};
-  Fd opened(or_refuse(::open(file.path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)));
-  struct stat status{};
-  or_refuse(::fstat(opened.get(), &status));
-  // This makes the kernel look the name up again.
-  if (!same_file(file.status, status)) throw Refusal{ESTALE};
-  handles_.emplace(++last_id_, std::move(opened));
-  return serialised(fuse_open_out{.fh = last_id_, .open_flags = FOPEN_KEEP_CACHE | FOPEN_NOFLUSH});
+void serve_root_folder(int stream) {
+  FileServer("/").serve(stream);
 }
 
 }  // namespace forkd::emulated

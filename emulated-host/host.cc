@@ -80,7 +80,8 @@ class HostRun {
                   {.memory_bytes = choose_memory_bytes(options.memory_bytes),
                    .state = state_,
                    .daemon_files = options.daemon ? options.daemon->files : FileCopies(),
-                   .counts_instructions = options.counts_instructions},
+                   .counts_instructions = options.counts_instructions,
+                   .serve_files = options.serve_files},
                   std::move(link.second)) {
     if (options.daemon) {
       set_nonblocking(listener_);

@@ -7,6 +7,7 @@
 
 #include "base/unix_socket.h"
 #include "emulated-host/boot_files.h"
+#include "emulated-host/file_server.h"
 #include "emulated-host/state_folder.h"
 
 namespace forkd::emulated {
@@ -26,6 +27,8 @@ struct HostOptions {
   // Each instruction of the whole machine then takes one nanosecond on its clocks. Not for a daemon, whose snapshots
   // need the TSC's rate to stay.
   bool counts_instructions = false;
+  // Answers the host's requests for files. A daemon has files of its own, and sets this to null.
+  void (*serve_files)(int stream) = serve_root_folder;
 };
 
 // Boots an emulated host, runs a program there with our standard streams, and returns its exit status.

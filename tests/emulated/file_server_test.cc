@@ -36,7 +36,9 @@ class FuseClient {
     std::string body;
   };
 
-  explicit FuseClient(const std::string& root) : server_(root) {}
+  explicit FuseClient(const std::string& root) : server_(root) {
+    REQUIRE(ask(FUSE_INIT, 0, raw(fuse_init_in{FUSE_KERNEL_VERSION, FUSE_KERNEL_MINOR_VERSION})).error == 0);
+  }
 
   Reply ask(uint32_t opcode, uint64_t node, const std::string& body = "") {
     const std::string reply = server_.answer(raw(fuse_in_header{.opcode = opcode, .unique = 1, .nodeid = node}) + body);
@@ -133,7 +135,9 @@ TEST_CASE("the file server refuses requests that no kernel would make") {
   CHECK(client.try_open(client.look_up("fifo")).error == EACCES);
   CHECK(client.read(12345, 0, 1).error == EBADF);
   CHECK(client.read(client.open(FUSE_ROOT_ID), 0, UINT32_MAX).error == EINVAL);
-  CHECK_THROWS_AS(client.ask(FUSE_READ, FUSE_ROOT_ID, "short"), Error);
+  CHECK(client.ask(FUSE_READ, FUSE_ROOT_ID, "short").error == EBADF);
+  CHECK_THROWS_AS(client.ask(FUSE_BATCH_FORGET, 0, raw(fuse_batch_forget_in{UINT32_MAX})), Error);
+  CHECK_THROWS_AS(FileServer(folder.path()).answer("short"), Error);
 }
 
 }  // namespace
