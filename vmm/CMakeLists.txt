@@ -5,6 +5,7 @@ add_library(forkd_vmm STATIC
   devices/balloon.cc
   devices/block.cc
   devices/board.cc
+  devices/device_table.cc
   devices/overlay_disk.cc
   devices/rng.cc
   devices/serial.cc

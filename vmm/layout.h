@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "base/units.h"
-#include "proto/wire_limits.h"
 
 // The guest's physical addresses, ports and interrupt lines. A snapshot's guest remembers them, so they never move.
 namespace forkd::vmm::layout {
@@ -21,8 +20,10 @@ constexpr uint64_t extended_memory = 1 * mib;
 constexpr uint64_t hole_start = 3 * gib;
 constexpr uint64_t hole_end = 4 * gib;
 
+// Each virtio device has one slot for its registers. The DeviceTable says which.
 constexpr uint64_t virtio_base = 0xd0000000;
 constexpr uint64_t virtio_slot_bytes = 0x1000;
+constexpr uint64_t virtio_slots = 64;
 constexpr uint64_t ioapic = 0xfec00000;
 constexpr uint64_t lapic = 0xfee00000;
 // Three pages that Intel hosts need to run a vCPU in real mode.
@@ -35,17 +36,9 @@ constexpr uint16_t reset_port = 0x601;
 constexpr uint8_t soft_off_sleep_type = 5;
 
 constexpr uint32_t serial_gsi = 4;
-// Lines from 16 up reach only the IOAPIC, which spares each interrupt a pass through the PIC.
-constexpr uint32_t virtio_first_gsi = 16;
-
-// virtio-mmio has no hot-plug, so spare disks of size zero wait for volumes. They take the IOAPIC's last lines.
-enum VirtioSlot : uint8_t {
-  vsock_slot,
-  block_slot,
-  rng_slot,
-  balloon_slot,
-  first_spare_slot,
-  virtio_slots = first_spare_slot + max_volumes_per_sandbox
-};
+// The IOAPIC's lines for virtio devices. Those from 16 up do not reach the PIC too, which makes them a little cheaper.
+constexpr uint32_t first_virtio_gsi = 5;
+constexpr uint32_t first_gsi_above_pic = 16;
+constexpr uint32_t last_virtio_gsi = 23;
 
 }  // namespace forkd::vmm::layout

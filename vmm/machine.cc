@@ -53,7 +53,7 @@ Machine::Machine(const Kvm& kvm, const proto::Shape& shape, int agent_socket)
 
 void Machine::boot(const BootImage& image) {
   const GuestAddress entry = load_kernel(memory_, image);
-  memory_.write_bytes(GuestAddress{layout::acpi_tables}, bytes_of(make_acpi_tables(vcpus_.size())));
+  memory_.write_bytes(GuestAddress{layout::acpi_tables}, bytes_of(make_acpi_tables(vcpus_.size(), board_.table())));
   for (Vcpu& vcpu : vcpus_) vcpu.prepare_for_boot(cpu_);
   enter_long_mode(memory_, vcpus_.front(), entry);
   start();

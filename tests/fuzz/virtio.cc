@@ -107,10 +107,7 @@ class Machine {
   }
 
  private:
-  FakeDriver& driver() {
-    return drivers_.try_emplace(slot_, *guest_, static_cast<layout::VirtioSlot>(slot_), queue_counts.at(slot_))
-        .first->second;
-  }
+  FakeDriver& driver() { return drivers_.try_emplace(slot_, *guest_, slot_, queue_counts.at(slot_)).first->second; }
 
   void offer(const Script& request) {
     FakeDriver& chosen = driver();
@@ -293,14 +290,14 @@ std::vector<std::string> seeds() {
               vsock_packet(VIRTIO_VSOCK_OP_SHUTDOWN),
           connect + step(restore, hostile.SerializeAsString()) + vsock_packet(VIRTIO_VSOCK_OP_CREDIT_REQUEST) +
               step(repeat, 70) + step(clone) + room,
-          step(choose_slot, layout::block_slot) + disk_work + hold + disk_request(VIRTIO_BLK_T_OUT, 8, 4 * kib) + hold +
+          step(choose_slot, test::block_slot) + disk_work + hold + disk_request(VIRTIO_BLK_T_OUT, 8, 4 * kib) + hold +
               disk_work + step(clone) + disk_work,
-          step(choose_slot, layout::first_spare_slot) + disk_work + step(attach_volumes) + disk_work +
-              step(choose_slot, layout::first_spare_slot + 1) + step(clone) + disk_work + step(attach_volumes),
-          step(choose_slot, layout::block_slot) + disk_work + hold + discard + step(hold_growth, 1) + disk_work + hold +
-              step(clone) + disk_work + step(attach_volumes) + step(choose_slot, layout::first_spare_slot) + disk_work +
+          step(choose_slot, test::first_spare_slot) + disk_work + step(attach_volumes) + disk_work +
+              step(choose_slot, test::first_spare_slot + 1) + step(clone) + disk_work + step(attach_volumes),
+          step(choose_slot, test::block_slot) + disk_work + hold + discard + step(hold_growth, 1) + disk_work + hold +
+              step(clone) + disk_work + step(attach_volumes) + step(choose_slot, test::first_spare_slot) + disk_work +
               discard,
-          step(choose_slot, layout::rng_slot) + room + step(choose_slot, layout::balloon_slot) +
+          step(choose_slot, test::rng_slot) + room + step(choose_slot, test::balloon_slot) +
               step(submit, step(queue, 2) + buffer_of(page_bytes, Descriptor::writable)) +
               step(poke, step(address, 2 * page_bytes) + step(contents, "\1")),
           write_to(access_register, VIRTIO_MMIO_QUEUE_READY, 0) + write_to(access_register, VIRTIO_MMIO_QUEUE_NUM, 4) +

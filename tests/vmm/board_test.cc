@@ -15,7 +15,7 @@ namespace layout = vmm::layout;
 
 struct Entropy {
   FakeGuest guest;
-  FakeDriver driver{guest, layout::rng_slot, 1};
+  FakeDriver driver{guest, rng_slot, 1};
   uint64_t buffer = guest.place("");
 
   void request() { driver.submit(0, {{buffer, 32, Descriptor::writable}}); }
@@ -46,7 +46,7 @@ TEST_CASE_METHOD(Entropy, "a request is answered with bounded work, and interrup
   request();
   CHECK(driver.completed(0) == 2);
   CHECK(driver.read(VIRTIO_MMIO_INTERRUPT_STATUS) == 0);
-  CHECK(guest.interrupts == std::vector<uint32_t>{layout::virtio_first_gsi + layout::rng_slot});
+  CHECK(guest.interrupts == std::vector<uint32_t>{layout::first_gsi_above_pic + rng_slot});
 }
 
 TEST_CASE_METHOD(Entropy, "a malformed chain stops the guest before anything is written") {
@@ -62,7 +62,7 @@ TEST_CASE_METHOD(Entropy, "a malformed chain stops the guest before anything is 
       {"indirect", {{buffer, 16, Descriptor::indirect}}},
       {"readable descriptor after", {{buffer, 8, more, 1}, {buffer, 8}}}};
   for (const auto& bad : cases) {
-    driver = FakeDriver(guest, layout::rng_slot, 1);
+    driver = FakeDriver(guest, rng_slot, 1);
     CHECK_THAT(failure_of(ErrorCode::guest_failed, [&] { driver.submit_unlinked(0, bad.second); }),
                Contains(bad.first));
     CHECK(driver.completed(0) == 0);
@@ -86,7 +86,7 @@ TEST_CASE_METHOD(Entropy, "a queue of impossible size or place stops the guest")
     driver.write(VIRTIO_MMIO_QUEUE_READY, 0);
     driver.write(offset, value);
     std::string failure = failure_of(ErrorCode::guest_failed, [&] { driver.write(VIRTIO_MMIO_QUEUE_READY, 1); });
-    driver = FakeDriver(guest, layout::rng_slot, 1);
+    driver = FakeDriver(guest, rng_slot, 1);
     return failure;
   };
   for (const uint32_t size : {0, 3, 512}) CHECK_THAT(failure_with(VIRTIO_MMIO_QUEUE_NUM, size), Contains("entries"));
@@ -106,7 +106,7 @@ TEST_CASE_METHOD(Entropy, "a driver that picks an unoffered feature is refused a
 
 TEST_CASE_METHOD(Entropy, "a restored queue carries on where it was, across the wrap of its indices") {
   auto state = guest.save();
-  auto& queue = *state.mutable_virtio(layout::rng_slot)->mutable_queues(0);
+  auto& queue = *state.mutable_virtio(rng_slot)->mutable_queues(0);
   queue.set_next_available(UINT16_MAX);
   queue.set_next_used(UINT16_MAX);
   FakeGuest clone(guest, state);
@@ -119,7 +119,7 @@ TEST_CASE_METHOD(Entropy, "a restored queue carries on where it was, across the 
 
   queue.set_used(layout::hole_start);
   CHECK_THAT(failure_of(ErrorCode::damaged, [&] { clone.board.restore(state); }), Contains("impossible"));
-  state.mutable_virtio(layout::rng_slot)->add_queues();
+  state.mutable_virtio(rng_slot)->add_queues();
   CHECK_THAT(failure_of(ErrorCode::damaged, [&] { clone.board.restore(state); }), Contains("number of queues"));
 }
 
@@ -133,7 +133,7 @@ TEST_CASE("an offset into memory has the address that leads to it, on both sides
 TEST_CASE("the balloon drops exactly the whole pages that are reported free") {
   constexpr uint32_t inflate = 0, reporting = 2;
   FakeGuest guest;
-  FakeDriver driver(guest, layout::balloon_slot, 3);
+  FakeDriver driver(guest, balloon_slot, 3);
   const std::string used(page_bytes, 'x');
   const uint64_t pages = guest.place(used + used + used);
   driver.submit(inflate, {{pages, page_bytes, Descriptor::writable}});

@@ -118,7 +118,7 @@ TEST_CASE_METHOD(Kernels, "what does not fit in memory is refused") {
 TEST_CASE("every ACPI table is reachable from the RSDP and sums to zero") {
   constexpr size_t header = 36, rsdp_xsdt = 24, fadt_dsdt = 140;
   const uint32_t vcpus = GENERATE(1, 16);
-  const std::string all = vmm::make_acpi_tables(vcpus);
+  const std::string all = vmm::make_acpi_tables(vcpus, vmm::DeviceTable::for_new_guests());
   const auto sum = [](const std::string& bytes) { return std::accumulate(bytes.begin(), bytes.end(), 0) & 0xff; };
   const auto follow = [&](const std::string& from, size_t pointer, const std::string& signature) {
     const uint64_t offset = field_at<uint64_t>(from, pointer) - vmm::layout::acpi_tables;

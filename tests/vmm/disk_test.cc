@@ -92,7 +92,7 @@ struct Disk {
   std::function<void()> during_base_read = [] {};
   Fd file;
   FakeGuest guest;
-  FakeDriver driver{guest, vmm::layout::block_slot, 1};
+  FakeDriver driver{guest, block_slot, 1};
   uint64_t header = guest.place(""), status = guest.place(""), buffer = guest.place(base);
 };
 
@@ -281,7 +281,7 @@ TEST_CASE_METHOD(Disk, "a request is not completed into a queue that was set up 
   const bool whole_device = GENERATE(true, false);
   during_base_read = [&] {
     if (whole_device) {
-      driver = FakeDriver(guest, vmm::layout::block_slot, 1);
+      driver = FakeDriver(guest, block_slot, 1);
     } else {
       driver.write(VIRTIO_MMIO_QUEUE_READY, 0);
       guest.poke(driver.queues[0].available, std::string(4, '\0'));

@@ -60,7 +60,7 @@ proto::MachineState FakeGuest::save() {
   return state;
 }
 
-FakeDriver::FakeDriver(FakeGuest& owner, vmm::layout::VirtioSlot slot, uint32_t queue_count)
+FakeDriver::FakeDriver(FakeGuest& owner, uint32_t slot, uint32_t queue_count)
     : guest(&owner), registers_(vmm::layout::virtio_base + slot * vmm::layout::virtio_slot_bytes) {
   constexpr uint32_t negotiated = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER | VIRTIO_CONFIG_S_FEATURES_OK;
   write(VIRTIO_MMIO_STATUS, 0);

@@ -49,6 +49,9 @@ struct Descriptor {
   uint16_t next = 0;  // Counted from the chain's head.
 };
 
+// The slots of a new guest's devices.
+constexpr uint32_t vsock_slot = 0, block_slot = 1, rng_slot = 2, balloon_slot = 3, first_spare_slot = 4;
+
 // The driver of one virtio device. To drive a clone, copy it and change `guest`.
 class FakeDriver {
  public:
@@ -63,7 +66,7 @@ class FakeDriver {
   };
 
   // Negotiates, and makes the queues and the device ready.
-  FakeDriver(FakeGuest& owner, vmm::layout::VirtioSlot slot, uint32_t queue_count);
+  FakeDriver(FakeGuest& owner, uint32_t slot, uint32_t queue_count);
 
   uint32_t read(uint64_t offset) const;
   void write(uint64_t offset, uint32_t value) const;

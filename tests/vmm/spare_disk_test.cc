@@ -58,7 +58,7 @@ struct SpareDisk {
 
   Fd file = make_memory_file("volume");
   FakeGuest guest;
-  FakeDriver driver{guest, vmm::layout::first_spare_slot, 1};
+  FakeDriver driver{guest, first_spare_slot, 1};
   uint64_t header = guest.place(""), status = guest.place(""), data = guest.place(std::string(page_bytes, 'x'));
 };
 
@@ -78,7 +78,7 @@ TEST_CASE_METHOD(SpareDisk, "a spare disk has no blocks until it announces a vol
   const uint32_t generation = driver.read(VIRTIO_MMIO_CONFIG_GENERATION);
   guest.interrupts.clear();
   attach(guest, false);
-  CHECK(guest.interrupts == std::vector{vmm::layout::virtio_first_gsi + vmm::layout::first_spare_slot});
+  CHECK(guest.interrupts == std::vector{vmm::layout::first_gsi_above_pic + first_spare_slot});
   CHECK((driver.read(VIRTIO_MMIO_INTERRUPT_STATUS) & VIRTIO_MMIO_INT_CONFIG) != 0);
   CHECK(driver.read(VIRTIO_MMIO_CONFIG_GENERATION) != generation);
   CHECK(driver.read(VIRTIO_MMIO_CONFIG) == volume_bytes / 512);
@@ -115,7 +115,7 @@ TEST_CASE_METHOD(SpareDisk, "a discard frees a volume's written blocks, and leav
 
 TEST_CASE_METHOD(SpareDisk, "a root disk that waits does not hold up a volume") {
   guest.board.attach_disk(vmm::OverlayDisk(open_file("/dev/full", O_RDWR), {}), volume_bytes);
-  FakeDriver root(guest, vmm::layout::block_slot, 1);
+  FakeDriver root(guest, block_slot, 1);
   root.submit(0,
               {{guest.place(vmm::struct_bytes(virtio_blk_outhdr{.type = VIRTIO_BLK_T_OUT})), sizeof(virtio_blk_outhdr)},
                {data, page_bytes},

@@ -52,7 +52,7 @@ struct Link {
   }
 
   FakeGuest guest;
-  FakeDriver driver{guest, vmm::layout::vsock_slot, 3};
+  FakeDriver driver{guest, vsock_slot, 3};
   virtio_vsock_hdr header{.src_cid = 3,
                           .dst_cid = 2,
                           .src_port = 1000,
@@ -195,7 +195,7 @@ TEST_CASE_METHOD(Link, "a packet that is shorter than it says, or an overlong me
 TEST_CASE_METHOD(Link, "impossible saved vsock state is refused") {
   const auto failure_with = [&](const std::function<void(proto::VsockState&)>& damage) {
     auto state = guest.save();
-    damage(*state.mutable_virtio(vmm::layout::vsock_slot)->mutable_vsock());
+    damage(*state.mutable_virtio(vsock_slot)->mutable_vsock());
     return failure_of(ErrorCode::damaged, [&] { guest.board.restore(state); });
   };
   using Catch::Contains;

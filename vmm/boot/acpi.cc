@@ -1,6 +1,7 @@
 // Section numbers are those of ACPI 6.5.
 #include "vmm/boot/acpi.h"
 
+#include <algorithm>
 #include <numeric>
 #include <string_view>
 
@@ -65,9 +66,9 @@ std::string memory(uint32_t start, uint32_t length) {
   constexpr uint8_t writable = 1;
   return cat("\x86", u16(9), u8(writable), u32(start), u32(length));
 }
-std::string edge_interrupt(uint32_t gsi) {
-  constexpr uint8_t consumer = 1, edge_triggered = 2;
-  return cat("\x89", u16(6), u8(consumer | edge_triggered), u8(1), u32(gsi));
+std::string edge_interrupt(uint32_t gsi, bool is_shared) {
+  constexpr uint8_t consumer = 1, edge_triggered = 2, shared = 8;
+  return cat("\x89", u16(6), u8(consumer | edge_triggered | (is_shared ? shared : 0)), u8(1), u32(gsi));
 }
 
 std::string device(std::string_view identifier, std::string_view hardware_id, uint32_t unique_id,
@@ -80,15 +81,18 @@ std::string device(std::string_view identifier, std::string_view hardware_id, ui
 
 }  // namespace aml
 
-std::string dsdt() {
-  std::string devices =
-      aml::device("COM1", "PNP0501", 0,
-                  aml::ports(layout::serial_port, layout::serial_port_count) + aml::edge_interrupt(layout::serial_gsi));
-  for (uint32_t slot = 0; slot < layout::virtio_slots; ++slot) {
-    const auto registers =
-        aml::memory(layout::virtio_base + slot * layout::virtio_slot_bytes, layout::virtio_slot_bytes);
-    devices += aml::device(cat("VIO", slot), "LNRO0005", slot,
-                           registers + aml::edge_interrupt(layout::virtio_first_gsi + slot));
+std::string dsdt(std::span<const DeviceTable::Device> virtio) {
+  std::string devices = aml::device(
+      "COM1", "PNP0501", 0,
+      aml::ports(layout::serial_port, layout::serial_port_count) + aml::edge_interrupt(layout::serial_gsi, false));
+  for (uint32_t index = 0; index < virtio.size(); ++index) {
+    const DeviceTable::Device& device = virtio[index];
+    const bool shares_line = std::ranges::count(virtio, device.gsi, &DeviceTable::Device::gsi) > 1;
+    // A name has exactly four characters.
+    static_assert(layout::virtio_slots <= 100);
+    devices += aml::device(
+        cat(index < 10 ? "VIO" : "VI", index), "LNRO0005", index,
+        aml::memory(device.address, layout::virtio_slot_bytes) + aml::edge_interrupt(device.gsi, shares_line));
   }
   const std::string soft_off =
       aml::sized("\x12", cat(u8(2), aml::integer(layout::soft_off_sleep_type), aml::integer(0)));
@@ -140,7 +144,7 @@ std::string rsdp(uint64_t xsdt_address) {
 
 }  // namespace
 
-std::string make_acpi_tables(uint32_t vcpus) {
+std::string make_acpi_tables(uint32_t vcpus, const DeviceTable& devices) {
   std::string all(rsdp_bytes, '\0');
   const auto place = [&](const std::string& bytes) {
     constexpr size_t alignment = 16;
@@ -149,7 +153,7 @@ std::string make_acpi_tables(uint32_t vcpus) {
     all += bytes;
     return address;
   };
-  const uint64_t fadt_address = place(fadt(place(dsdt())));
+  const uint64_t fadt_address = place(fadt(place(dsdt(devices.devices()))));
   const uint64_t madt_address = place(madt(vcpus));
   const uint64_t xsdt_address = place(table("XSDT", 1, u64(fadt_address) + u64(madt_address)));
   return all.replace(0, rsdp_bytes, rsdp(xsdt_address));

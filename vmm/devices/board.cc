@@ -1,18 +1,17 @@
 #include "vmm/devices/board.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "vmm/layout.h"
 
 namespace forkd::vmm {
 namespace {
 
+using proto::VirtioDevice;
+
 // What a read gives where there is no device.
 constexpr std::byte floating_bus{0xff};
-
-VirtioMmio::Wiring slot_wiring(const Board::Wiring& board, uint32_t slot) {
-  return {board.memory, [interrupt = board.interrupt, slot] { interrupt(layout::virtio_first_gsi + slot); }};
-}
 
 // ACPI 6.5, section 4.8.3.7.
 bool asks_for_soft_off(std::byte sleep_control) {
@@ -22,15 +21,44 @@ bool asks_for_soft_off(std::byte sleep_control) {
 
 }  // namespace
 
-Board::Board(const Wiring& wiring)
-    : wake_disk_thread_(wiring.wake_disk_thread),
-      serial_([interrupt = wiring.interrupt] { interrupt(layout::serial_gsi); }),
-      vsock_(slot_wiring(wiring, layout::vsock_slot), wiring.agent_socket),
-      block_(slot_wiring(wiring, layout::block_slot), Block::Flushes::no, wiring.wake_disk_thread),
-      rng_(slot_wiring(wiring, layout::rng_slot)),
-      balloon_(slot_wiring(wiring, layout::balloon_slot)) {
-  for (uint32_t slot = layout::first_spare_slot; slot < layout::virtio_slots; ++slot) {
-    spares_.emplace_back(slot_wiring(wiring, slot), wiring.wake_disk_thread);
+Board::Board(Wiring wiring)
+    : wiring_(std::move(wiring)),
+      serial_([this] { wiring_.interrupt(layout::serial_gsi); }),
+      vsock_(wiring_for(VirtioDevice::VSOCK), wiring_.agent_socket),
+      block_(wiring_for(VirtioDevice::ROOT_DISK), Block::Flushes::no, wiring_.wake_disk_thread),
+      rng_(wiring_for(VirtioDevice::ENTROPY)),
+      balloon_(wiring_for(VirtioDevice::BALLOON)) {
+  make_spares();
+}
+
+VirtioMmio::Wiring Board::wiring_for(DeviceTable::Kind kind, uint32_t unit) {
+  return {wiring_.memory, [this, kind, unit] {
+            if (const DeviceTable::Device* device = table_.find(kind, unit)) wiring_.interrupt(device->gsi);
+          }};
+}
+
+void Board::make_spares() {
+  spares_.clear();
+  for (uint32_t unit = 0; unit < table_.count(VirtioDevice::SPARE_DISK); ++unit) {
+    spares_.emplace_back(wiring_for(VirtioDevice::SPARE_DISK, unit), wiring_.wake_disk_thread);
+  }
+}
+
+template <typename Use>
+void Board::with_virtio(const DeviceTable::Device& device, Use use) {
+  switch (device.kind) {
+    case VirtioDevice::VSOCK:
+      return use(*vsock_.lock());
+    case VirtioDevice::ROOT_DISK:
+      return use(*block_.lock());
+    case VirtioDevice::ENTROPY:
+      return use(*rng_.lock());
+    case VirtioDevice::BALLOON:
+      return use(*balloon_.lock());
+    case VirtioDevice::SPARE_DISK:
+      return use(spares_[device.unit].lock()->block);
+    default:
+      fail(ErrorCode::internal, "the board has no device of kind ", static_cast<int>(device.kind));
   }
 }
 
@@ -40,7 +68,10 @@ void Board::attach_disk(OverlayDisk disk, uint64_t bytes) {
 }
 
 void Board::attach_volume(size_t index, VolumeDisk volume, uint64_t bytes) {
-  const auto spare = spares_.at(index).lock();
+  if (index >= spares_.size()) {
+    fail(ErrorCode::unsupported, "the snapshot has room for only ", spares_.size(), " volumes; rebake it");
+  }
+  const auto spare = spares_[index].lock();
   if (spare->volume) return;
   spare->volume.emplace(std::move(volume));
   spare->block.insert(bytes);
@@ -63,9 +94,9 @@ void Board::port(Access access, uint16_t number, std::span<std::byte> data) {
 
 void Board::mmio(Access access, uint64_t address, std::span<std::byte> data) {
   if (access == Access::read) std::ranges::fill(data, floating_bus);
-  const uint64_t offset = address - layout::virtio_base;
-  with_virtio(offset / layout::virtio_slot_bytes,
-              [&](VirtioMmio& device) { device.access(access, offset % layout::virtio_slot_bytes, data); });
+  const DeviceTable::Device* device = table_.at_address(address);
+  if (device == nullptr) return;
+  with_virtio(*device, [&](VirtioMmio& virtio) { virtio.access(access, address - device->address, data); });
 }
 
 void Board::reset() {
@@ -76,21 +107,6 @@ void Board::reset() {
   constexpr size_t longest_quote = 200;
   const std::string line = log.substr(panic, std::min(log.find_first_of("\r\n", panic) - panic, longest_quote));
   fail(ErrorCode::guest_failed, "the guest panicked: ", printable(line));
-}
-
-void Board::with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use) {
-  switch (slot) {
-    case layout::vsock_slot:
-      return use(*vsock_.lock());
-    case layout::block_slot:
-      return use(*block_.lock());
-    case layout::rng_slot:
-      return use(*rng_.lock());
-    case layout::balloon_slot:
-      return use(*balloon_.lock());
-    default:
-      if (slot < layout::virtio_slots) use(spares_[slot - layout::first_spare_slot].lock()->block);
-  }
 }
 
 bool Board::serve_disk() {
@@ -108,7 +124,7 @@ void Board::pause_disks() {
 void Board::resume_disks() {
   const auto disks = disks_.lock();
   disks->paused = false;
-  if (std::exchange(disks->work_left, false)) wake_disk_thread_();
+  if (std::exchange(disks->work_left, false)) wiring_.wake_disk_thread();
 }
 
 bool Board::serve_all(Disks& disks) {
@@ -170,24 +186,33 @@ bool Board::any_request_waits() {
 
 void Board::save(proto::MachineState& state) {
   *state.mutable_serial() = serial_.lock()->save();
-  for (uint64_t slot = 0; slot < layout::virtio_slots; ++slot) {
-    with_virtio(slot, [&](VirtioMmio& device) { *state.add_virtio() = device.save(); });
+  table_.save(state);
+  for (const DeviceTable::Device& device : table_.devices()) {
+    proto::VirtioState& saved = *state.add_virtio();
+    with_virtio(device, [&](VirtioMmio& virtio) { saved = virtio.save(); });
+    if (device.kind == VirtioDevice::SPARE_DISK) saved.set_volume_bytes(spares_[device.unit].lock()->block.size());
   }
-  int slot = layout::first_spare_slot;
-  for (Locked<Spare>& spare : spares_) state.mutable_virtio(slot++)->set_volume_bytes(spare.lock()->block.size());
 }
 
 void Board::restore(const proto::MachineState& state) {
-  if (state.virtio_size() > layout::virtio_slots) {
-    fail(ErrorCode::unsupported, "the snapshot has devices that this version lacks; upgrade forkd");
+  const auto disks = disks_.lock();
+  // A shell was built with the usual table, so most forks have no table to check and no device to make.
+  if (!table_.is_table_of(state)) {
+    table_ = DeviceTable(state);
+    make_spares();
+  }
+  if (std::cmp_not_equal(state.virtio_size(), table_.devices().size())) {
+    fail(ErrorCode::damaged, "the saved state has ", state.virtio_size(), " devices, and its table ",
+         table_.devices().size());
   }
   serial_.lock()->restore(state.serial());
-  uint64_t slot = 0;
-  for (const auto& saved : state.virtio()) with_virtio(slot++, [&](VirtioMmio& device) { device.restore(saved); });
-  for (int spare = layout::first_spare_slot; spare < state.virtio_size(); ++spare) {
-    spares_[spare - layout::first_spare_slot].lock()->block.set_size(state.virtio(spare).volume_bytes());
+  int index = 0;
+  for (const DeviceTable::Device& device : table_.devices()) {
+    const proto::VirtioState& saved = state.virtio(index++);
+    with_virtio(device, [&](VirtioMmio& virtio) { virtio.restore(saved); });
+    if (device.kind == VirtioDevice::SPARE_DISK) spares_[device.unit].lock()->block.set_size(saved.volume_bytes());
   }
-  disks_.lock()->work_left = any_request_waits();
+  disks->work_left = any_request_waits();
 }
 
 void Board::hold_disk(proto::SavedVm& saved) {
@@ -205,12 +230,12 @@ void Board::hold_disk(proto::SavedVm& saved) {
 
 void Board::release_disk() {
   disk_released_ = true;
-  wake_disk_thread_();
+  wiring_.wake_disk_thread();
 }
 
 void Board::hold_disk_growth(bool held) {
   growth_held_ = held;
-  wake_disk_thread_();
+  wiring_.wake_disk_thread();
 }
 
 }  // namespace forkd::vmm

@@ -11,6 +11,7 @@
 #include "vmm/bus.h"
 #include "vmm/devices/balloon.h"
 #include "vmm/devices/block.h"
+#include "vmm/devices/device_table.h"
 #include "vmm/devices/overlay_disk.h"
 #include "vmm/devices/rng.h"
 #include "vmm/devices/serial.h"
@@ -19,7 +20,7 @@
 
 namespace forkd::vmm {
 
-// All devices, at their addresses. Any thread may call.
+// All devices, at the places that its table gives them. Any thread may call.
 class Board final : public Bus {
  public:
   struct Wiring {
@@ -31,7 +32,10 @@ class Board final : public Bus {
 
   static constexpr std::chrono::milliseconds disk_retry_interval{250};
 
-  explicit Board(const Wiring& wiring);
+  // It has the devices of a new guest, until restore() gives it those of a snapshot.
+  explicit Board(Wiring wiring);
+
+  const DeviceTable& table() const { return table_; }
 
   void attach_disk(OverlayDisk disk, uint64_t bytes);
   // Does nothing if that spare disk has its volume already.
@@ -86,9 +90,14 @@ class Board final : public Bus {
   Outcome serve_root(Disks& disks, Block::Among among);
   Outcome serve_spare(Locked<Spare>& spare, Block::Among among);
   bool any_request_waits();
-  void with_virtio(uint64_t slot, const std::function<void(VirtioMmio&)>& use);
+  VirtioMmio::Wiring wiring_for(DeviceTable::Kind kind, uint32_t unit = 0);
+  void make_spares();
+  template <typename Use>
+  void with_virtio(const DeviceTable::Device& device, Use use);
 
-  std::function<void()> wake_disk_thread_;
+  Wiring wiring_;
+  // It changes, and spares_ with it, only while no vCPU runs and under the lock of disks_.
+  DeviceTable table_ = DeviceTable::for_new_guests();
   Locked<Serial> serial_;
   Locked<Vsock> vsock_;
   Locked<Block> block_;

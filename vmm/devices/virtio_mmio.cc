@@ -193,22 +193,29 @@ void VirtioMmio::restore(const proto::VirtioState& state) {
   if (std::cmp_not_equal(state.queues_size(), queues_.size())) {
     fail(ErrorCode::damaged, "the saved virtio device ", device_id_, " has the wrong number of queues");
   }
-  registers_ = state;
-  registers_.clear_vsock();
-  auto queue = queues_.begin();
-  for (proto::VirtqueueState& setup : *registers_.mutable_queues()) {
-    queue->reset();
+  // Only the registers are kept. Copying the whole message, with a vsock's part of it, would add to the cost of each
+  // fork.
+  registers_.set_status(state.status());
+  registers_.set_device_features_page(state.device_features_page());
+  registers_.set_driver_features_page(state.driver_features_page());
+  registers_.set_driver_features(state.driver_features());
+  registers_.set_selected_queue(state.selected_queue());
+  registers_.set_interrupt_status(state.interrupt_status());
+  for (int index = 0; index < state.queues_size(); ++index) {
+    const proto::VirtqueueState& saved = state.queues(index);
+    proto::VirtqueueState& setup = *registers_.mutable_queues(index);
+    setup.set_size(saved.size());
+    setup.set_ready(saved.ready());
+    setup.set_descriptors(saved.descriptors());
+    setup.set_available(saved.available());
+    setup.set_used(saved.used());
+    queues_[index].reset();
     try {
-      if (setup.ready()) queue->emplace(wiring_.memory, setup);
+      if (saved.ready()) queues_[index].emplace(wiring_.memory, saved);
     } catch (const Error&) {
       // The same checks passed when the driver made the queue ready, so the guest is not to blame.
       fail(ErrorCode::damaged, "the saved virtio device ", device_id_, " has a queue of impossible size or place");
     }
-    ++queue;
-    // From here on the queue itself counts.
-    setup.clear_next_available();
-    setup.clear_next_used();
-    setup.clear_waiting();
   }
 }
 
