@@ -1,6 +1,7 @@
 // Firecracker without its jailer, restoring a full snapshot whose memory file it maps privately.
 #include <unistd.h>
 
+#include <filesystem>
 #include <iomanip>
 #include <sstream>
 #include <thread>
