@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "snapshot/transfer/credentials.h"
 #include "base/net/http_client.h"
+#include "snapshot/transfer/credentials.h"
 #include "snapshot/transfer/reference.h"
 
 namespace forkd::transfer {

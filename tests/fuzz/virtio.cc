@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "base/packet_socket.h"
+#include "proto/wire_limits.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 #include "tests/vmm/fake_guest.h"
