@@ -43,7 +43,8 @@ foreach(library ${client_libraries})
   string(REPLACE forkd_ "" part ${library})
   set_target_properties(${library} PROPERTIES EXPORT_NAME ${part})
   install(DIRECTORY ${part} DESTINATION ${headers} FILES_MATCHING PATTERN *.h PATTERN forkd EXCLUDE
-    PATTERN async EXCLUDE PATTERN net EXCLUDE PATTERN base64.h EXCLUDE PATTERN toml_text.h EXCLUDE)
+    PATTERN async EXCLUDE PATTERN net EXCLUDE PATTERN base64.h EXCLUDE PATTERN module_index.h EXCLUDE
+    PATTERN toml_text.h EXCLUDE)
 endforeach()
 target_compile_features(forkd_base INTERFACE cxx_std_20)
 add_library(forkd::client ALIAS forkd_client)

@@ -18,7 +18,6 @@ add_library(forkd_agent STATIC
   hosts_file.cc
   input_queue.cc
   launch.cc
-  module_index.cc
   output_tail.cc
   own_leftovers.cc
   reaper.cc
@@ -30,7 +29,7 @@ target_link_libraries(forkd_agent PUBLIC forkd_files)
 
 # From the initramfs to a root file system.
 add_library(forkd_guest_boot STATIC modules.cc root_tree.cc)
-target_link_libraries(forkd_guest_boot PUBLIC forkd_agent)
+target_link_libraries(forkd_guest_boot PUBLIC forkd_agent PRIVATE forkd_module_index)
 
 add_executable(forkd-init
   cgroup_workload.cc

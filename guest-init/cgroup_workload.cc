@@ -93,7 +93,7 @@ Workload::Forked CgroupWorkload::fork() {
 
 void CgroupWorkload::confine() {
   check(::setns(namespace_.get(), CLONE_NEWCGROUP), "enter the workload's cgroup namespace");
-  paths_.acquire();
+  paths_.enter();
 }
 
 void CgroupWorkload::prepare(const proto::Prepare& request) {

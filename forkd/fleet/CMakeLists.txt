@@ -15,4 +15,4 @@ add_library(forkd_fleet OBJECT
   gateway/session.cc
   gateway/surveys.cc
   tls.cc)
-target_link_libraries(forkd_fleet PUBLIC forkd_pool forkd_http Boost::json OpenSSL::SSL)
+target_link_libraries(forkd_fleet PUBLIC forkd_pool forkd_http Boost::json OpenSSL::SSL PRIVATE forkd_http_client)

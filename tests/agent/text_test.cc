@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "guest-init/account.h"
 #include "guest-init/hosts_file.h"
-#include "guest-init/module_index.h"
 #include "guest-init/output_tail.h"
 
 namespace forkd::guest {
@@ -75,18 +74,6 @@ TEST_CASE("A host name must fit the kernel and one word of /etc/hosts") {
   CHECK_THROWS_AS(validate_hostname(std::string(65, 'a')), Error);
   CHECK_THROWS_AS(validate_hostname(""), Error);
   CHECK_THROWS_AS(validate_hostname("a b"), Error);
-}
-
-TEST_CASE("A module is found by name or alias, and comes after what it needs") {
-  const std::string_view dependencies =
-      "k/base.ko.xz:\nk/mid.ko.xz: k/base.ko.xz\nk/top-fs.ko: k/mid.ko.xz k/base.ko.xz\n";
-  const std::string_view aliases = "# alias gone base\nalias fs-top top_fs\nalias bus:v1* mid\n";
-  using Files = std::vector<std::string>;
-  const Files all{"k/base.ko.xz", "k/mid.ko.xz", "k/top-fs.ko"};
-  CHECK(module_files_for("top_fs", dependencies, "") == all);
-  CHECK(module_files_for("fs-top", dependencies, aliases) == all);
-  CHECK(module_files_for("bus:v123", dependencies, aliases) == Files{"k/base.ko.xz", "k/mid.ko.xz"});
-  CHECK(module_files_for("gone", dependencies, aliases).empty());
 }
 
 TEST_CASE("The tail holds exactly the latest output") {

@@ -222,7 +222,7 @@ void read_top_level(const RecipeTable& top, const std::string& path, Recipe& rec
 }  // namespace
 
 Recipe parse_recipe(std::string_view bytes, const std::string& path) {
-  Recipe recipe{.text = plain_text(bytes)};
+  Recipe recipe{.text = std::string(bytes)};
   if (recipe.text.size() > max_recipe_bytes) {
     fail(ErrorCode::invalid_argument, path, " is larger than the ", format_size(max_recipe_bytes),
          " that a recipe may have; put long scripts in files of their own, and copy them");
