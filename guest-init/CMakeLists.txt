@@ -11,8 +11,8 @@ add_library(forkd_guest_runtime STATIC
 target_link_libraries(forkd_guest_runtime PUBLIC forkd_proto)
 
 # From the initramfs to a root file system.
-add_library(forkd_guest_boot STATIC boot/root_tree.cc module_index.cc modules.cc)
-target_link_libraries(forkd_guest_boot PUBLIC forkd_guest_runtime)
+add_library(forkd_guest_boot STATIC boot/root_tree.cc modules.cc)
+target_link_libraries(forkd_guest_boot PUBLIC forkd_guest_runtime PRIVATE forkd_module_index)
 
 # The cgroups, volumes and boundaries within which commands run.
 add_library(forkd_guest_confine STATIC

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/net/http_client.h"
 #include "snapshot/transfer/credentials.h"
-#include "snapshot/transfer/http.h"
 #include "snapshot/transfer/reference.h"
 
 namespace forkd::transfer {

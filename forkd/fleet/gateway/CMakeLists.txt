@@ -10,4 +10,4 @@ add_library(forkd_gateway STATIC
   routes.cc
   session.cc
   surveys.cc)
-target_link_libraries(forkd_gateway PUBLIC forkd_fleet PRIVATE forkd_client forkd_guest_relay Boost::json)
+target_link_libraries(forkd_gateway PUBLIC forkd_fleet PRIVATE forkd_client forkd_guest_relay forkd_http_client Boost::json)
