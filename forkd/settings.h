@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "forkd/allowlist/settings.h"
 #include "forkd/audit/settings.h"
 #include "forkd/fleet/settings.h"
 #include "forkd/host/tenant_settings.h"
 #include "forkd/http/settings.h"
-#include "forkd/network/settings.h"
 #include "forkd/sandbox/on_stop.h"
 #include "pool/admission.h"
 #include "pool/cgroups.h"

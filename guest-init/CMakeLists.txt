@@ -11,7 +11,7 @@ add_library(forkd_guest_runtime STATIC
 target_link_libraries(forkd_guest_runtime PUBLIC forkd_proto)
 
 # From the initramfs to a root file system.
-add_library(forkd_guest_boot STATIC boot/root_tree.cc modules.cc)
+add_library(forkd_guest_boot STATIC boot/modules.cc boot/root_tree.cc)
 target_link_libraries(forkd_guest_boot PUBLIC forkd_guest_runtime PRIVATE forkd_module_index)
 
 # The cgroups, volumes and boundaries within which commands run.

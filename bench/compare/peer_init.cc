@@ -12,8 +12,8 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "bench/compare/serial_protocol.h"
+#include "guest-init/boot/modules.h"
 #include "guest-init/boot/root_tree.h"
-#include "guest-init/modules.h"
 #include "guest-init/runtime/console.h"
 #include "proto/guest_path.h"
 

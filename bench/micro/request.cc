@@ -4,8 +4,8 @@
 #include "base/frame.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "forkd/allowlist/policy.h"
 #include "forkd/audit/record.h"
-#include "forkd/network/policy.h"
 #include "pool/admission.h"
 #include "proto/api.pb.h"
 

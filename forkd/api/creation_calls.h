@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/api/ask.h"
+#include "forkd/api/call_context.h"
 #include "forkd/audit/service.h"
 #include "forkd/relay/guest_relay.h"
 #include "forkd/sandbox/booter.h"
@@ -11,9 +11,9 @@ namespace forkd::daemon {
 // The calls that make sandboxes.
 struct CreationCalls {
   // For a job, it returns the relay of the command, which goes on. Otherwise the call is finished.
-  Task<std::shared_ptr<GuestRelay>> create(const Ask& ask) const;
-  Task<> branch(const Ask& ask) const;
-  Task<> boot(const Ask& ask) const;
+  Task<std::shared_ptr<GuestRelay>> create(const CallContext& context) const;
+  Task<> branch(const CallContext& context) const;
+  Task<> boot(const CallContext& context) const;
 
   Creator& creator;
   Brancher brancher;
@@ -24,8 +24,8 @@ struct CreationCalls {
   std::function<Task<>(const Tenant&, std::string name)> ensure_snapshot;
 
  private:
-  std::shared_ptr<GuestRelay> start_job(const Ask& ask, Created& created) const;
-  void reply(const Ask& ask, Created& created, bool as_list) const;
+  std::shared_ptr<GuestRelay> start_job(const CallContext& context, Created& created) const;
+  void reply(const CallContext& context, Created& created, bool as_list) const;
 };
 
 }  // namespace forkd::daemon

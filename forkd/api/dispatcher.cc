@@ -53,8 +53,8 @@ std::optional<Executor> Dispatcher::place(const Peer& peer, const proto::Request
 
 Task<> Dispatcher::serve(CallPtr call, proto::Request request) {
   if (closed_) fail(ErrorCode::unavailable, "the daemon is stopping");
-  Ask ask{call, identify(call->peer(), request), request};
-  Tenant& caller = ask.caller;
+  CallContext context{call, identify(call->peer(), request), request};
+  Tenant& caller = context.caller;
   // A connection's limit does not cover calls that were cancelled and still wait for their turn.
   const OnExit count_out([&caller] { --caller.calls; });
   if (++caller.calls > max_calls_per_tenant && !caller.admin) {
@@ -62,127 +62,127 @@ Task<> Dispatcher::serve(CallPtr call, proto::Request request) {
   }
   const CallKind kind = kind_of(request);
   if (const std::string* id = kind.subject.sandbox) {
-    ask.sandbox = uses_.directory.find(caller, *id);
+    context.sandbox = uses_.directory.find(caller, *id);
     // A prefix may have come to mean another since the call was placed.
-    if (ask.sandbox->loop != Loops::current()) fail_no_such_sandbox(*id);
+    if (context.sandbox->loop != Loops::current()) fail_no_such_sandbox(*id);
   }
   std::set<CallPtr>& open_calls = open_calls_[Loops::current()];
   if (!request.has_exec() && !request.has_attach()) open_calls.insert(call);
   const OnExit forget([&open_calls, &call] { open_calls.erase(call); });
-  co_await uses_.audit.admit(*call, caller, ask.sandbox.get(), request, kind);
+  co_await uses_.audit.admit(*call, caller, context.sandbox.get(), request, kind);
   if (kind.access.least == Access::Least::administrator) caller.require_admin(kind.access.action);
-  co_await route(ask);
+  co_await route(context);
 }
 
-Task<> Dispatcher::create(const Ask& ask) {
-  const std::shared_ptr<GuestRelay> job = co_await uses_.creation.create(ask);
+Task<> Dispatcher::create(const CallContext& context) {
+  const std::shared_ptr<GuestRelay> job = co_await uses_.creation.create(context);
   if (!job) co_return;
-  open_calls_[Loops::current()].erase(ask.call);
+  open_calls_[Loops::current()].erase(context.call);
   co_await job->pass_input();
 }
 
-Task<> Dispatcher::route(const Ask& ask) {
+Task<> Dispatcher::route(const CallContext& context) {
   using proto::Request;
   // With no default, so that the compiler finds a call that nothing serves.
-  switch (ask.request.body_case()) {
+  switch (context.request.body_case()) {
     case Request::kAuthenticate:
-      ask.done();
+      context.done();
       return answered();
     case Request::kStatus:
-      uses_.host.status(ask);
+      uses_.host.status(context);
       return answered();
     case Request::kMetrics:
-      return uses_.host.read_metrics(ask);
+      return uses_.host.read_metrics(context);
     case Request::kEvents:
-      return uses_.events.stream_to(ask.call);
+      return uses_.events.stream_to(context.call);
     case Request::kAudit:
-      return uses_.audit.serve(ask.call, ask.caller, ask.request.audit());
+      return uses_.audit.serve(context.call, context.caller, context.request.audit());
     case Request::kCreateKey:
-      return uses_.host.create_key(ask);
+      return uses_.host.create_key(context);
     case Request::kListKeys:
-      uses_.host.list_keys(ask);
+      uses_.host.list_keys(context);
       return answered();
     case Request::kRemoveKey:
-      return uses_.host.remove_key(ask);
+      return uses_.host.remove_key(context);
 
     case Request::kCreate:
-      return create(ask);
+      return create(context);
     case Request::kBoot:
-      return uses_.creation.boot(ask);
+      return uses_.creation.boot(context);
     case Request::kBranch:
-      return uses_.creation.branch(ask);
+      return uses_.creation.branch(context);
     case Request::kListSandboxes:
-      return list_sandboxes(ask, uses_.directory);
+      return list_sandboxes(context, uses_.directory);
     case Request::kKeep:
-      return uses_.sandboxes.keep(ask);
+      return uses_.sandboxes.keep(context);
     case Request::kInspect:
-      return uses_.sandboxes.inspect(ask);
+      return uses_.sandboxes.inspect(context);
     case Request::kLogs:
-      return SandboxCalls::logs(ask);
+      return SandboxCalls::logs(context);
     case Request::kTokens:
-      uses_.sandboxes.tokens(ask);
+      uses_.sandboxes.tokens(context);
       return answered();
     case Request::kUpdate:
-      return uses_.sandboxes.update(ask);
+      return uses_.sandboxes.update(context);
     case Request::kPause:
-      return uses_.sandboxes.pause(ask);
+      return uses_.sandboxes.pause(context);
     case Request::kResume:
-      return uses_.sandboxes.resume(ask);
+      return uses_.sandboxes.resume(context);
     case Request::kRemove:
-      return uses_.sandboxes.remove(ask);
+      return uses_.sandboxes.remove(context);
     case Request::kCommit:
-      return uses_.sandboxes.commit(ask);
+      return uses_.sandboxes.commit(context);
 
     case Request::kExec:
-      return uses_.guests.exec(ask);
+      return uses_.guests.exec(context);
     case Request::kAttach:
     case Request::kListCommands:
     case Request::kKill:
     case Request::kSteer:
-      return uses_.guests.reach_detached_commands(ask);
+      return uses_.guests.reach_detached_commands(context);
     case Request::kFiles:
-      return uses_.guests.files(ask);
+      return uses_.guests.files(context);
     case Request::kConnectPort:
-      return uses_.guests.connect_port(ask);
+      return uses_.guests.connect_port(context);
     case Request::kPublishPort:
-      return uses_.guests.publish_port(ask);
+      return uses_.guests.publish_port(context);
     case Request::kUnpublishPort:
-      return uses_.guests.unpublish_port(ask);
+      return uses_.guests.unpublish_port(context);
 
     case Request::kListSnapshots:
-      return uses_.snapshots.list(ask);
+      return uses_.snapshots.list(context);
     case Request::kInspectSnapshot:
-      return uses_.snapshots.inspect(ask);
+      return uses_.snapshots.inspect(context);
     case Request::kVerifySnapshot:
-      return uses_.snapshots.verify(ask);
+      return uses_.snapshots.verify(context);
     case Request::kTagSnapshot:
-      return uses_.snapshots.tag(ask);
+      return uses_.snapshots.tag(context);
     case Request::kRollbackSnapshot:
-      return uses_.snapshots.rollback(ask);
+      return uses_.snapshots.rollback(context);
     case Request::kRemoveSnapshot:
-      return uses_.snapshots.remove(ask);
+      return uses_.snapshots.remove(context);
     case Request::kExportSnapshot:
     case Request::kImportSnapshot:
-      return uses_.transfers.serve(*ask.call, ask.caller, ask.request);
+      return uses_.transfers.serve(*context.call, context.caller, context.request);
     case Request::kCollectGarbage:
-      return uses_.snapshots.collect_garbage(ask);
+      return uses_.snapshots.collect_garbage(context);
     case Request::kSetPool:
-      return uses_.snapshots.set_pool(ask);
+      return uses_.snapshots.set_pool(context);
     case Request::kListPools:
-      uses_.snapshots.list_pools(ask);
+      uses_.snapshots.list_pools(context);
       return answered();
     case Request::kRemovePool:
-      return uses_.snapshots.remove_pool(ask);
+      return uses_.snapshots.remove_pool(context);
 
     case Request::kCreateVolume:
     case Request::kImportVolume:
-      return uses_.volumes.make(ask);
+      return uses_.volumes.make(context);
     case Request::kListVolumes:
-      return uses_.volumes.list(ask);
+      return uses_.volumes.list(context);
     case Request::kExportVolume:
-      return uses_.volumes.send(ask);
+      return uses_.volumes.send(context);
     case Request::kRemoveVolume:
-      return uses_.volumes.remove(ask);
+      return uses_.volumes.remove(context);
 
     case Request::kData:
     case Request::kSignal:

@@ -44,8 +44,8 @@ class Dispatcher final : public Service {
  private:
   // Throws if the peer is unknown, or may not make this request under its token.
   Tenant& identify(const Peer& peer, const proto::Request& request) const;
-  Task<> route(const Ask& ask);
-  Task<> create(const Ask& ask);
+  Task<> route(const CallContext& context);
+  Task<> create(const CallContext& context);
 
   const Uses uses_;
   std::vector<std::set<CallPtr>> open_calls_;  // By loop.

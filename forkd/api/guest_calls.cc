@@ -14,45 +14,45 @@ uint16_t checked_port(const proto::PortRef& ref) {
 
 }  // namespace
 
-Task<> GuestCalls::exec(const Ask& ask) const {
-  const auto vm = co_await lifecycle.use(*ask.call, ask.sandbox);
-  proto::Command command = ask.sandbox->complete(ask.request.exec().command());
-  audit.follow_command(*ask.call, ask.caller, *ask.sandbox, command);
-  const auto relay = start_command(ask.call, vm, std::move(command));
+Task<> GuestCalls::exec(const CallContext& context) const {
+  const auto vm = co_await lifecycle.use(*context.call, context.sandbox);
+  proto::Command command = context.sandbox->complete(context.request.exec().command());
+  audit.follow_command(*context.call, context.caller, *context.sandbox, command);
+  const auto relay = start_command(context.call, vm, std::move(command));
   co_await relay->pass_input();
 }
 
-Task<> GuestCalls::reach_detached_commands(const Ask& ask) const {
-  const auto vm = co_await lifecycle.use(*ask.call, ask.sandbox);
-  co_await relay_detached_call(ask.call, vm, ask.request);
+Task<> GuestCalls::reach_detached_commands(const CallContext& context) const {
+  const auto vm = co_await lifecycle.use(*context.call, context.sandbox);
+  co_await relay_detached_call(context.call, vm, context.request);
 }
 
-Task<> GuestCalls::files(const Ask& ask) const {
-  const auto vm = co_await lifecycle.use(*ask.call, ask.sandbox);
-  const std::string default_user = ask.sandbox->complete({}).user();
-  co_await relay_files(ask.call, vm, ask.request.files(), default_user);
+Task<> GuestCalls::files(const CallContext& context) const {
+  const auto vm = co_await lifecycle.use(*context.call, context.sandbox);
+  const std::string default_user = context.sandbox->complete({}).user();
+  co_await relay_files(context.call, vm, context.request.files(), default_user);
 }
 
-Task<> GuestCalls::connect_port(const Ask& ask) const {
-  const uint16_t guest_port = checked_port(ask.request.connect_port());
-  const auto vm = co_await lifecycle.use(*ask.call, ask.sandbox);
-  co_await relay_port(ask.call, vm, guest_port);
+Task<> GuestCalls::connect_port(const CallContext& context) const {
+  const uint16_t guest_port = checked_port(context.request.connect_port());
+  const auto vm = co_await lifecycle.use(*context.call, context.sandbox);
+  co_await relay_port(context.call, vm, guest_port);
 }
 
-Task<> GuestCalls::publish_port(const Ask& ask) const {
-  const uint16_t guest_port = checked_port(ask.request.publish_port());
-  co_await lifecycle.use(*ask.call, ask.sandbox);
-  const uint16_t host_port = co_await ports.publish(ask.sandbox, guest_port);
+Task<> GuestCalls::publish_port(const CallContext& context) const {
+  const uint16_t guest_port = checked_port(context.request.publish_port());
+  co_await lifecycle.use(*context.call, context.sandbox);
+  const uint16_t host_port = co_await ports.publish(context.sandbox, guest_port);
   proto::PublishedPort published;
   published.set_address(network::endpoint_text("127.0.0.1", host_port));
   published.set_host_port(host_port);
   published.set_guest_port(guest_port);
-  ask.answer(&proto::Reply::mutable_published_port, std::move(published));
+  context.answer(&proto::Reply::mutable_published_port, std::move(published));
 }
 
-Task<> GuestCalls::unpublish_port(const Ask& ask) const {
-  co_await ports.unpublish(ask.sandbox, checked_port(ask.request.unpublish_port()));
-  ask.done();
+Task<> GuestCalls::unpublish_port(const CallContext& context) const {
+  co_await ports.unpublish(context.sandbox, checked_port(context.request.unpublish_port()));
+  context.done();
 }
 
 }  // namespace forkd::daemon

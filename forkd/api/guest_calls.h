@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/api/ask.h"
+#include "forkd/api/call_context.h"
 #include "forkd/audit/service.h"
 #include "forkd/network/ports.h"
 
@@ -8,13 +8,13 @@ namespace forkd::daemon {
 
 // The calls that reach into a sandbox's guest.
 struct GuestCalls {
-  Task<> exec(const Ask& ask) const;
+  Task<> exec(const CallContext& context) const;
   // For `list_commands`, `attach`, `steer` and `kill`.
-  Task<> reach_detached_commands(const Ask& ask) const;
-  Task<> files(const Ask& ask) const;
-  Task<> connect_port(const Ask& ask) const;
-  Task<> publish_port(const Ask& ask) const;
-  Task<> unpublish_port(const Ask& ask) const;
+  Task<> reach_detached_commands(const CallContext& context) const;
+  Task<> files(const CallContext& context) const;
+  Task<> connect_port(const CallContext& context) const;
+  Task<> publish_port(const CallContext& context) const;
+  Task<> unpublish_port(const CallContext& context) const;
 
   Lifecycle& lifecycle;
   network::Ports& ports;

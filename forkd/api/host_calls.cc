@@ -12,36 +12,36 @@ proto::Status HostCalls::status_for(const Tenant& caller) const {
   return described;
 }
 
-void HostCalls::status(const Ask& ask) const {
+void HostCalls::status(const CallContext& context) const {
   // A token's holder learns nothing of the host.
-  proto::Status described = ask.call->peer().scope ? proto::Status() : status_for(ask.caller);
-  described.set_tenant(ask.caller.name);
-  ask.answer(&proto::Reply::mutable_status, std::move(described));
+  proto::Status described = context.call->peer().scope ? proto::Status() : status_for(context.caller);
+  described.set_tenant(context.caller.name);
+  context.answer(&proto::Reply::mutable_status, std::move(described));
 }
 
-Task<> HostCalls::read_metrics(const Ask& ask) const {
+Task<> HostCalls::read_metrics(const CallContext& context) const {
   proto::Metrics rendered;
   co_await run_blocking([&] {
-    const proto::Status described = status_for(ask.caller);
+    const proto::Status described = status_for(context.caller);
     // Sandboxes may have come since they were counted.
     const size_t running = std::min<size_t>(take_census(directory).size(), described.sandboxes());
     rendered.set_text(metrics.render(described, running, host.pools.list(), host.pages.statistics()));
   });
-  ask.answer(&proto::Reply::mutable_metrics, std::move(rendered));
+  context.answer(&proto::Reply::mutable_metrics, std::move(rendered));
 }
 
-Task<> HostCalls::create_key(const Ask& ask) const {
-  proto::Key key = co_await tenants.create_key(ask.request.create_key().tenant());
-  ask.answer(&proto::Reply::mutable_key, std::move(key));
+Task<> HostCalls::create_key(const CallContext& context) const {
+  proto::Key key = co_await tenants.create_key(context.request.create_key().tenant());
+  context.answer(&proto::Reply::mutable_key, std::move(key));
 }
 
-Task<> HostCalls::remove_key(const Ask& ask) const {
-  co_await tenants.remove_key(ask.request.remove_key().id());
-  ask.done();
+Task<> HostCalls::remove_key(const CallContext& context) const {
+  co_await tenants.remove_key(context.request.remove_key().id());
+  context.done();
 }
 
-void HostCalls::list_keys(const Ask& ask) const {
-  ask.answer(&proto::Reply::mutable_keys, tenants.list_keys());
+void HostCalls::list_keys(const CallContext& context) const {
+  context.answer(&proto::Reply::mutable_keys, tenants.list_keys());
 }
 
 }  // namespace forkd::daemon

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/api/ask.h"
+#include "forkd/api/call_context.h"
 #include "forkd/host/status.h"
 #include "forkd/sandbox/directory.h"
 
@@ -8,11 +8,11 @@ namespace forkd::daemon {
 
 // The calls about the host as a whole, and about API keys.
 struct HostCalls {
-  void status(const Ask& ask) const;
-  Task<> read_metrics(const Ask& ask) const;
-  Task<> create_key(const Ask& ask) const;
-  Task<> remove_key(const Ask& ask) const;
-  void list_keys(const Ask& ask) const;
+  void status(const CallContext& context) const;
+  Task<> read_metrics(const CallContext& context) const;
+  Task<> create_key(const CallContext& context) const;
+  Task<> remove_key(const CallContext& context) const;
+  void list_keys(const CallContext& context) const;
 
   const HostStatus& host;
   const Metrics& metrics;

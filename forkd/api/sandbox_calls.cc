@@ -4,64 +4,65 @@
 
 namespace forkd::daemon {
 
-Task<> SandboxCalls::inspect(const Ask& ask) const {
-  const Sandbox& sandbox = *ask.sandbox;
+Task<> SandboxCalls::inspect(const CallContext& context) const {
+  const Sandbox& sandbox = *context.sandbox;
   if (sandbox.vm) co_await run_blocking([&] { sandbox.measure(); });
   proto::Sandbox described = sandbox.describe();
   described.set_stored_bytes(store.unshared_bytes(sandbox.base ? sandbox.base->id() : sandbox.paused_snapshot_id));
-  if (ask.request.inspect().with_steps() && sandbox.requested) {
+  if (context.request.inspect().with_steps() && sandbox.requested) {
     co_await pool::describe_start(sandbox.vm, *sandbox.requested, described);
   }
-  ask.answer(&proto::Reply::mutable_sandbox, std::move(described));
+  context.answer(&proto::Reply::mutable_sandbox, std::move(described));
 }
 
-Task<> SandboxCalls::logs(const Ask& ask) {
-  std::string text = ask.sandbox->last_console;
-  if (const auto vm = ask.sandbox->vm) text = co_await vm->console();
+Task<> SandboxCalls::logs(const CallContext& context) {
+  std::string text = context.sandbox->last_console;
+  if (const auto vm = context.sandbox->vm) text = co_await vm->console();
   proto::Console console;
   console.set_text(std::move(text));
-  ask.answer(&proto::Reply::mutable_console, std::move(console));
+  context.answer(&proto::Reply::mutable_console, std::move(console));
 }
 
-void SandboxCalls::tokens(const Ask& ask) const {
-  ask.answer(&proto::Reply::mutable_tokens, tenants.tokens_for(ask.call->peer(), ask.sandbox->id));
+void SandboxCalls::tokens(const CallContext& context) const {
+  context.answer(&proto::Reply::mutable_tokens, tenants.tokens_for(context.call->peer(), context.sandbox->id));
 }
 
-Task<> SandboxCalls::update(const Ask& ask) const {
-  egress.check_allowlist(ask.sandbox->tenant, ask.request.update().allow().rules());
-  co_await editor.update(ask.sandbox, ask.request.update());
-  ask.answer(&proto::Reply::mutable_sandbox, ask.sandbox->describe());
+Task<> SandboxCalls::update(const CallContext& context) const {
+  egress.check_allowlist(context.sandbox->tenant, context.request.update().allow().rules());
+  co_await editor.update(context.sandbox, context.request.update());
+  context.answer(&proto::Reply::mutable_sandbox, context.sandbox->describe());
 }
 
-Task<> SandboxCalls::keep(const Ask& ask) const {
-  for (const std::string& id : ask.request.keep().sandboxes()) {
-    const SandboxPtr sandbox = directory.find(ask.caller, id);
+Task<> SandboxCalls::keep(const CallContext& context) const {
+  for (const std::string& id : context.request.keep().sandboxes()) {
+    const SandboxPtr sandbox = directory.find(context.caller, id);
     co_await run_on(loops[sandbox->loop], editor.keep(sandbox));
   }
-  ask.done();
+  context.done();
 }
 
-Task<> SandboxCalls::commit(const Ask& ask) const {
-  proto::Snapshot snapshot = co_await capturer.commit(*ask.call, ask.caller, ask.sandbox, ask.request.commit());
-  ask.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
+Task<> SandboxCalls::commit(const CallContext& context) const {
+  proto::Snapshot snapshot =
+      co_await capturer.commit(*context.call, context.caller, context.sandbox, context.request.commit());
+  context.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
 }
 
-Task<> SandboxCalls::pause(const Ask& ask) const {
-  co_await lifecycle.pause(ask.sandbox, proto::Sandbox::REQUEST);
-  ask.answer(&proto::Reply::mutable_sandbox, ask.sandbox->describe());
+Task<> SandboxCalls::pause(const CallContext& context) const {
+  co_await lifecycle.pause(context.sandbox, proto::Sandbox::REQUEST);
+  context.answer(&proto::Reply::mutable_sandbox, context.sandbox->describe());
 }
 
-Task<> SandboxCalls::resume(const Ask& ask) const {
-  co_await lifecycle.resume(*ask.call, ask.sandbox);
-  ask.answer(&proto::Reply::mutable_sandbox, ask.sandbox->describe());
+Task<> SandboxCalls::resume(const CallContext& context) const {
+  co_await lifecycle.resume(*context.call, context.sandbox);
+  context.answer(&proto::Reply::mutable_sandbox, context.sandbox->describe());
 }
 
-Task<> SandboxCalls::remove(const Ask& ask) const {
-  const Sandbox& sandbox = *ask.sandbox;
+Task<> SandboxCalls::remove(const CallContext& context) const {
+  const Sandbox& sandbox = *context.sandbox;
   // Only a second request is a mistake: a client cannot know whether its sandbox has just ended.
   if (sandbox.state.is(Phase::ended) && sandbox.description.cause() == proto::Sandbox::REQUEST) sandbox.running_vm();
-  co_await lifecycle.remove(ask.sandbox, proto::Sandbox::REQUEST, "it was removed");
-  ask.done();
+  co_await lifecycle.remove(context.sandbox, proto::Sandbox::REQUEST, "it was removed");
+  context.done();
 }
 
 void SandboxCalls::remove_tied_to(uint64_t connection_number) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/api/ask.h"
+#include "forkd/api/call_context.h"
 #include "forkd/network/egress.h"
 #include "forkd/sandbox/capturer.h"
 
@@ -8,15 +8,15 @@ namespace forkd::daemon {
 
 // The calls that describe a sandbox, or take it through its life.
 struct SandboxCalls {
-  Task<> inspect(const Ask& ask) const;
-  static Task<> logs(const Ask& ask);
-  void tokens(const Ask& ask) const;
-  Task<> update(const Ask& ask) const;
-  Task<> keep(const Ask& ask) const;
-  Task<> commit(const Ask& ask) const;
-  Task<> pause(const Ask& ask) const;
-  Task<> resume(const Ask& ask) const;
-  Task<> remove(const Ask& ask) const;
+  Task<> inspect(const CallContext& context) const;
+  static Task<> logs(const CallContext& context);
+  void tokens(const CallContext& context) const;
+  Task<> update(const CallContext& context) const;
+  Task<> keep(const CallContext& context) const;
+  Task<> commit(const CallContext& context) const;
+  Task<> pause(const CallContext& context) const;
+  Task<> resume(const CallContext& context) const;
+  Task<> remove(const CallContext& context) const;
   // Removes this loop's sandboxes that are tied to the connection.
   void remove_tied_to(uint64_t connection_number) const;
 

@@ -34,15 +34,15 @@ Selection select_sandboxes(const Directory& directory, const Tenant& caller,
 
 }  // namespace
 
-Task<> list_sandboxes(const Ask& ask, const Directory& directory) {
+Task<> list_sandboxes(const CallContext& context, const Directory& directory) {
   // Of one reply. It is built only once the client has read the earlier ones.
   constexpr size_t part_bytes = 16 * kib;
   // With no more than these, choosing takes less time than a visit to another thread.
   constexpr size_t few = 32;
-  const proto::ListSandboxesRequest& request = ask.request.list_sandboxes();
+  const proto::ListSandboxesRequest& request = context.request.list_sandboxes();
   Selection selection;
-  const std::function<void()> choose = [&] { selection = select_sandboxes(directory, ask.caller, request); };
-  if ((ask.caller.admin ? directory.count() : directory.count_of(ask.caller)) <= few) {
+  const std::function<void()> choose = [&] { selection = select_sandboxes(directory, context.caller, request); };
+  if ((context.caller.admin ? directory.count() : directory.count_of(context.caller)) <= few) {
     choose();
   } else {
     co_await run_blocking(choose);
@@ -60,15 +60,15 @@ Task<> list_sandboxes(const Ask& ask, const Directory& directory) {
     }
     if (next == selection.sandboxes.end()) {
       part.set_more(selection.more);
-      co_return ask.call->finish(std::move(reply));
+      co_return context.call->finish(std::move(reply));
     }
-    ask.call->send(std::move(reply));
+    context.call->send(std::move(reply));
     // A tenant's lists take turns, so that together they get no more of the daemon than one would.
     co_await yield_to_others();
     turn.reset();
-    co_await ask.call->until_writable();
-    ask.call->throw_if_ended();
-    turn = co_await ask.caller.list_parts.acquire();
+    co_await context.call->until_writable();
+    context.call->throw_if_ended();
+    turn = co_await context.caller.list_parts.acquire();
   }
 }
 

@@ -2,55 +2,56 @@
 
 namespace forkd::daemon {
 
-Task<> SnapshotCalls::tag(const Ask& ask) const {
-  const pool::SnapshotPtr tagged = co_await service.resolve(ask.caller, ask.request.tag_snapshot().snapshot());
-  proto::Snapshot snapshot = co_await service.publish(ask.caller, tagged, ask.request.tag_snapshot().name());
-  ask.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
+Task<> SnapshotCalls::tag(const CallContext& context) const {
+  const pool::SnapshotPtr tagged = co_await service.resolve(context.caller, context.request.tag_snapshot().snapshot());
+  proto::Snapshot snapshot = co_await service.publish(context.caller, tagged, context.request.tag_snapshot().name());
+  context.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
 }
 
-Task<> SnapshotCalls::list(const Ask& ask) const {
-  proto::SnapshotList snapshots = co_await service.list(ask.caller, ask.request.list_snapshots());
-  ask.answer(&proto::Reply::mutable_snapshots, std::move(snapshots));
+Task<> SnapshotCalls::list(const CallContext& context) const {
+  proto::SnapshotList snapshots = co_await service.list(context.caller, context.request.list_snapshots());
+  context.answer(&proto::Reply::mutable_snapshots, std::move(snapshots));
 }
 
-Task<> SnapshotCalls::inspect(const Ask& ask) const {
-  proto::Snapshot snapshot = co_await service.look_up(*ask.call, ask.caller, ask.request.inspect_snapshot().name());
-  ask.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
+Task<> SnapshotCalls::inspect(const CallContext& context) const {
+  proto::Snapshot snapshot =
+      co_await service.look_up(*context.call, context.caller, context.request.inspect_snapshot().name());
+  context.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
 }
 
-Task<> SnapshotCalls::verify(const Ask& ask) const {
-  co_await service.verify(ask.caller, ask.request.verify_snapshot().name());
-  ask.done();
+Task<> SnapshotCalls::verify(const CallContext& context) const {
+  co_await service.verify(context.caller, context.request.verify_snapshot().name());
+  context.done();
 }
 
-Task<> SnapshotCalls::rollback(const Ask& ask) const {
-  proto::Snapshot snapshot = co_await service.rollback(ask.caller, ask.request.rollback_snapshot().name());
-  ask.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
+Task<> SnapshotCalls::rollback(const CallContext& context) const {
+  proto::Snapshot snapshot = co_await service.rollback(context.caller, context.request.rollback_snapshot().name());
+  context.answer(&proto::Reply::mutable_snapshot, std::move(snapshot));
 }
 
-Task<> SnapshotCalls::remove(const Ask& ask) const {
-  co_await service.remove(ask.caller, ask.request.remove_snapshot().name());
-  ask.done();
+Task<> SnapshotCalls::remove(const CallContext& context) const {
+  co_await service.remove(context.caller, context.request.remove_snapshot().name());
+  context.done();
 }
 
-Task<> SnapshotCalls::collect_garbage(const Ask& ask) const {
+Task<> SnapshotCalls::collect_garbage(const CallContext& context) const {
   proto::Collected collected = co_await service.collect_garbage();
-  ask.answer(&proto::Reply::mutable_collected, std::move(collected));
+  context.answer(&proto::Reply::mutable_collected, std::move(collected));
 }
 
-Task<> SnapshotCalls::remove_pool(const Ask& ask) const {
-  co_await pools.remove(ask.request.remove_pool().name());
-  ask.done();
+Task<> SnapshotCalls::remove_pool(const CallContext& context) const {
+  co_await pools.remove(context.request.remove_pool().name());
+  context.done();
 }
 
-Task<> SnapshotCalls::set_pool(const Ask& ask) const {
-  if (ensure_snapshot) co_await ensure_snapshot(ask.caller, ask.request.set_pool().snapshot());
-  proto::Pool pool = co_await pools.set(ask.request.set_pool());
-  ask.answer(&proto::Reply::mutable_pool, std::move(pool));
+Task<> SnapshotCalls::set_pool(const CallContext& context) const {
+  if (ensure_snapshot) co_await ensure_snapshot(context.caller, context.request.set_pool().snapshot());
+  proto::Pool pool = co_await pools.set(context.request.set_pool());
+  context.answer(&proto::Reply::mutable_pool, std::move(pool));
 }
 
-void SnapshotCalls::list_pools(const Ask& ask) const {
-  const Tenant& caller = ask.caller;
+void SnapshotCalls::list_pools(const CallContext& context) const {
+  const Tenant& caller = context.caller;
   const proto::PoolList all = caller.admin ? pools.list() : pools.list(caller.sharing_group);
   proto::PoolList visible;
   for (const proto::Pool& pool : all.pools()) {
@@ -58,7 +59,7 @@ void SnapshotCalls::list_pools(const Ask& ask) const {
       *visible.add_pools() = pool;
     }
   }
-  ask.answer(&proto::Reply::mutable_pools, std::move(visible));
+  context.answer(&proto::Reply::mutable_pools, std::move(visible));
 }
 
 }  // namespace forkd::daemon

@@ -1,22 +1,22 @@
 #pragma once
 
-#include "forkd/api/ask.h"
+#include "forkd/api/call_context.h"
 #include "forkd/snapshots/service.h"
 
 namespace forkd::daemon {
 
 // The calls about snapshots and their warm pools.
 struct SnapshotCalls {
-  Task<> tag(const Ask& ask) const;
-  Task<> list(const Ask& ask) const;
-  Task<> inspect(const Ask& ask) const;
-  Task<> verify(const Ask& ask) const;
-  Task<> rollback(const Ask& ask) const;
-  Task<> remove(const Ask& ask) const;
-  Task<> collect_garbage(const Ask& ask) const;
-  Task<> remove_pool(const Ask& ask) const;
-  Task<> set_pool(const Ask& ask) const;
-  void list_pools(const Ask& ask) const;
+  Task<> tag(const CallContext& context) const;
+  Task<> list(const CallContext& context) const;
+  Task<> inspect(const CallContext& context) const;
+  Task<> verify(const CallContext& context) const;
+  Task<> rollback(const CallContext& context) const;
+  Task<> remove(const CallContext& context) const;
+  Task<> collect_garbage(const CallContext& context) const;
+  Task<> remove_pool(const CallContext& context) const;
+  Task<> set_pool(const CallContext& context) const;
+  void list_pools(const CallContext& context) const;
 
   SnapshotService& service;
   pool::WarmPools& pools;

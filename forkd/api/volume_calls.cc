@@ -8,25 +8,26 @@
 
 namespace forkd::daemon {
 
-Task<volumes::Lease> VolumeCalls::lease(const Ask& ask, const proto::VolumeRef& request, volumes::Access access,
-                                        std::string holder) const {
+Task<volumes::Lease> VolumeCalls::lease(const CallContext& context, const proto::VolumeRef& request,
+                                        volumes::Access access, std::string holder) const {
   const auto deadline = Clock::now() + checked_wait(request.wait_ms());
-  volumes::Lease place = catalog.line_up(catalog.find(ask.caller, request.name()), {access, std::move(holder)});
-  co_await place.await_turn(*ask.call, deadline);
+  volumes::Lease place = catalog.line_up(catalog.find(context.caller, request.name()), {access, std::move(holder)});
+  co_await place.await_turn(*context.call, deadline);
   co_return place;
 }
 
-Task<> VolumeCalls::make(const Ask& ask) const {
-  const bool importing = ask.request.has_import_volume();
-  const proto::CreateVolumeRequest& request = importing ? ask.request.import_volume() : ask.request.create_volume();
+Task<> VolumeCalls::make(const CallContext& context) const {
+  const bool importing = context.request.has_import_volume();
+  const proto::CreateVolumeRequest& request =
+      importing ? context.request.import_volume() : context.request.create_volume();
   constexpr uint64_t min_volume_bytes = 16 * mib;
   const uint64_t size = request.size_bytes();
   if (size < min_volume_bytes || size > max_disk_bytes || size % mib != 0) {
     fail(ErrorCode::invalid_argument, "a volume's size must be a whole number of MiB from ",
          format_size(min_volume_bytes), " to ", format_size(max_disk_bytes), ", not ", format_size(size));
   }
-  co_await quota.require_room_for_volumes(ask.caller, size);
-  std::optional<volumes::Lease> draft(catalog.draft(ask.caller, request.name(), size));
+  co_await quota.require_room_for_volumes(context.caller, size);
+  std::optional<volumes::Lease> draft(catalog.draft(context.caller, request.name(), size));
   const volumes::VolumePtr volume = draft->shared_volume();
 
   Fd file;
@@ -37,7 +38,7 @@ Task<> VolumeCalls::make(const Ask& ask) const {
     allocated = volumes::allocate_volume_file(file.get());
   });
   if (allocated) catalog.note_allocated(*volume);
-  if (importing) co_await receive_data(*ask.call, file.get(), size);
+  if (importing) co_await receive_data(*context.call, file.get(), size);
   co_await workers.run([&] {
     check(::fsync(file.get()), "sync volume ", volume->name);
     volumes::name_volume_file(file.get(), volume->path);
@@ -45,8 +46,8 @@ Task<> VolumeCalls::make(const Ask& ask) const {
   });
   volume->lasting = true;
   draft.reset();
-  proto::Volume made = co_await catalog.describe(ask.caller, volume);
-  ask.answer(&proto::Reply::mutable_volume, std::move(made));
+  proto::Volume made = co_await catalog.describe(context.caller, volume);
+  context.answer(&proto::Reply::mutable_volume, std::move(made));
 }
 
 Task<> VolumeCalls::receive_data(Call& call, int file, uint64_t size_bytes) const {
@@ -70,14 +71,15 @@ Task<> VolumeCalls::receive_data(Call& call, int file, uint64_t size_bytes) cons
   }
 }
 
-Task<> VolumeCalls::send(const Ask& ask) const {
-  Call& call = *ask.call;
-  const volumes::Lease held = co_await lease(ask, ask.request.export_volume(), volumes::Access::read, "an export");
+Task<> VolumeCalls::send(const CallContext& context) const {
+  Call& call = *context.call;
+  const volumes::Lease held =
+      co_await lease(context, context.request.export_volume(), volumes::Access::read, "an export");
   const Fd file = co_await held.open();
   const uint64_t size = held.volume().header.size_bytes();
   proto::Reply reply;
   // Measuring it also makes its holes show.
-  proto::Volume description = co_await catalog.describe(ask.caller, held.shared_volume());
+  proto::Volume description = co_await catalog.describe(context.caller, held.shared_volume());
   *reply.mutable_volume() = std::move(description);
 
   for (uint64_t offset = 0;;) {
@@ -89,23 +91,24 @@ Task<> VolumeCalls::send(const Ask& ask) const {
     if (data.bytes().empty()) break;
     offset = data.offset() + data.bytes().size();
   }
-  ask.done();
+  context.done();
 }
 
-Task<> VolumeCalls::remove(const Ask& ask) const {
-  const volumes::Lease held = co_await lease(ask, ask.request.remove_volume(), volumes::Access::write, "its removal");
+Task<> VolumeCalls::remove(const CallContext& context) const {
+  const volumes::Lease held =
+      co_await lease(context, context.request.remove_volume(), volumes::Access::write, "its removal");
   const std::string& path = held.volume().path;
   co_await workers.run([&] {
     if (::unlink(path.c_str()) < 0 && errno != ENOENT) fail_errno(errno, cat("remove ", path));
     sync_folder(catalog.folder());
   });
   held.volume().lasting = false;
-  ask.done();
+  context.done();
 }
 
-Task<> VolumeCalls::list(const Ask& ask) const {
-  proto::VolumeList listed = co_await catalog.list(ask.caller);
-  ask.answer(&proto::Reply::mutable_volumes, std::move(listed));
+Task<> VolumeCalls::list(const CallContext& context) const {
+  proto::VolumeList listed = co_await catalog.list(context.caller);
+  context.answer(&proto::Reply::mutable_volumes, std::move(listed));
 }
 
 }  // namespace forkd::daemon

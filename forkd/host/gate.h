@@ -67,7 +67,6 @@ class Gate {
 
     pool::Admission admission;
     Clock::time_point freed_by;  // When the memory of the automatic pools that were last emptied will be free.
-    uint64_t last_id = 0;
     std::map<uint64_t, Waiter> waiters;
   };
 

@@ -1,7 +1,3 @@
-# What needs no event loop. The builder uses it too.
-add_library(forkd_network_policy STATIC policy.cc settings.cc)
-target_link_libraries(forkd_network_policy PUBLIC forkd_net)
-
 add_library(forkd_network_io STATIC flow.cc host_network.cc)
 target_link_libraries(forkd_network_io PUBLIC forkd_network_policy forkd_pool PRIVATE forkd_base64)
 

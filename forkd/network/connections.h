@@ -1,7 +1,7 @@
 #pragma once
 
+#include "forkd/allowlist/settings.h"
 #include "forkd/network/flow.h"
-#include "forkd/network/settings.h"
 #include "forkd/sandbox/table.h"
 
 namespace forkd::network {

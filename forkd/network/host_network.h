@@ -5,7 +5,7 @@
 
 #include "base/async/workers.h"
 #include "base/net/tcp.h"
-#include "forkd/network/settings.h"
+#include "forkd/allowlist/settings.h"
 
 namespace forkd::network {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/network/settings.h"
+#include "forkd/allowlist/settings.h"
 #include "forkd/sandbox/order.h"
 #include "forkd/sandbox/table.h"
 #include "forkd/snapshots/service.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/network/settings.h"
+#include "forkd/allowlist/settings.h"
 #include "pool/cgroups.h"
 #include "proto/api.pb.h"
 #include "proto/snapshot.pb.h"

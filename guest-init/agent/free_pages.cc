@@ -10,11 +10,11 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/fields.h"
 #include "base/file.h"
 #include "base/mapping.h"
 #include "base/packet_socket.h"
 #include "base/units.h"
-#include "guest-init/runtime/fields.h"
 
 // The kernel lists only the pages in its buddy allocator as free. Those that were freed last, and so matter most, are
 // in a cache that each CPU has for each zone, and no call empties those caches. Most of this file is about them.

@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "base/error.h"
-#include "guest-init/runtime/fields.h"
+#include "base/fields.h"
 
 namespace forkd::guest {
 namespace {

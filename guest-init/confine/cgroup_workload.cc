@@ -11,10 +11,10 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/fields.h"
 #include "base/file.h"
 #include "base/units.h"
 #include "guest-init/boot/root_tree.h"
-#include "guest-init/runtime/fields.h"
 #include "proto/agent.pb.h"
 
 namespace forkd::guest {

@@ -12,7 +12,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
-#include "guest-init/modules.h"
+#include "guest-init/boot/modules.h"
 
 namespace forkd::guest {
 namespace {

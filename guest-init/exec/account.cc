@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/fields.h"
 #include "base/number.h"
-#include "guest-init/runtime/fields.h"
 
 namespace forkd::guest {
 namespace {

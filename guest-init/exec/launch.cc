@@ -16,9 +16,9 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/fields.h"
 #include "base/file.h"
 #include "guest-init/exec/account.h"
-#include "guest-init/runtime/fields.h"
 #include "proto/guest_path.h"
 
 namespace forkd::guest {

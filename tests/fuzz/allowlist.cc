@@ -1,7 +1,7 @@
 // Rules as a tenant writes them, and hosts as a guest spells them. Nothing is looked up or dialled.
 #include <arpa/inet.h>
 
-#include "forkd/network/policy.h"
+#include "forkd/allowlist/policy.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 

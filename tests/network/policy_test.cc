@@ -2,7 +2,7 @@
 #include <filesystem>
 
 #include "base/child.h"
-#include "forkd/network/settings.h"
+#include "forkd/allowlist/settings.h"
 
 // Only decisions are made here. Nothing is resolved or dialled.
 namespace forkd::network {

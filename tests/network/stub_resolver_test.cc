@@ -2,8 +2,8 @@
 
 #include <catch2/catch.hpp>
 
+#include "base/fields.h"
 #include "base/text.h"
-#include "guest-init/runtime/fields.h"
 
 namespace forkd::guest {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/number.h"
 #include "base/toml_text.h"
 #include "base/units.h"
-#include "forkd/network/policy.h"
+#include "forkd/allowlist/policy.h"
 #include "proto/sandbox_options.h"
 #include "proto/wire_limits.h"
 #include "snapshot/image/registry.h"

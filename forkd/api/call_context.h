@@ -6,7 +6,7 @@
 namespace forkd::daemon {
 
 // A request whose caller is known, and may make it.
-struct Ask {
+struct CallContext {
   // Each finishes the call.
   void done() const {
     proto::Reply reply;

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "forkd/network/policy.h"
+#include "forkd/allowlist/policy.h"
 
 namespace forkd::network {
 

@@ -1,4 +1,4 @@
-#include "guest-init/modules.h"
+#include "guest-init/boot/modules.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/module_index.h"
-#include "guest-init/root_tree.h"
+#include "guest-init/boot/root_tree.h"
 
 namespace forkd::guest {
 namespace {

@@ -1,4 +1,4 @@
-#include "forkd/network/policy.h"
+#include "forkd/allowlist/policy.h"
 
 #include <algorithm>
 

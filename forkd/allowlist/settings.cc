@@ -1,4 +1,4 @@
-#include "forkd/network/settings.h"
+#include "forkd/allowlist/settings.h"
 
 #include <sstream>
 
