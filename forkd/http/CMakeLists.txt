@@ -1,20 +1,20 @@
 # A client of the socket API, so it links nothing of the daemon.
 add_library(forkd_http STATIC
-  control_api.cc
+  ../e2b/control_routes.cc
   encoding.cc
   exchange.cc
   failure.cc
-  file_transfer.cc
-  filesystem_api.cc
-  json.cc
-  link.cc
+  ../e2b/file_transfer.cc
+  ../e2b/filesystem_service.cc
+  ../e2b/json.cc
+  ../e2b/daemon_link.cc
   listener.cc
   message_parser.cc
-  port_proxy.cc
-  process_api.cc
-  router.cc
-  rpc.cc
-  sandbox_json.cc
+  ../e2b/port_proxy.cc
+  ../e2b/process_service.cc
+  ../e2b/router.cc
+  ../e2b/connect_call.cc
+  ../e2b/sandbox_json.cc
   server.cc
   socket.cc
   upload_body.cc)

@@ -1,7 +1,7 @@
 #include "forkd/http/exchange.h"
 
 #include "forkd/http/encoding.h"
-#include "forkd/http/json.h"
+#include "forkd/e2b/json.h"
 
 namespace forkd::http {
 

@@ -6,7 +6,7 @@
 #include "base/descriptor_limit.h"
 #include "base/error.h"
 #include "forkd/http/listener.h"
-#include "forkd/http/router.h"
+#include "forkd/e2b/router.h"
 
 namespace forkd::http {
 namespace {

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "forkd/http/encoding.h"
-#include "forkd/http/router.h"
+#include "forkd/e2b/router.h"
 #include "forkd/http/upload_body.h"
 #include "tests/fuzz/http_daemon.h"
 #include "tests/fuzz/script.h"

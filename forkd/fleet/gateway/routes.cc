@@ -3,7 +3,7 @@
 #include "forkd/fleet/gateway/locator.h"
 #include "forkd/fleet/gateway/name_lock.h"
 #include "forkd/fleet/gateway/placer.h"
-#include "forkd/fleet/gateway/surveys.h"
+#include "forkd/fleet/gateway/fan_out.h"
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placement.h"
 #include "forkd/relay/command_relay.h"

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "forkd/http/context.h"
+#include "forkd/e2b/context.h"
 #include "forkd/http/encoding.h"
 
 namespace forkd::http {

@@ -1,4 +1,4 @@
-#include "forkd/http/link.h"
+#include "forkd/e2b/daemon_link.h"
 
 #include "proto/errors.h"
 

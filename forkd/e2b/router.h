@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/http/context.h"
+#include "forkd/e2b/context.h"
 #include "forkd/http/server.h"
 
 namespace forkd::http {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forkd/http/json.h"
+#include "forkd/e2b/json.h"
 #include "forkd/http/settings.h"
 #include "proto/api.pb.h"
 

@@ -6,8 +6,8 @@
 #include "base/base64.h"
 #include "base/error.h"
 #include "forkd/http/encoding.h"
-#include "forkd/http/rpc.h"
-#include "forkd/http/sandbox_json.h"
+#include "forkd/e2b/connect_call.h"
+#include "forkd/e2b/sandbox_json.h"
 #include "proto/wire_limits.h"
 
 namespace forkd::http {

@@ -1,9 +1,9 @@
-#include "forkd/http/router.h"
+#include "forkd/e2b/router.h"
 
 #include "base/error.h"
 #include "base/number.h"
 #include "forkd/http/encoding.h"
-#include "forkd/http/rpc.h"
+#include "forkd/e2b/connect_call.h"
 
 namespace forkd::http {
 namespace {

@@ -1,4 +1,4 @@
-#include "forkd/http/rpc.h"
+#include "forkd/e2b/connect_call.h"
 
 #include <endian.h>
 

@@ -1,4 +1,4 @@
-#include "forkd/http/json.h"
+#include "forkd/e2b/json.h"
 
 #include <boost/json/parse.hpp>
 #include <boost/json/serialize.hpp>

@@ -2,7 +2,7 @@
 
 #include "base/async/semaphore.h"
 #include "forkd/http/exchange.h"
-#include "forkd/http/link.h"
+#include "forkd/e2b/daemon_link.h"
 
 namespace forkd::http {
 

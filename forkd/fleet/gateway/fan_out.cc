@@ -1,4 +1,4 @@
-#include "forkd/fleet/gateway/surveys.h"
+#include "forkd/fleet/gateway/fan_out.h"
 
 #include <spdlog/spdlog.h>
 

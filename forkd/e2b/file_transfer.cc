@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "files/items.h"
-#include "forkd/http/file_request.h"
-#include "forkd/http/json.h"
+#include "forkd/e2b/file_request.h"
+#include "forkd/e2b/json.h"
 #include "forkd/http/upload_body.h"
 #include "proto/wire_limits.h"
 

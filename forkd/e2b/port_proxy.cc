@@ -5,7 +5,7 @@
 
 #include "base/async/notifier.h"
 #include "base/error.h"
-#include "forkd/http/context.h"
+#include "forkd/e2b/context.h"
 #include "forkd/http/encoding.h"
 #include "proto/wire_limits.h"
 

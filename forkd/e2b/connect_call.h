@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/async/semaphore.h"
-#include "forkd/http/context.h"
-#include "forkd/http/json.h"
+#include "forkd/e2b/context.h"
+#include "forkd/e2b/json.h"
 
 namespace forkd::http {
 

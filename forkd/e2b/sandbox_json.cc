@@ -1,11 +1,11 @@
-#include "forkd/http/sandbox_json.h"
+#include "forkd/e2b/sandbox_json.h"
 
 #include <algorithm>
 
 #include "base/units.h"
 #include "forkd/http/encoding.h"
 #include "forkd/http/failure.h"
-#include "forkd/http/link.h"
+#include "forkd/e2b/daemon_link.h"
 
 namespace forkd::http {
 namespace {

@@ -6,9 +6,9 @@
 #include "base/error.h"
 #include "base/number.h"
 #include "base/random.h"
-#include "forkd/http/context.h"
+#include "forkd/e2b/context.h"
 #include "forkd/http/encoding.h"
-#include "forkd/http/sandbox_json.h"
+#include "forkd/e2b/sandbox_json.h"
 
 namespace forkd::http {
 namespace {

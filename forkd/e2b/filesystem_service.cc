@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "files/items.h"
-#include "forkd/http/file_request.h"
-#include "forkd/http/rpc.h"
+#include "forkd/e2b/file_request.h"
+#include "forkd/e2b/connect_call.h"
 
 namespace forkd::http {
 namespace {
