@@ -1,28 +1,35 @@
 #pragma once
 
 #include "base/async/semaphore.h"
-#include "forkd/http/exchange.h"
 #include "forkd/e2b/daemon_link.h"
+#include "forkd/e2b/errors.h"
+#include "forkd/http/exchange.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 
-// What a tenant's requests have in common while any is under way.
-struct Share {
-  size_t requests = 0;
+using http::Exchange;
+using http::Fields;
+using http::Head;
+
+// What one tenant's requests use at once. It exists while any of them is under way, on any thread.
+struct TenantLoad {
+  size_t requests = 0;  // Only the router uses this, under its lock.
   Semaphore large_messages{2};
+  Semaphore list_conversions{1};
 };
 
 // A request whose credential the daemon has accepted.
 struct Context {
   Exchange& exchange;
-  Link& link;
-  const Settings& settings;
-  Share& share;
+  DaemonLink& link;
+  const http::Settings& settings;
+  const TenantLoad& load;
+  Executor list_converter;  // A loop that serves no connections, and so can be kept busy.
   std::string tenant;
-  std::string sandbox;  // That the request is addressed to, unless it is for a control route.
+  std::string sandbox;  // The one that the request is addressed to. It is empty for a control route.
 };
 
-// Of a JSON body. It is the most that the daemon takes in a request.
+// The limit on a JSON body, which is the most that the daemon takes in a request.
 constexpr size_t max_json_bytes = 256 * kib;
 
 // E2B's default user.
@@ -40,7 +47,7 @@ bool is_sandbox_id(std::string_view text);
 // Tells a sandbox that is not running from a missing file or command, which have the same codes.
 Task<Failure> explain(Context& context, Failure failure);
 
-// As the socket API takes it: ~ is the user's home, where relative paths start.
+// Rewrites a leading ~ for the socket API, in which a relative path starts at the user's home.
 std::string guest_path(std::string path);
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

@@ -3,9 +3,9 @@
 #include <filesystem>
 
 #include "forkd/e2b/context.h"
-#include "forkd/http/encoding.h"
+#include "forkd/e2b/text.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 
 // A file call without its operation. An empty path is the user's home.
 inline proto::Request file_request(const Context& context, const std::string& user, const std::string& path) {
@@ -18,10 +18,10 @@ inline proto::Request file_request(const Context& context, const std::string& us
   return request;
 }
 
-// Without dots, doubled slashes or a slash at the end.
+// The path as a response shows it: without dots, doubled slashes or a slash at the end.
 inline std::filesystem::path shown_path(const std::string& path) {
   const std::filesystem::path normal = std::filesystem::path(as_utf8(path)).lexically_normal();
   return normal.has_filename() ? normal : normal.parent_path();
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

@@ -7,8 +7,11 @@
 #include "forkd/http/upload_body.h"
 #include "proto/wire_limits.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
+
+using http::GzipDecoder;
+using http::MultipartDecoder;
 
 // Writes files in the guest, one after another.
 class Upload {
@@ -161,4 +164,4 @@ Task<> serve_file_transfer(Context& context) {
   return method == "GET" ? download_file(context) : upload_files(context);
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

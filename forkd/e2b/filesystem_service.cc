@@ -7,10 +7,10 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "files/items.h"
-#include "forkd/e2b/file_request.h"
 #include "forkd/e2b/connect_call.h"
+#include "forkd/e2b/file_request.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
 
 using proto::FileInfo;
@@ -62,7 +62,7 @@ json::object wrapped(std::string_view name, json::value value) {
 }
 
 // For a call whose items fit in one window. A guest that sends more is not believed.
-Task<proto::FileItems> gather_items(Link& link, proto::Request request) {
+Task<proto::FileItems> gather_items(DaemonLink& link, proto::Request request) {
   constexpr size_t max_gathered_bytes = 256 * kib;
   co_await link.open(std::move(request));
   proto::FileItems all;
@@ -75,34 +75,34 @@ Task<proto::FileItems> gather_items(Link& link, proto::Request request) {
   refuse(Status::internal, "the sandbox's agent sent more than it was asked for");
 }
 
-Task<FileInfo> fetch_entry(Link& link, proto::Request request) {
+Task<FileInfo> fetch_entry(DaemonLink& link, proto::Request request) {
   const proto::FileItems items = co_await gather_items(link, std::move(request));
   if (items.items().empty()) refuse(Status::internal, "the sandbox's agent did not describe the file");
   co_return items.items(0).entry();
 }
 
-Task<> reply_with_entry(Rpc& rpc, proto::Request request) {
-  const FileInfo entry = co_await fetch_entry(rpc.context.link, std::move(request));
+Task<> reply_with_entry(ConnectCall& call, proto::Request request) {
+  const FileInfo entry = co_await fetch_entry(call.context.link, std::move(request));
   const json::object message = wrapped("entry", describe_entry(entry));
-  co_await rpc.reply(message);
+  co_await call.reply(message);
 }
 
-Task<> make_folder(Rpc& rpc, proto::Request request) {
+Task<> make_folder(ConnectCall& call, proto::Request request) {
   request.mutable_files()->mutable_make_folder()->set_make_parents(true);
   try {
-    co_return co_await reply_with_entry(rpc, request);
+    co_return co_await reply_with_entry(call, request);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::conflict) throw;
   }
   request.mutable_files()->mutable_stat()->set_follow_link(true);
-  const FileInfo entry = co_await fetch_entry(rpc.context.link, request);
+  const FileInfo entry = co_await fetch_entry(call.context.link, request);
   if (entry.kind() != FileInfo::FOLDER) refuse(Status::bad_request, entry.path(), " exists and is not a folder");
   const Failure exists(Status::conflict, cat(entry.path(), " exists already"));
-  co_await rpc.refuse_as("already_exists", exists);
+  co_await call.refuse_as("already_exists", exists);
 }
 
 // Does nothing if the call fails with this code.
-Task<> try_call(Link& link, proto::Request request, ErrorCode harmless) {
+Task<> try_call(DaemonLink& link, proto::Request request, ErrorCode harmless) {
   try {
     co_await gather_items(link, std::move(request));
   } catch (const Error& error) {
@@ -110,31 +110,31 @@ Task<> try_call(Link& link, proto::Request request, ErrorCode harmless) {
   }
 }
 
-Task<> move_entry(Rpc& rpc, Members message) {
+Task<> move_entry(ConnectCall& call, JsonObject message) {
   const std::string destination = guest_path(message.text("destination"));
-  proto::Request request = file_request(rpc.context, rpc.user(), message.text("source"));
+  proto::Request request = file_request(call.context, call.user(), message.text("source"));
   if (message.text("source").empty()) refuse(Status::bad_request, "`source` must be a path");
   // First, so that a move of nothing makes no folders.
   request.mutable_files()->mutable_stat();
-  co_await fetch_entry(rpc.context.link, request);
-  proto::Request parent = file_request(rpc.context, rpc.user(), std::filesystem::path(destination).parent_path());
+  co_await fetch_entry(call.context.link, request);
+  proto::Request parent = file_request(call.context, call.user(), std::filesystem::path(destination).parent_path());
   parent.mutable_files()->mutable_make_folder()->set_make_parents(true);
-  co_await try_call(rpc.context.link, parent, ErrorCode::conflict);
+  co_await try_call(call.context.link, parent, ErrorCode::conflict);
   request.mutable_files()->mutable_move()->set_to(destination);
-  co_await reply_with_entry(rpc, request);
+  co_await reply_with_entry(call, request);
 }
 
-Task<> remove_entry(Rpc& rpc, proto::Request request) {
+Task<> remove_entry(ConnectCall& call, proto::Request request) {
   request.mutable_files()->mutable_remove()->set_recursive(true);
   try {
-    co_await gather_items(rpc.context.link, std::move(request));
-    co_return co_await rpc.reply();
+    co_await gather_items(call.context.link, std::move(request));
+    co_return co_await call.reply();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::not_found) throw;
   }
   // It is no error that the file is missing, but it is if the sandbox is.
-  co_await rpc.context.link.inspect(rpc.context.sandbox);
-  co_await rpc.reply();
+  co_await call.context.link.inspect(call.context.sandbox);
+  co_await call.reply();
 }
 
 // Each folder comes right ahead of what it holds.
@@ -152,19 +152,19 @@ std::string sorted_entries(std::vector<FileInfo> entries, const std::string& roo
 }
 
 // A listing can be of any length, so it is sorted and sent in batches.
-Task<> list_folder(Rpc& rpc, proto::Request request, uint32_t depth) {
+Task<> list_folder(ConnectCall& call, proto::Request request, uint32_t depth) {
   constexpr size_t batch_bytes = 512 * kib;
-  Exchange& exchange = rpc.context.exchange;
+  Exchange& exchange = call.context.exchange;
   request.mutable_files()->mutable_stat()->set_follow_link(true);
-  const FileInfo root = co_await fetch_entry(rpc.context.link, request);
+  const FileInfo root = co_await fetch_entry(call.context.link, request);
   request.mutable_files()->mutable_list()->set_depth(depth);
-  co_await rpc.context.link.open(request);
+  co_await call.context.link.open(request);
 
   const Fields fields{{"Content-Type", "application/json"}};
   std::vector<FileInfo> batch;
   size_t cost = 0;
   for (bool first = true, last = false; !last;) {
-    const proto::Reply reply = co_await rpc.context.link.next();
+    const proto::Reply reply = co_await call.context.link.next();
     last = reply.last();
     for (const proto::FileItem& item : reply.file_items().items()) {
       batch.push_back(item.entry());
@@ -181,73 +181,73 @@ Task<> list_folder(Rpc& rpc, proto::Request request, uint32_t depth) {
 }
 
 // Protobuf's JSON also allows a field's name as the schema spells it.
-std::string_view spelling_in(const Members& message, std::string_view usual, std::string_view in_schema) {
+std::string_view spelling_in(const JsonObject& message, std::string_view usual, std::string_view in_schema) {
   return message.has(in_schema) ? in_schema : usual;
 }
 
-proto::Request watch_request(const Rpc& rpc, const Members& message) {
+proto::Request watch_request(const ConnectCall& call, const JsonObject& message) {
   if (message.flag(spelling_in(message, "includeEntry", "include_entry")).value_or(false))
     refuse_unsupported("`includeEntry`");
-  proto::Request request = file_request(rpc.context, rpc.user(), message.text("path"));
+  proto::Request request = file_request(call.context, call.user(), message.text("path"));
   request.mutable_files()->mutable_watch()->set_recursive(message.flag("recursive").value_or(false));
   return request;
 }
 
-Task<> stream_changes(Rpc& rpc) {
-  const Members message = co_await rpc.receive_only();
-  co_await rpc.context.link.open(watch_request(rpc, message));
+Task<> stream_changes(ConnectCall& call) {
+  const JsonObject message = co_await call.receive_only();
+  co_await call.context.link.open(watch_request(call, message));
   const json::object keepalive = wrapped("keepalive", json::object());
   for (;;) {
-    const proto::Reply reply = co_await rpc.await_reply(keepalive);
-    if (reply.last()) co_return co_await rpc.finish();
+    const proto::Reply reply = co_await call.await_reply(keepalive);
+    if (reply.last()) co_return co_await call.finish();
     for (const proto::FileItem& item : reply.file_items().items()) {
       const json::object event =
           item.has_change() ? wrapped("filesystem", describe_change(item.change())) : wrapped("start", json::object());
-      co_await rpc.send(event);
+      co_await call.send(event);
     }
   }
 }
 
-Task<> create_watcher(Rpc& rpc, Members message) {
+Task<> create_watcher(ConnectCall& call, JsonObject message) {
   const std::string name = random_id();
-  proto::Request request = watch_request(rpc, message);
+  proto::Request request = watch_request(call, message);
   request.mutable_files()->mutable_watch()->set_keep_as(name);
-  co_await gather_items(rpc.context.link, request);
+  co_await gather_items(call.context.link, request);
   const json::object created = wrapped("watcherId", json::string(name));
-  co_await rpc.reply(created);
+  co_await call.reply(created);
 }
 
-Task<> poll_watcher(Rpc& rpc, Members message, bool stop) {
-  proto::Request request = file_request(rpc.context, rpc.user(), "");
+Task<> poll_watcher(ConnectCall& call, JsonObject message, bool stop) {
+  proto::Request request = file_request(call.context, call.user(), "");
   request.mutable_files()->mutable_poll_watch()->set_name(
       message.text(spelling_in(message, "watcherId", "watcher_id")));
   request.mutable_files()->mutable_poll_watch()->set_stop(stop);
-  const proto::FileItems items = co_await gather_items(rpc.context.link, request);
-  if (stop) co_return co_await rpc.reply();
+  const proto::FileItems items = co_await gather_items(call.context.link, request);
+  if (stop) co_return co_await call.reply();
   json::array events;
   for (const proto::FileItem& item : items.items()) events.push_back(describe_change(item.change()));
   const json::object polled = wrapped("events", std::move(events));
-  co_await rpc.reply(polled);
+  co_await call.reply(polled);
 }
 
 }  // namespace
 
-Task<> serve_filesystem(Rpc& rpc) {
-  const std::string& method = rpc.method();
-  if (method == "WatchDir") co_return co_await stream_changes(rpc);
-  const Members message = co_await rpc.request();
-  if (method == "Move") co_return co_await move_entry(rpc, message);
-  if (method == "CreateWatcher") co_return co_await create_watcher(rpc, message);
-  if (method == "GetWatcherEvents") co_return co_await poll_watcher(rpc, message, false);
-  if (method == "RemoveWatcher") co_return co_await poll_watcher(rpc, message, true);
+Task<> serve_filesystem(ConnectCall& call) {
+  const std::string& method = call.method();
+  if (method == "WatchDir") co_return co_await stream_changes(call);
+  const JsonObject message = co_await call.request();
+  if (method == "Move") co_return co_await move_entry(call, message);
+  if (method == "CreateWatcher") co_return co_await create_watcher(call, message);
+  if (method == "GetWatcherEvents") co_return co_await poll_watcher(call, message, false);
+  if (method == "RemoveWatcher") co_return co_await poll_watcher(call, message, true);
 
-  proto::Request request = file_request(rpc.context, rpc.user(), message.text("path"));
-  if (method == "ListDir") co_return co_await list_folder(rpc, request, message.count("depth").value_or(1));
-  if (method == "MakeDir") co_return co_await make_folder(rpc, request);
-  if (method == "Remove") co_return co_await remove_entry(rpc, request);
+  proto::Request request = file_request(call.context, call.user(), message.text("path"));
+  if (method == "ListDir") co_return co_await list_folder(call, request, message.count("depth").value_or(1));
+  if (method == "MakeDir") co_return co_await make_folder(call, request);
+  if (method == "Remove") co_return co_await remove_entry(call, request);
   if (method != "Stat") refuse_unsupported("filesystem.Filesystem/", printable(method));
   request.mutable_files()->mutable_stat();
-  co_await reply_with_entry(rpc, request);
+  co_await reply_with_entry(call, request);
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "base/number.h"
-#include "forkd/http/encoding.h"
+#include "forkd/e2b/text.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
 
 [[noreturn]] void fail_member(std::string_view name, std::string_view expected) {
@@ -20,7 +20,7 @@ std::string to_text(const json::value& value) {
   return json::serialize(value);
 }
 
-Members Members::parse(std::string_view text) {
+JsonObject JsonObject::parse(std::string_view text) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) return {nullptr, nullptr};
   json::error_code error;
   const auto root = std::make_shared<const json::value>(json::parse(text, error));
@@ -29,35 +29,35 @@ Members Members::parse(std::string_view text) {
   return {root, root->if_object()};
 }
 
-const json::value* Members::find(std::string_view name) const {
+const json::value* JsonObject::find(std::string_view name) const {
   const json::value* found = object_ == nullptr ? nullptr : object_->if_contains(name);
   return found == nullptr || found->is_null() ? nullptr : found;
 }
 
-const json::value* Members::find(std::string_view name, json::kind kind, std::string_view expected) const {
+const json::value* JsonObject::find(std::string_view name, json::kind kind, std::string_view expected) const {
   const json::value* found = find(name);
   if (found != nullptr && found->kind() != kind) fail_member(name, expected);
   return found;
 }
 
-bool Members::is_filled(std::string_view name) const {
+bool JsonObject::is_filled(std::string_view name) const {
   const json::value* found = find(name);
   if (found == nullptr) return false;
   if (found->is_array()) return !found->get_array().empty();
   return !found->is_object() || !found->get_object().empty();
 }
 
-bool Members::is(std::string_view name, std::string_view word, int64_t number) const {
+bool JsonObject::is(std::string_view name, std::string_view word, int64_t number) const {
   const json::value* found = find(name);
   return found != nullptr && (*found == json::value(word) || *found == json::value(number));
 }
 
-std::optional<bool> Members::flag(std::string_view name) const {
+std::optional<bool> JsonObject::flag(std::string_view name) const {
   const json::value* found = find(name, json::kind::bool_, "true or false");
   return found == nullptr ? std::nullopt : std::optional(found->get_bool());
 }
 
-std::optional<uint32_t> Members::count(std::string_view name) const {
+std::optional<uint32_t> JsonObject::count(std::string_view name) const {
   const json::value* found = find(name);
   if (found == nullptr) return {};
   // Protobuf's JSON may quote a number.
@@ -69,12 +69,12 @@ std::optional<uint32_t> Members::count(std::string_view name) const {
   return number;
 }
 
-std::string Members::text(std::string_view name) const {
+std::string JsonObject::text(std::string_view name) const {
   const json::value* found = find(name, json::kind::string, "a string");
   return found == nullptr ? std::string() : std::string(found->get_string());
 }
 
-std::vector<std::string> Members::texts(std::string_view name) const {
+std::vector<std::string> JsonObject::texts(std::string_view name) const {
   constexpr std::string_view expected = "an array of strings";
   std::vector<std::string> all;
   if (const json::value* found = find(name, json::kind::array, expected)) {
@@ -86,7 +86,7 @@ std::vector<std::string> Members::texts(std::string_view name) const {
   return all;
 }
 
-std::map<std::string, std::string> Members::text_map(std::string_view name) const {
+std::map<std::string, std::string> JsonObject::text_map(std::string_view name) const {
   constexpr std::string_view expected = "an object of strings";
   std::map<std::string, std::string> all;
   if (const json::value* found = find(name, json::kind::object, expected)) {
@@ -98,14 +98,14 @@ std::map<std::string, std::string> Members::text_map(std::string_view name) cons
   return all;
 }
 
-Members Members::object(std::string_view name) const {
+JsonObject JsonObject::object(std::string_view name) const {
   const json::value* found = find(name, json::kind::object, "an object");
   return {root_, found == nullptr ? nullptr : found->if_object()};
 }
 
-std::vector<Members> Members::objects(std::string_view name) const {
+std::vector<JsonObject> JsonObject::objects(std::string_view name) const {
   constexpr std::string_view expected = "an array of objects";
-  std::vector<Members> all;
+  std::vector<JsonObject> all;
   if (const json::value* found = find(name, json::kind::array, expected)) {
     for (const json::value& each : found->get_array()) {
       if (!each.is_object()) fail_member(name, expected);
@@ -115,4 +115,4 @@ std::vector<Members> Members::objects(std::string_view name) const {
   return all;
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

@@ -6,11 +6,14 @@
 #include "base/async/notifier.h"
 #include "base/error.h"
 #include "forkd/e2b/context.h"
-#include "forkd/http/encoding.h"
+#include "forkd/e2b/text.h"
 #include "proto/wire_limits.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
+
+using http::format_chunk;
+using http::MessageParser;
 
 // Leaves out the fields that are about one connection, and all that can hold a credential of forkd's.
 Fields passed_fields(const Head& head, bool upgrade) {
@@ -43,14 +46,14 @@ class PortProxy {
   explicit PortProxy(Context& context)
       : exchange_(context.exchange),
         link_(context.link),
-        patience_(context.settings.stall_timeout),
+        stall_timeout_(context.settings.stall_timeout),
         // After any other switch, such as to HTTP/2, the client would send its next credentials to the guest.
         may_switch_(exchange_.request().upgrade && lower_case(exchange_.request().field("upgrade")) == "websocket" &&
                     !exchange_.request().chunked && exchange_.request().content_length.value_or(0) == 0) {}
 
   Task<> run() {
-    const std::function<Task<>(size_t)> lane = [this](size_t index) { return index == 0 ? inward() : outward(); };
-    co_await run_at_once(2, 2, lane);
+    const std::function<Task<>(size_t)> direction = [this](size_t index) { return index == 0 ? inward() : outward(); };
+    co_await run_at_once(2, 2, direction);
   }
 
  private:
@@ -74,7 +77,7 @@ class PortProxy {
     if (!may_switch_) fields.emplace_back("Connection", "close");
     if (request.content_length) fields.emplace_back("Content-Length", cat(*request.content_length));
     if (request.chunked) fields.emplace_back("Transfer-Encoding", "chunked");
-    std::string bytes = format_head(cat(request.method, " ", request.target, " HTTP/1.1"), fields);
+    std::string bytes = http::format_head(cat(request.method, " ", request.target, " HTTP/1.1"), fields);
     co_await send(bytes);
     for (bool last = false; !last && !over_;) {
       bytes = co_await exchange_.read();
@@ -118,7 +121,7 @@ class PortProxy {
     try {
       co_await pass_response();
     } catch (const std::exception& error) {
-      // The other lane has failed, and knows why.
+      // The other direction has failed, and knows why.
       if (over_) co_return;
       if (Failure::from(error).status == Status::gateway_timeout) throw;
       refuse(Status::bad_gateway, "the sandbox's server gave no proper response: ", error.what());
@@ -170,9 +173,9 @@ class PortProxy {
   Task<bool> receive() {
     last_active_ = Clock::now();
     while (!guest_ended_) {
-      const std::optional<proto::Reply> reply = co_await link_.next_by(last_active_ + patience_);
+      const std::optional<proto::Reply> reply = co_await link_.next_by(last_active_ + stall_timeout_);
       if (!reply) {
-        if (Clock::now() < last_active_ + patience_) continue;
+        if (Clock::now() < last_active_ + stall_timeout_) continue;
         refuse(Status::gateway_timeout, "the sandbox's server has been silent for too long");
       }
       window_ += reply->credit().bytes();
@@ -185,8 +188,8 @@ class PortProxy {
   }
 
   Exchange& exchange_;
-  Link& link_;
-  Clock::duration patience_;
+  DaemonLink& link_;
+  Clock::duration stall_timeout_;
   bool may_switch_;
   Clock::time_point last_active_;
   size_t window_ = stream_window_bytes;
@@ -215,4 +218,4 @@ Task<> proxy_to_port(Context& context, uint16_t port) {
   co_await proxy.run();
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

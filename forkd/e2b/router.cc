@@ -2,10 +2,10 @@
 
 #include "base/error.h"
 #include "base/number.h"
-#include "forkd/http/encoding.h"
 #include "forkd/e2b/connect_call.h"
+#include "forkd/e2b/text.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
 
 // Where E2B's agent listens. Here the port is served outside the guest.
@@ -21,7 +21,7 @@ std::optional<uint16_t> parse_port(std::string_view text) {
   return number == 0 || number > UINT16_MAX ? std::nullopt : std::optional<uint16_t>(number);
 }
 
-// By a host name PORT-ID.DOMAIN, or else by headers.
+// Finds the sandbox in a host name PORT-ID.DOMAIN, or else in the headers.
 std::optional<Destination> destination_of(const Head& request) {
   const std::string host = lower_case(request.field("host"));
   const std::vector<std::string> label = split(host.substr(0, host.find_first_of(".:")), '-');
@@ -82,8 +82,8 @@ Task<> require_reachable(Context& context) {
   }
 }
 
-// Null if the path is no Connect service's.
-Rpc::Service service_at(std::string_view path) {
+// Returns null if no Connect service has the path.
+ConnectCall::Service service_at(std::string_view path) {
   if (path.starts_with("/process.Process/")) return serve_process;
   return path.starts_with("/filesystem.Filesystem/") ? serve_filesystem : nullptr;
 }
@@ -94,7 +94,7 @@ Task<> serve_agent(Context& context) {
     co_await require_reachable(context);
     co_return co_await context.exchange.respond(Status::no_content);
   }
-  if (const Rpc::Service service = service_at(path)) co_return co_await Rpc::serve(context, service);
+  if (const ConnectCall::Service service = service_at(path)) co_return co_await ConnectCall::serve(context, service);
   if (path != "/files") refuse_unsupported("the sandbox route ", printable(path));
   std::optional<Failure> failure;
   try {
@@ -135,6 +135,17 @@ std::string guest_path(std::string path) {
   return path;
 }
 
+Task<> Router::respond_with_failure(Exchange& exchange, const Failure& failure) {
+  Fields fields;
+  if (failure.retry_after == std::chrono::milliseconds::zero()) {
+    fields.emplace_back("Should-Retry", "false");
+  } else if (failure.retry_after) {
+    fields.emplace_back("Retry-After", cat(std::chrono::ceil<std::chrono::seconds>(*failure.retry_after).count()));
+  }
+  const json::object body{{"code", static_cast<int>(failure.status)}, {"message", as_utf8(failure.what())}};
+  return exchange.respond(failure.status, to_text(body), std::move(fields));
+}
+
 Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitted) {
   const Executor executor = co_await asio::this_coro::executor;
   const std::optional<Destination> destination = destination_of(exchange.request());
@@ -144,7 +155,7 @@ Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitte
   }
   const proto::AuthenticateRequest credential = credential_of(exchange, destination);
 
-  Link link(executor, connect_());
+  DaemonLink link(executor, connect_());
   std::string tenant;
   try {
     tenant = co_await link.authenticate(credential);
@@ -153,23 +164,30 @@ Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitte
     throw;
   }
 
-  // Strangers on its public ports must not use up a tenant's own share.
-  const std::string sharer = credential.key().empty() ? cat(tenant, "'s public ports") : tenant;
-  Share& share = shares_[sharer];
-  ++share.requests;
-  ++requests_;
-  const OnExit leave([this, &share, &sharer] {
-    --requests_;
-    if (--share.requests == 0) shares_.erase(sharer);
+  // Visitors to a tenant's public ports must not use up that tenant's own share.
+  const std::string account = credential.key().empty() ? cat(tenant, "'s public ports") : tenant;
+  TenantLoad* load = nullptr;
+  size_t own_requests = 0, all_requests = 0;
+  {
+    const auto loads = loads_.lock();
+    load = &loads->by_tenant[account];
+    own_requests = ++load->requests;
+    all_requests = ++loads->requests;
+  }
+  const OnExit leave([this, load, &account] {
+    const auto loads = loads_.lock();
+    --loads->requests;
+    if (--load->requests == 0) loads->by_tenant.erase(account);
   });
-  Context context{exchange, link, settings_, share, tenant};
-  // Nobody gets more than they leave free.
-  if (share.requests + requests_ > settings_.connections) {
+  const Executor& converter = list_converters_[std::hash<std::string>()(tenant) % list_converters_.size()];
+  Context context{exchange, link, settings_, *load, converter, tenant};
+  // No tenant gets more connections than it leaves free.
+  if (own_requests + all_requests > settings_.connections) {
     const Failure busy(Status::too_many_requests,
-                       cat("you have ", share.requests - 1, " requests under way, which is your share"));
+                       cat("you have ", own_requests - 1, " requests under way, which is your share"));
     // Connect reads a bare 429 as `unavailable`, which the SDKs take for the end of the sandbox.
     const bool is_call = destination && destination->port == agent_port && service_at(exchange.path()) != nullptr;
-    if (is_call) co_return co_await Rpc::turn_away(context, busy);
+    if (is_call) co_return co_await ConnectCall::reject(context, busy);
     throw Failure(busy);
   }
   on_admitted();
@@ -185,4 +203,4 @@ Task<> Router::serve(Exchange& exchange, const std::function<void()>& on_admitte
   co_await proxy_to_port(context, destination->port);
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

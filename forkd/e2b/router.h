@@ -1,24 +1,32 @@
 #pragma once
 
+#include "base/locked.h"
 #include "forkd/e2b/context.h"
+#include "forkd/e2b/server.h"
 #include "forkd/http/server.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 
 // Authenticates a request, and passes it to the part that serves it.
-class Router {
+class Router final : public http::Handler {
  public:
-  Router(Settings settings, Connector connect) : settings_(std::move(settings)), connect_(std::move(connect)) {}
+  // Each tenant's lists are converted to JSON on one of `list_converters`.
+  Router(http::Settings settings, Connector connect, std::vector<Executor> list_converters)
+      : settings_(std::move(settings)), connect_(std::move(connect)), list_converters_(std::move(list_converters)) {}
 
-  const Settings& settings() const { return settings_; }
-  // `on_admitted` runs once the request counts as a tenant's.
-  Task<> serve(Exchange& exchange, const std::function<void()>& on_admitted);
+  Task<> serve(Exchange& exchange, const std::function<void()>& on_admitted) override;
+  Task<> respond_with_failure(Exchange& exchange, const Failure& failure) override;
 
  private:
-  Settings settings_;
-  Connector connect_;
-  std::map<std::string, Share> shares_;
-  size_t requests_ = 0;
+  struct Loads {
+    std::map<std::string, TenantLoad> by_tenant;
+    size_t requests = 0;
+  };
+
+  const http::Settings settings_;
+  const Connector connect_;
+  const std::vector<Executor> list_converters_;
+  Locked<Loads> loads_;
 };
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

@@ -3,18 +3,18 @@
 #include <algorithm>
 
 #include "base/units.h"
-#include "forkd/http/encoding.h"
-#include "forkd/http/failure.h"
 #include "forkd/e2b/daemon_link.h"
+#include "forkd/e2b/errors.h"
+#include "forkd/e2b/text.h"
 
-namespace forkd::http {
+namespace forkd::e2b {
 namespace {
 
 // The SDKs choose their requests by this. It is the last version of E2B's agent without metadata on files.
 constexpr std::string_view agent_version = "0.6.1";
 constexpr std::string_view all_traffic = "0.0.0.0/0";
 
-void refuse_if_filled(const Members& members, std::initializer_list<std::string_view> names) {
+void refuse_if_filled(const JsonObject& members, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) {
     if (members.is_filled(name)) refuse_unsupported("`", name, "`");
   }
@@ -29,13 +29,13 @@ void add_variables(const std::map<std::string, std::string>& variables, Texts& t
   }
 }
 
-uint64_t ttl_ms_of(const Members& body, std::chrono::seconds fallback) {
+uint64_t ttl_ms_of(const JsonObject& body, std::chrono::seconds fallback) {
   const std::chrono::milliseconds ttl = std::chrono::seconds(body.count("timeout").value_or(fallback.count()));
   // To the daemon, zero would mean never.
   return std::max<int64_t>(ttl.count(), 1);
 }
 
-Texts allowlist_of(const Members& network, std::optional<bool> internet, const Settings& settings) {
+Texts allowlist_of(const JsonObject& network, std::optional<bool> internet, const http::Settings& settings) {
   refuse_if_filled(network, {"rules", "egressProxy", "dnsServers", "maskRequestHost", "httpsPorts"});
   const std::vector<std::string> denied = network.texts("denyOut");
   const bool denies_all = internet == false || std::ranges::count(denied, all_traffic) > 0;
@@ -51,11 +51,11 @@ Texts allowlist_of(const Members& network, std::optional<bool> internet, const S
   return rules;
 }
 
-void require_memory(const Members& body, std::string_view name) {
+void require_memory(const JsonObject& body, std::string_view name) {
   if (body.flag(name) == false) refuse_unsupported("keeping a sandbox's files without its memory");
 }
 
-proto::SandboxOptions options_of(const Members& body, const Settings& settings) {
+proto::SandboxOptions options_of(const JsonObject& body, const http::Settings& settings) {
   refuse_if_filled(body, {"mcp", "iam", "cpuCount", "memoryMB", "pausedRetentionSeconds"});
   require_memory(body, "autoPauseMemory");
   proto::SandboxOptions options;
@@ -63,10 +63,10 @@ proto::SandboxOptions options_of(const Members& body, const Settings& settings) 
   add_variables(body.text_map("envVars"), *options.mutable_env());
   if (body.flag("autoPause").value_or(false)) options.set_on_timeout(proto::ON_TIMEOUT_PAUSE);
   options.set_resume_on_use(body.object("autoResume").flag("enabled").value_or(false));
-  const Members network = body.object("network");
+  const JsonObject network = body.object("network");
   *options.mutable_allow() = allowlist_of(network, body.flag("allow_internet_access"), settings);
   options.set_public_ports(network.flag("allowPublicTraffic").value_or(settings.public_ports));
-  for (const Members& mount : body.objects("volumeMounts")) {
+  for (const JsonObject& mount : body.objects("volumeMounts")) {
     proto::VolumeMount& volume = *options.add_volumes();
     volume.set_name(mount.text("name"));
     volume.set_path(mount.text("path"));
@@ -74,7 +74,7 @@ proto::SandboxOptions options_of(const Members& body, const Settings& settings) 
   return options;
 }
 
-json::object describe_sandbox(const proto::Sandbox& sandbox, const Settings& settings) {
+json::object describe_sandbox(const proto::Sandbox& sandbox, const http::Settings& settings) {
   // Every sandbox of E2B's has an end.
   constexpr std::string_view never = "2200-01-01T00:00:00Z";
   const uint64_t expiry = sandbox.expires_unix_ns();
@@ -143,4 +143,4 @@ json::object describe_snapshot(const proto::Snapshot& snapshot, const std::strin
   return info;
 }
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

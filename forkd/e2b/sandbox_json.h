@@ -4,21 +4,21 @@
 #include "forkd/http/settings.h"
 #include "proto/api.pb.h"
 
-// Between the bodies of E2B's control routes and forkd's messages. What has no counterpart is refused.
-namespace forkd::http {
+// Converts between the bodies of E2B's control routes and forkd's messages. What has no counterpart is refused.
+namespace forkd::e2b {
 
 using Texts = google::protobuf::RepeatedPtrField<std::string>;
 
 void add_variables(const std::map<std::string, std::string>& variables, Texts& to);
-// From the member `timeout`.
-uint64_t ttl_ms_of(const Members& body, std::chrono::seconds fallback);
+// Reads the member `timeout`.
+uint64_t ttl_ms_of(const JsonObject& body, std::chrono::seconds fallback);
 // `internet` is the member allow_internet_access.
-Texts allowlist_of(const Members& network, std::optional<bool> internet, const Settings& settings);
-proto::SandboxOptions options_of(const Members& body, const Settings& settings);
-// For a body that can ask for the disk alone.
-void require_memory(const Members& body, std::string_view name);
+Texts allowlist_of(const JsonObject& network, std::optional<bool> internet, const http::Settings& settings);
+proto::SandboxOptions options_of(const JsonObject& body, const http::Settings& settings);
+// Throws if the member `name` asks to save the disk without the memory.
+void require_memory(const JsonObject& body, std::string_view name);
 
-json::object describe_sandbox(const proto::Sandbox& sandbox, const Settings& settings);
+json::object describe_sandbox(const proto::Sandbox& sandbox, const http::Settings& settings);
 // `earlier` is the same sandbox, `interval` ago.
 json::object describe_usage(const proto::Sandbox& sandbox, const proto::Sandbox& earlier,
                             std::chrono::duration<double, std::milli> interval);
@@ -27,4 +27,4 @@ json::object describe_snapshot(const proto::Snapshot& snapshot, const std::strin
 // NAME:TAG, without the tenant's own prefix.
 std::string shown_name(std::string name, const std::string& tenant);
 
-}  // namespace forkd::http
+}  // namespace forkd::e2b

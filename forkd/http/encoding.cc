@@ -1,39 +1,43 @@
 #include "forkd/http/encoding.h"
 
-#include <google/protobuf/stubs/common.h>
-
 #include <algorithm>
-#include <array>
-#include <charconv>
-#include <chrono>
-#include <ctime>
-
-#include "base/error.h"
-#include "base/number.h"
+#include <boost/url/pct_string_view.hpp>
+#include <boost/url/url.hpp>
 
 namespace forkd::http {
+namespace {
+
+namespace urls = boost::urls;
+
+// Boost.URL refuses a % that starts no escape, but clients send one unescaped in the names of files.
+std::string with_stray_percents_escaped(std::string_view text) {
+  constexpr size_t escape_bytes = 3;
+  std::string escaped;
+  for (size_t index = 0; index < text.size(); ++index) {
+    escaped += text[index];
+    if (text[index] == '%' && !urls::make_pct_string_view(text.substr(index, escape_bytes))) escaped += "25";
+  }
+  return escaped;
+}
+
+}  // namespace
 
 std::string percent_decoded(std::string_view text) {
-  constexpr size_t escape_bytes = 3;
-  std::string decoded;
-  while (!text.empty()) {
-    uint8_t byte = 0;
-    const bool escaped =
-        text.size() >= escape_bytes && text[0] == '%' &&
-        std::from_chars(&text[1], text.data() + escape_bytes, byte, 16).ptr == text.data() + escape_bytes;
-    decoded += escaped ? static_cast<char>(byte) : text[0];
-    text.remove_prefix(escaped ? escape_bytes : 1);
-  }
-  return decoded;
+  const std::string escaped = with_stray_percents_escaped(text);
+  return urls::pct_string_view(escaped).decode();
 }
 
 std::map<std::string, std::string> parse_query(std::string_view query) {
+  urls::encoding_opts as_form;
+  as_form.space_as_plus = true;
+  // Unlike Boost.URL's parser, this takes characters that should have been escaped.
+  urls::url url;
+  url.set_encoded_query(with_stray_percents_escaped(query));
   std::map<std::string, std::string> values;
-  for (std::string pair : split(query, '&')) {
-    std::ranges::replace(pair, '+', ' ');
-    const size_t equals = pair.find('=');
-    const std::string value = equals == std::string::npos ? "" : percent_decoded(pair.substr(equals + 1));
-    const auto [place, is_new] = values.emplace(percent_decoded(pair.substr(0, equals)), value);
+  for (const urls::param_pct_view parameter : url.encoded_params()) {
+    if (parameter.key.empty() && !parameter.has_value) continue;
+    const std::string value = parameter.value.decode(as_form);
+    const auto [place, is_new] = values.emplace(parameter.key.decode(as_form), value);
     if (!is_new) place->second += "," + value;
   }
   return values;
@@ -49,41 +53,6 @@ std::vector<std::string> split(std::string_view text, char separator) {
       parts.emplace_back(part.substr(first, part.find_last_not_of(" \t") + 1 - first));
   }
   return parts;
-}
-
-std::string format_time(int64_t unix_ns) {
-  using namespace std::chrono;
-  const auto precise = floor<microseconds>(nanoseconds(unix_ns));
-  const time_t whole = floor<seconds>(precise).count();
-  tm parts{};
-  ::gmtime_r(&whole, &parts);
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%FT%T.", &parts);
-  // The added second keeps the zeros at the front.
-  return cat(text.data(), cat((precise - seconds(whole) + 1s).count()).substr(1), "Z");
-}
-
-uint64_t parse_time(const std::string& text) {
-  constexpr size_t fraction_digits = 9;
-  constexpr int64_t latest_seconds = std::chrono::floor<std::chrono::seconds>(std::chrono::nanoseconds::max()).count();
-  tm parts{}, zone{};
-  const char* rest = ::strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
-  std::string fraction;
-  if (rest != nullptr && *rest == '.') {
-    while (*++rest >= '0' && *rest <= '9') fraction += *rest;
-  }
-  if (rest != nullptr) rest = ::strptime(rest, "%z", &zone);
-  if (rest == nullptr || *rest != '\0') {
-    fail(ErrorCode::invalid_argument, "'", printable(text), "' is not a time such as 2025-01-31T12:00:00Z");
-  }
-  fraction.resize(fraction_digits, '0');
-  const uint64_t seconds = std::clamp<int64_t>(::timegm(&parts) - zone.tm_gmtoff, 0, latest_seconds);
-  return seconds * std::nano::den + parse_number<uint64_t>(fraction).value();
-}
-
-std::string as_utf8(std::string_view bytes) {
-  const bool valid = google::protobuf::internal::IsStructurallyValidUTF8(bytes.data(), static_cast<int>(bytes.size()));
-  return valid ? std::string(bytes) : printable(bytes);
 }
 
 }  // namespace forkd::http

@@ -1,7 +1,6 @@
 #include "forkd/http/exchange.h"
 
 #include "forkd/http/encoding.h"
-#include "forkd/e2b/json.h"
 
 namespace forkd::http {
 
@@ -93,17 +92,6 @@ Task<> Exchange::respond(Status status, std::string json_body, Fields fields) {
   if (!without_body_) message += json_body;
   co_await socket_.write(message, settings_.stall_timeout);
   ended_ = true;
-}
-
-Task<> Exchange::respond(const Failure& failure) {
-  Fields fields;
-  if (failure.retry_after == std::chrono::milliseconds::zero()) {
-    fields.emplace_back("Should-Retry", "false");
-  } else if (failure.retry_after) {
-    fields.emplace_back("Retry-After", cat(std::chrono::ceil<std::chrono::seconds>(*failure.retry_after).count()));
-  }
-  const json::object body{{"code", static_cast<int>(failure.status)}, {"message", as_utf8(failure.what())}};
-  return respond(failure.status, to_text(body), std::move(fields));
 }
 
 Task<> Exchange::begin(Status status, Fields fields, std::optional<uint64_t> length) {

@@ -22,21 +22,19 @@ class Exchange {
   Task<bool> read_head();
   const Head& request() const { return parser_.head(); }
   const std::string& path() const { return path_; }
-  // Empty if it is absent.
+  // The value of a parameter, which is empty if the query lacks it.
   std::string query(const std::string& name) const;
 
   // The next piece of the body. Empty at its end.
   Task<std::string> read();
   Task<std::string> read_all(size_t max_bytes);
-  // Calls back if the client goes while it waits, which shows only once its body has been read.
+  // Calls back if the client disconnects while it waits. That can be seen only once its body has been read.
   void on_abandoned(std::function<void()> callback);
 
   // Without a body, the response has no Content-Type.
   Task<> respond(Status status, std::string json_body = "", Fields fields = {});
-  // In the form of E2B's REST routes.
-  Task<> respond(const Failure& failure);
 
-  // For a response in pieces. A length must be kept to.
+  // These send a response in pieces. If a length is given, the pieces must add up to it.
   Task<> begin(Status status, Fields fields, std::optional<uint64_t> length = {});
   Task<> write(std::string_view bytes);
   Task<> end();

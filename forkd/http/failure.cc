@@ -39,35 +39,4 @@ Failure Failure::from(const std::exception& exception) {
   return failure;
 }
 
-std::string_view Failure::rpc_code() const {
-  switch (status) {
-    case Status::bad_request:
-      return "invalid_argument";
-    case Status::unauthorized:
-      return "unauthenticated";
-    case Status::forbidden:
-      return "permission_denied";
-    case Status::not_found:
-      return "not_found";
-    case Status::conflict:
-      return "failed_precondition";
-    case Status::too_large:
-    case Status::too_many_requests:
-    case Status::insufficient_storage:
-      return "resource_exhausted";
-    case Status::method_not_allowed:
-    case Status::unsupported_media_type:
-    case Status::not_implemented:
-      return "unimplemented";
-    case Status::bad_gateway:
-    case Status::unavailable:
-      return "unavailable";
-    case Status::request_timeout:
-    case Status::gateway_timeout:
-      return "deadline_exceeded";
-    default:
-      return "internal";
-  }
-}
-
 }  // namespace forkd::http

@@ -39,9 +39,6 @@ struct Failure : std::runtime_error {
   Failure(Status its_status, const std::string& message) : std::runtime_error(message), status(its_status) {}
   static Failure from(const std::exception& exception);
 
-  // The name that Connect has for it.
-  std::string_view rpc_code() const;
-
   Status status;
   std::optional<std::chrono::milliseconds> retry_after;  // Zero if the same request can never succeed.
 };
@@ -49,11 +46,6 @@ struct Failure : std::runtime_error {
 template <typename... Parts>
 [[noreturn]] void refuse(Status status, const Parts&... parts) {
   throw Failure(status, cat(parts...));
-}
-
-template <typename... Parts>
-[[noreturn]] void refuse_unsupported(const Parts&... what) {
-  refuse(Status::not_implemented, "forkd does not support ", what..., "; its docs/e2b.md says what to use instead");
 }
 
 }  // namespace forkd::http

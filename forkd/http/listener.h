@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/async/task.h"
 #include "base/fd.h"
@@ -15,12 +16,28 @@ namespace forkd::http {
 
 // `address` is IP:PORT, or PORT for loopback. `purpose` names it in errors.
 asio::ip::tcp::endpoint parse_endpoint(const std::string& address, std::string_view purpose);
-asio::ip::tcp::acceptor listen_on(asio::io_context& loop, const std::string& address, std::string_view purpose);
+asio::ip::tcp::acceptor listen_on(const Executor& loop, const std::string& address, std::string_view purpose);
 
-// Its socket does not block.
-Task<Fd> next_client(asio::ip::tcp::acceptor& acceptor);
+// Starts event loops that run until the process ends. Their threads are called NAME-0 and so on, and take no signals.
+std::vector<Executor> start_loops(const std::string& name, size_t count);
 
-// Runs the loop until the process ends, on a thread that takes no signals.
-void run_detached(std::unique_ptr<asio::io_context> loop);
+// A TCP port whose connections are spread over event loops.
+class Listener {
+ public:
+  // It gets a socket that does not block, and runs on the loop that keeps that connection from then on.
+  using ServeClient = std::function<Task<>(Fd client)>;
+
+  // Throws if it cannot listen.
+  Listener(const std::string& address, std::string_view purpose, std::vector<Executor> loops)
+      : loops_(std::move(loops)), acceptor_(listen_on(loops_.front(), address, purpose)) {}
+
+  asio::ip::tcp::endpoint endpoint() const { return acceptor_.local_endpoint(); }
+  // Returns at once. Until the process ends, each new connection goes to the loop that has the fewest.
+  void start(ServeClient serve) &&;
+
+ private:
+  std::vector<Executor> loops_;
+  asio::ip::tcp::acceptor acceptor_;
+};
 
 }  // namespace forkd::http

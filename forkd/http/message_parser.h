@@ -17,7 +17,7 @@ constexpr size_t max_fields = 128;
 using Fields = std::vector<std::pair<std::string, std::string>>;
 
 struct Head {
-  // The first of that name, which is given in lower case. Empty if there is none.
+  // The value of the first field of that name, which is given in lower case. It is empty if there is no such field.
   std::string field(std::string_view name) const;
   // The Content-Type in lower case, without its parameters.
   std::string media_type() const;

@@ -73,13 +73,11 @@ Task<> serve_scrapes(std::shared_ptr<tcp::acceptor> acceptor, Page page) {
 }
 
 void start_serving(const Page& page, const std::string& address) {
-  auto loop = std::make_unique<asio::io_context>(1);
-  const auto acceptor = std::make_shared<tcp::acceptor>(forkd::http::listen_on(*loop, address, page.name));
-  for (size_t count = 0; count < page.clients_at_once; ++count)
-    spawn(loop->get_executor(), serve_scrapes(acceptor, page));
+  const Executor loop = forkd::http::start_loops(page.name, 1).front();
+  const auto acceptor = std::make_shared<tcp::acceptor>(forkd::http::listen_on(loop, address, page.name));
   const tcp::endpoint bound = acceptor->local_endpoint();
   spdlog::info("serving /{} on {}, port {}", page.name, bound.address().to_string(), bound.port());
-  forkd::http::run_detached(std::move(loop));
+  for (size_t count = 0; count < page.clients_at_once; ++count) spawn(loop, serve_scrapes(acceptor, page));
 }
 
 }  // namespace

@@ -1,17 +1,25 @@
 #pragma once
 
-#include <functional>
+#include "forkd/http/exchange.h"
 
-#include "base/fd.h"
-#include "forkd/http/settings.h"
-
-// E2B's API, as a client of the socket API. It holds nothing that outlasts a request.
+// An HTTP/1.1 server. It bounds what clients can hold, and leaves the meaning of their requests to a handler.
 namespace forkd::http {
 
-// Opens a connection that speaks proto/api.proto, or throws.
-using Connector = std::function<Fd()>;
+class Listener;
 
-// Throws if it cannot listen. Serves on a thread of its own until the process ends.
-void start_server(Settings settings, Connector connect);
+// All of the server's threads call it at once.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+  // Responds, or throws. If a response has begun when it throws, the connection is cut.
+  //
+  // Until the handler calls `on_admitted`, the connection counts as idle, and may be closed to make room for another.
+  virtual Task<> serve(Exchange& exchange, const std::function<void()>& on_admitted) = 0;
+  // Answers a request that was malformed, or for which serve() has thrown.
+  virtual Task<> respond_with_failure(Exchange& exchange, const Failure& failure) = 0;
+};
+
+// Returns at once, and serves on the listener's loops until the process ends.
+void serve(Listener listener, Settings settings, std::shared_ptr<Handler> handler);
 
 }  // namespace forkd::http

@@ -72,7 +72,7 @@ Task<std::optional<std::string>> Socket::read(Clock::time_point deadline) {
     const bool ready = co_await state.input.ready.wait(deadline);
     state.throw_if_broken();
     if (!ready || state.interruptions != interruptions) co_return std::nullopt;
-    // Of the thread, so that a connection holds no buffer while it waits.
+    // The buffer belongs to the thread, so that a connection holds none while it waits.
     static thread_local std::string buffer(max_data_bytes, '\0');
     const ssize_t count = ::recv(state.descriptor.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (count >= 0) co_return buffer.substr(0, count);
@@ -80,7 +80,7 @@ Task<std::optional<std::string>> Socket::read(Clock::time_point deadline) {
   }
 }
 
-Task<> Socket::write(std::string_view bytes, std::optional<Clock::duration> patience) {
+Task<> Socket::write(std::string_view bytes, std::optional<Clock::duration> stall_timeout) {
   State& state = *state_;
   while (!bytes.empty()) {
     state.throw_if_broken();
@@ -90,7 +90,7 @@ Task<> Socket::write(std::string_view bytes, std::optional<Clock::duration> pati
       bytes.remove_prefix(count);
     } else if (errno == EAGAIN) {
       state.watch(state.output);
-      const Clock::time_point deadline = patience ? Clock::now() + *patience : Clock::time_point::max();
+      const Clock::time_point deadline = stall_timeout ? Clock::now() + *stall_timeout : Clock::time_point::max();
       const bool ready = co_await state.output.ready.wait(deadline);
       if (!ready) cut();
     } else {
@@ -118,6 +118,15 @@ void Socket::interrupt_read() {
 void Socket::on_hangup(std::function<void()> callback) {
   state_->on_hangup = std::move(callback);
   if (state_->on_hangup) state_->watch(state_->input);
+}
+
+void feed(FrameDecoder& decoder, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const std::span<char> space = decoder.space();
+    const size_t count = bytes.copy(space.data(), space.size());
+    decoder.commit(count);
+    bytes.remove_prefix(count);
+  }
 }
 
 }  // namespace forkd::http

@@ -5,6 +5,7 @@
 
 #include "base/async/task.h"
 #include "base/fd.h"
+#include "base/frame.h"
 
 namespace forkd::http {
 
@@ -17,10 +18,10 @@ class Socket {
   Socket& operator=(const Socket&) = delete;
   ~Socket();
 
-  // Empty at the end of the stream, and nothing at the deadline. Other tasks always get a turn first.
+  // Returns an empty string at the end of the stream, and nothing at the deadline. Other tasks always get a turn first.
   Task<std::optional<std::string>> read(Clock::time_point deadline);
-  // Breaks the stream if the peer takes nothing for `patience`.
-  Task<> write(std::string_view bytes, std::optional<Clock::duration> patience = {});
+  // Breaks the stream if the peer takes nothing for `stall_timeout`.
+  Task<> write(std::string_view bytes, std::optional<Clock::duration> stall_timeout = {});
 
   void end_output();
   // Breaks the stream.
@@ -34,5 +35,8 @@ class Socket {
   struct State;
   std::shared_ptr<State> state_;
 };
+
+// Gives the decoder what a read has returned.
+void feed(FrameDecoder& decoder, std::string_view bytes);
 
 }  // namespace forkd::http

@@ -32,7 +32,7 @@ std::string take_quoted(std::string_view& text) {
   return value;
 }
 
-// Those of a field such as `form-data; name="file"`, by their names in lower case.
+// The parameters of a field such as `form-data; name="file"`, by their names in lower case.
 std::map<std::string, std::string> parameters_of(std::string_view field) {
   std::map<std::string, std::string> parameters;
   for (size_t start = field.find(';'); start != std::string_view::npos; start = field.find(';')) {
@@ -66,7 +66,7 @@ std::optional<MultipartDecoder::Event> MultipartDecoder::next() {
   if (done()) return {};
   if (state_ == State::after_delimiter) return take_part_head();
   const size_t found = buffer_.find(delimiter_);
-  // Without one, the end could be the start of a delimiter.
+  // If no delimiter was found, the last bytes could be the start of a delimiter.
   const size_t certain =
       found != std::string::npos ? found : buffer_.size() - std::min(buffer_.size(), delimiter_.size() - 1);
   std::string bytes = buffer_.substr(0, certain);

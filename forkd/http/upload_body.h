@@ -4,7 +4,8 @@
 #include <optional>
 #include <string>
 
-// The two wrappings that an upload can have. Both hold a bounded amount, and throw a Failure on malformed input.
+// Decoders for the two encodings that an upload can have. Both hold a bounded amount, and throw a Failure on malformed
+// input.
 namespace forkd::http {
 
 // multipart/form-data, of RFC 7578.
@@ -14,7 +15,7 @@ class MultipartDecoder {
     enum class Kind : uint8_t { part_begins, contents, part_ends };
     Kind kind;
     std::string bytes;                     // The contents, or the name of the part's form field.
-    std::optional<std::string> file_name;  // Where a part begins.
+    std::optional<std::string> file_name;  // It can be set only where a part begins.
   };
 
   explicit MultipartDecoder(std::string_view content_type);

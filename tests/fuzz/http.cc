@@ -2,8 +2,8 @@
 #include <boost/json/parse.hpp>
 #include <deque>
 
-#include "forkd/http/encoding.h"
 #include "forkd/e2b/router.h"
+#include "forkd/http/encoding.h"
 #include "forkd/http/upload_body.h"
 #include "tests/fuzz/http_daemon.h"
 #include "tests/fuzz/script.h"
@@ -136,13 +136,14 @@ void check_passed_to_guest(std::string stream) {
 }
 
 // What the server does with a connection.
-Task<> serve_client(Router& router, Fd fd, std::vector<Served>& all) {
+Task<> serve_client(Handler& router, Fd fd, std::vector<Served>& all) {
   const Executor executor = co_await asio::this_coro::executor;
   Socket socket(executor, std::move(fd), "the client");
+  const Settings settings;
   const std::function<void()> on_admitted = [] {};
   std::string input;
   for (bool again = true; again;) {
-    Exchange exchange(socket, input, router.settings());
+    Exchange exchange(socket, input, settings);
     all.emplace_back();
     std::optional<Failure> refusal;
     try {
@@ -153,7 +154,7 @@ Task<> serve_client(Router& router, Fd fd, std::vector<Served>& all) {
       if (exchange.begun()) co_return;
       refusal = Failure::from(error);
     }
-    if (refusal) co_await exchange.respond(*refusal);
+    if (refusal) co_await router.respond_with_failure(exchange, *refusal);
     const Head& asked = exchange.request();
     all.back() = {.is_head = asked.method == "HEAD",
                   .whole = true,
@@ -184,7 +185,7 @@ void run(std::string_view input) {
 
   asio::io_context loop(1);
   std::deque<GrantingDaemon> daemons;
-  Router router({}, [&] { return std::move(daemons.emplace_back(guest).peer.theirs); });
+  e2b::Router router({}, [&] { return std::move(daemons.emplace_back(guest).peer.theirs); }, {loop.get_executor()});
   Peer client;
   std::vector<Served> served;
   spawn(loop.get_executor(), serve_client(router, std::move(client.theirs), served));

@@ -1,4 +1,4 @@
-forkd_test(http_test LABEL unit SOURCES framing_test.cc LIBRARIES forkd_http z)
+forkd_test(http_test LABEL unit SOURCES connection_limit_test.cc framing_test.cc LIBRARIES forkd_base64 forkd_e2b z)
 
 foreach(label probe e2b)
   add_test(NAME http_${label}_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${label})

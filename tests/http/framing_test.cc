@@ -4,6 +4,7 @@
 
 #include "base/base64.h"
 #include "base/random.h"
+#include "forkd/e2b/text.h"
 #include "forkd/http/encoding.h"
 #include "forkd/http/message_parser.h"
 #include "forkd/http/upload_body.h"
@@ -128,6 +129,20 @@ TEST_CASE("Only a response without a length may end with its stream") {
   CHECK_THROWS(end_after(""));
 }
 
+TEST_CASE("A query may hold any byte, escaped or not") {
+  using Values = std::map<std::string, std::string>;
+  for (int code = 0; code <= UINT8_MAX; ++code) {
+    const std::string byte(1, static_cast<char>(code));
+    CHECK(parse_query("a=%" + to_hex(byte)) == Values{{"a", byte}});
+    if (byte != "&" && byte != "+")
+      CHECK(parse_query("a=" + byte + "z&b=%41") == Values{{"a", byte + "z"}, {"b", "A"}});
+    CHECK(percent_decoded("%" + to_hex(byte) + byte) == byte + byte);
+  }
+  CHECK(parse_query("").empty());
+  CHECK(parse_query("&&=a&b=c=d&%") == Values{{"", "a"}, {"b", "c=d"}, {"%", ""}});
+  CHECK(percent_decoded("%%41%4%41+%") == "%A%4A+%");
+}
+
 TEST_CASE("Values keep through their spellings") {
   for (size_t size = 0; size < 8; ++size) {
     const std::string bytes = random_bytes(size);
@@ -136,11 +151,11 @@ TEST_CASE("Values keep through their spellings") {
   CHECK(from_base64("-_8") == "\xfb\xff");
   for (const char* text : {"a", "a=bc", "ab c", "ab*c"}) CHECK_THROWS(from_base64(text));
   CHECK(parse_query("a=1+%2B%zz%4&b&a=2") == std::map<std::string, std::string>{{"a", "1 +%zz%4,2"}, {"b", ""}});
-  CHECK(format_time(-1000) == "1969-12-31T23:59:59.999999Z");
-  CHECK(parse_time("1970-01-01T01:00:02.5+01:00") == 2'500'000'000);
-  CHECK(parse_time(format_time(1'700'000'000'000'001'000)) == 1'700'000'000'000'001'000);
-  CHECK(as_utf8("é") == "é");
-  CHECK(as_utf8("a\xff") == "a\\xff");
+  CHECK(e2b::format_time(-1000) == "1969-12-31T23:59:59.999999Z");
+  CHECK(e2b::parse_time("1970-01-01T01:00:02.5+01:00") == 2'500'000'000);
+  CHECK(e2b::parse_time(e2b::format_time(1'700'000'000'000'001'000)) == 1'700'000'000'000'001'000);
+  CHECK(e2b::as_utf8("é") == "é");
+  CHECK(e2b::as_utf8("a\xff") == "a\\xff");
 }
 
 }  // namespace

@@ -111,7 +111,18 @@ class Daemon:
         self.stop()
         # What else runs on the host must not cause refusals.
         (self.folder / "config").write_text("limits.memory_pressure = 100\n" + config)
-        flags = ["--host", self.host, "--http", "0", "--shells", "0", "--config", self.folder / "config"]
+        flags = [
+            "--host",
+            self.host,
+            "--http",
+            "0",
+            "--shells",
+            "0",
+            "--threads",
+            "3",
+            "--config",
+            self.folder / "config",
+        ]
         flags += ["--state-dir", self.folder / "state", "--socket", self.folder / "socket"]
         with (self.folder / "log").open("wb") as log:
             self.process = process = subprocess.Popen([PROGRAMS / "forkd", *flags], stdout=log, stderr=log)

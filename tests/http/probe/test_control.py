@@ -165,6 +165,32 @@ def test_a_list_is_filtered_ordered_and_paged(alice):
         alice.expect(400, "GET", "/v2/sandboxes?" + query)
 
 
+def test_a_long_list_comes_in_pieces_and_its_pages_are_whole(alice):
+    labels = {f"label-{number}": "x" * 20 for number in range(900)}
+    made = [alice.create(metadata=labels) for _ in range(14)]
+    paused = [made.pop(index) for index in (12, 7, 6, 5, 1)]
+    for sandbox in paused:
+        alice.expect(204, "POST", path_of(sandbox, "/pause"))
+
+    whole = alice.request("GET", "/sandboxes")
+    assert whole.headers["Transfer-Encoding"] == "chunked"
+    assert [(each["sandboxID"], each["metadata"]) for each in whole.json] == [
+        (each, labels) for each in ids_of(made[::-1])
+    ]
+    for order, expected in ("asc", ids_of(made)), ("desc", ids_of(made[::-1])):
+        for limit in 1, 5, 6, 8, 9, 1 << 40:
+            pages, token = [], ""
+            while token is not None:
+                page = alice.request(
+                    "GET", f"/v2/sandboxes?state=running&order={order}&limit={limit}&nextToken={token}"
+                )
+                pages.append(ids_of(page.json))
+                token = page.headers["X-Next-Token"]
+            assert pages == [expected[start : start + limit] for start in range(0, len(expected), limit)]
+    forks = alice.expect(201, "POST", path_of(made[0], "/fork"), {"count": 6})
+    assert [each["sandbox"]["metadata"] for each in forks] == [labels] * 6
+
+
 def test_egress_is_denied_unless_the_operator_or_a_rule_allows_it(daemon, alice):
     def allowed(**members):
         return alice.expect(200, "GET", path_of(alice.create(**members)))["network"]["allowOut"]

@@ -8,6 +8,8 @@ import resource
 import select
 import struct
 import subprocess
+from pathlib import Path
+from signal import SIGCHLD, SIGINT, SIGTERM, SIGUSR2
 
 import pytest
 from harness import PROGRAMS, envelope, read_to_end
@@ -155,11 +157,32 @@ def test_idle_connections_make_room_and_no_tenant_takes_all(daemon):
         assert holder.expect(429, "POST", "/process.Process/List", {})["code"] == "resource_exhausted"
         assert holder.start("ping").messages[0]["error"]["code"] == "resource_exhausted"
         idle = [stack.enter_context(alice.dial()) for _ in range(30)]
+        eventually(lambda: len(select.select(idle, [], [], 0)[0]) == 26)
         bob.create()
-        assert [read_to_end(connection) for connection in idle[:26]] == [b""] * 26
+        assert {read_to_end(connection) for connection in select.select(idle, [], [], 0)[0]} == {b""}
         held[0].sendall(b"{}")
         assert b"templateID" in held[0].recv(4096)
     eventually(lambda: alice.request("GET", "/sandboxes").status == 200)
+
+
+def test_connections_are_spread_over_threads_that_take_no_signals(daemon, alice):
+    def thread_statuses():
+        texts = [(task / "status").read_text() for task in Path(f"/proc/{daemon.process.pid}/task").iterdir()]
+        all_fields = [dict(re.findall(r"(\w+):\s+(.*)", text)) for text in texts]
+        return {fields["Name"]: fields for fields in all_fields if fields["Name"].startswith("http-")}
+
+    def switches(fields):
+        return int(fields["voluntary_ctxt_switches"]) + int(fields["nonvoluntary_ctxt_switches"])
+
+    before = thread_statuses()
+    assert before.keys() == {"http-0", "http-1", "http-2", "http-lists-0"}
+    for fields in before.values():
+        assert all(int(fields["SigBlk"], 16) >> (number - 1) & 1 for number in (SIGINT, SIGTERM, SIGUSR2, SIGCHLD))
+    with contextlib.ExitStack() as stack:
+        for _ in range(6):
+            connection = stack.enter_context(alice.dial(alice.head("GET", "/sandboxes")))
+            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+        eventually(lambda: all(switches(fields) > switches(before[name]) for name, fields in thread_statuses().items()))
 
 
 def test_a_client_that_leaves_a_silent_guest_holds_nothing(daemon, alice):
