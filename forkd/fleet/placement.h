@@ -7,7 +7,7 @@
 namespace forkd::fleet {
 
 // What a gateway knows of one node, for one snapshot.
-struct Prospect {
+struct NodeLoad {
   uint64_t headroom_bytes = 0;
   uint32_t sandboxes = 0;  // With those that this gateway has sent there since the node's last report.
   uint32_t max_sandboxes = 0;
@@ -17,7 +17,7 @@ struct Prospect {
 
 // The lowest is tried first: a node with room before one without, and one with a warm VM before any other. Beyond
 // that, nodes fill in proportion to their headroom, and one that must pull the snapshot counts as busier.
-inline std::tuple<bool, bool, double> placement_cost(const Prospect& node) {
+inline std::tuple<bool, bool, double> placement_cost(const NodeLoad& node) {
   constexpr double sandboxes_worth_a_pull = 32;
   const bool full = node.headroom_bytes == 0 || node.sandboxes >= node.max_sandboxes;
   const double load = node.sandboxes + 1 + (node.has_snapshot ? 0 : sandboxes_worth_a_pull);

@@ -101,9 +101,13 @@ TlsStream::TlsStream(const Executor& executor, const TlsIdentity& identity)
 
 TlsStream::~TlsStream() = default;
 
-bool TlsStream::peer_has_gone() {
+void TlsStream::shrink_buffer() {
+  if (!decoder_.holds_partial_frame()) std::exchange(decoder_, {});
+}
+
+bool TlsStream::is_closed() {
   pollfd socket{.fd = state_->stream.next_layer().native_handle(), .events = POLLRDHUP};
-  return ::poll(&socket, 1, 0) > 0;
+  return state_->was_cut || ::poll(&socket, 1, 0) > 0;
 }
 
 void TlsStream::cut() {

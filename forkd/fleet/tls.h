@@ -29,7 +29,7 @@ class TlsIdentity {
   std::unique_ptr<Context> context_;
 };
 
-// For one reading and one writing task. Each failure is ErrorCode::unavailable.
+// A TLS connection for one reading and one writing task. Each failure is ErrorCode::unavailable.
 class TlsStream {
  public:
   TlsStream(const Executor& executor, const TlsIdentity& identity);
@@ -41,12 +41,16 @@ class TlsStream {
 
   // The view lasts until the next read.
   Task<std::string_view> read_frame();
+  // Returns a frame that has arrived already, if there is one.
+  std::optional<std::string_view> take_frame() { return decoder_.next(); }
+  // Frees the memory that large frames have needed.
+  void shrink_buffer();
   Task<> write(std::string_view bytes);
   Task<> write_frame(std::string payload);
 
-  // For when nothing reads, and so nothing else would show it.
-  bool peer_has_gone();
-  // Fails what waits, and all that follows.
+  // Whether either end has closed the stream. It is for when no read is under way that would show that.
+  bool is_closed();
+  // Fails the reads and writes that wait, and all later ones.
   void cut();
   // Cuts the stream then, unless this is called again first.
   void cut_at(Clock::time_point deadline);

@@ -1,4 +1,4 @@
-forkd_test(placement_test LABEL unit SOURCES placement_test.cc)
+forkd_test(placement_test LABEL unit SOURCES idle_streams_test.cc placement_test.cc)
 
 add_test(NAME fleet_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run)
 set_tests_properties(fleet_test PROPERTIES

@@ -10,10 +10,10 @@
 namespace forkd::fleet {
 namespace {
 
-constexpr Prospect idle{.headroom_bytes = 10 * gib, .max_sandboxes = 1000, .has_snapshot = true};
+constexpr NodeLoad idle{.headroom_bytes = 10 * gib, .max_sandboxes = 1000, .has_snapshot = true};
 
 TEST_CASE("a warm VM wins over an idle node, unless its own node is full") {
-  Prospect warm = idle;
+  NodeLoad warm = idle;
   warm.has_warm_vm = true;
   warm.sandboxes = 999;
   CHECK(placement_cost(warm) < placement_cost(idle));
@@ -27,7 +27,7 @@ TEST_CASE("nodes fill by their headroom, and one pulls only when the others are 
   nodes[2].has_snapshot = false;
   const auto place = [&](int count) {
     for (; count > 0; --count) {
-      Prospect& chosen = *std::ranges::min_element(nodes, {}, placement_cost);
+      NodeLoad& chosen = *std::ranges::min_element(nodes, {}, placement_cost);
       ++chosen.sandboxes;
       chosen.has_snapshot = true;
     }

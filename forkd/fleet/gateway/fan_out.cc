@@ -39,23 +39,11 @@ void add_pool(proto::Pool& sum, const proto::Pool& pool) {
   sum.set_target(target);
 }
 
-// A snapshot that is on many nodes has another ID on each, and is listed once.
-void add_snapshots(proto::SnapshotList& sum, const proto::SnapshotList& list, std::set<std::string>& seen) {
-  for (const proto::Snapshot& snapshot : list.snapshots()) {
-    std::string key = cat(snapshot.created_unix_ns());
-    for (const std::string& name : snapshot.names()) key += " " + name;
-    if (seen.insert(key).second) *sum.add_snapshots() = snapshot;
-  }
-}
-
-proto::Reply combine(const std::vector<Answer>& answers) {
+proto::Reply combine(const std::vector<NodeReply>& answers) {
   proto::Reply sum;
-  std::set<std::string> snapshots;
   std::map<std::string, proto::Pool> pools;
   for (const auto& [node, reply] : answers) {
-    if (reply.has_snapshots()) {
-      add_snapshots(*sum.mutable_snapshots(), reply.snapshots(), snapshots);
-    } else if (reply.has_pools()) {
+    if (reply.has_pools()) {
       sum.mutable_pools();
       for (const proto::Pool& pool : reply.pools().pools()) add_pool(pools[pool.snapshot()], pool);
     } else if (reply.has_pool()) {
@@ -69,11 +57,6 @@ proto::Reply combine(const std::vector<Answer>& answers) {
     }
   }
   for (const auto& [name, pool] : pools) *sum.mutable_pools()->add_pools() = pool;
-  if (sum.has_sandboxes()) {
-    auto& sandboxes = *sum.mutable_sandboxes()->mutable_sandboxes();
-    std::sort(sandboxes.pointer_begin(), sandboxes.pointer_end(),
-              [](const auto* left, const auto* right) { return left->created_unix_ns() < right->created_unix_ns(); });
-  }
   return sum;
 }
 
@@ -135,11 +118,11 @@ Task<proto::Reply> fleet_status(Session& session) {
 }
 
 Task<proto::Reply> ask_every_node(Session& session, proto::Request request) {
-  std::vector<Answer> answers = co_await session.ask_all(session.members().up(), std::move(request));
-  const auto lacks_it = [](const Answer& each) { return each.reply.error().code() == proto::Error::NOT_FOUND; };
+  std::vector<NodeReply> answers = co_await session.ask_all(session.members().up(), std::move(request));
+  const auto lacks_it = [](const NodeReply& each) { return each.reply.error().code() == proto::Error::NOT_FOUND; };
   if (std::ranges::all_of(answers, lacks_it)) co_return answers.front().reply;
   std::erase_if(answers, lacks_it);
-  for (const Answer& each : answers) {
+  for (const NodeReply& each : answers) {
     if (each.reply.has_error()) co_return each.reply;
   }
   co_return combine(answers);

@@ -13,7 +13,7 @@ class LedgerLink {
   LedgerLink(const Executor& executor, const TlsIdentity& identity) : stream_(executor, identity) {}
 
   TlsStream& stream() { return stream_; }
-  // Empty if the connection has broken. The node has then dropped this gateway's locks.
+  // Returns nothing if the connection has broken. The node has then dropped this gateway's locks.
   Task<std::optional<proto::LedgerReply>> ask(proto::LedgerRequest request);
   bool broken() const { return broken_; }
 

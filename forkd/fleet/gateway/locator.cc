@@ -11,19 +11,19 @@ Task<std::vector<NodePtr>> nodes_with_snapshot(Session& session, std::string nam
   const std::string own_name = cat(identity.tenant(), "@", snapshot::try_canonical_name(name).value_or(""));
   proto::Request request;
   request.mutable_inspect_snapshot()->set_name(name);
-  std::vector<Answer> answers = co_await session.ask_all(session.members().up(), request);
-  std::erase_if(answers, [](const Answer& each) { return each.reply.error().code() == proto::Error::NOT_FOUND; });
-  for (const Answer& each : answers) client::throw_if_error(each.reply);
+  std::vector<NodeReply> answers = co_await session.ask_all(session.members().up(), request);
+  std::erase_if(answers, [](const NodeReply& each) { return each.reply.error().code() == proto::Error::NOT_FOUND; });
+  for (const NodeReply& each : answers) client::throw_if_error(each.reply);
 
-  const auto is_public = [&](const Answer& each) {
+  const auto is_public = [&](const NodeReply& each) {
     return std::ranges::count(each.reply.snapshot().names(), own_name) == 0;
   };
   if (!std::ranges::all_of(answers, is_public)) std::erase_if(answers, is_public);
   std::ranges::sort(answers, std::greater(),
-                    [](const Answer& each) { return each.reply.snapshot().created_unix_ns(); });
+                    [](const NodeReply& each) { return each.reply.snapshot().created_unix_ns(); });
   std::vector<NodePtr> nodes;
   nodes.reserve(answers.size());
-  for (const Answer& each : answers) nodes.push_back(each.node);
+  for (const NodeReply& each : answers) nodes.push_back(each.node);
   co_return nodes;
 }
 
@@ -32,10 +32,10 @@ Task<VolumeSearch> search_volume(Session& session, std::string name) {
   if (name.starts_with(identity.tenant() + "@")) name.erase(0, identity.tenant().size() + 1);
   proto::Request request;
   request.mutable_list_volumes();
-  const std::vector<Answer> answers = co_await session.ask_all(session.members().up(), request);
+  const std::vector<NodeReply> answers = co_await session.ask_all(session.members().up(), request);
   VolumeSearch search;
   NodePtr& found = search.holder;
-  for (const Answer& each : answers) {
+  for (const NodeReply& each : answers) {
     client::throw_if_error(each.reply);
     search.answered.push_back(each.node);
     if (std::ranges::count(each.reply.volumes().volumes(), name, &proto::Volume::name) == 0) continue;

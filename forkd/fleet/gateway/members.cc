@@ -99,18 +99,20 @@ Task<> Members::follow_node(NodePtr node) {
     }
     node->up = false;
     for (TlsStream* stream : node->streams) stream->cut();
+    node->idle_streams.close_all();
     co_await sleep_for(std::chrono::milliseconds(500));
   }
   nodes_.erase(node->address);
 }
 
-// Passes on what one node after another has reported. That also shows the ledger that this gateway is alive.
+// Gives the ledger the names that each node has reported, one node at a time. That also shows the ledger that this
+// gateway is alive.
 Task<> Members::refresh_ledger(std::shared_ptr<LedgerLink> ledger) {
   for (size_t turn = 0; !ledger->broken(); ++turn) {
     proto::LedgerRequest request;
     if (const std::vector<NodePtr> nodes = all(); !nodes.empty() && !nodes[turn % nodes.size()]->tag.empty()) {
       const Node& node = *nodes[turn % nodes.size()];
-      // One that is down may have got further names after its last report.
+      // A node that is down may have got further names after its last report.
       proto::NodeNames& names = node.up ? *request.mutable_replace() : *request.mutable_add();
       names.set_node(node.report.name());
       *names.mutable_names() = node.report.names();
@@ -137,6 +139,7 @@ Task<> Members::read_reports(Node& node) {
       fail(ErrorCode::unavailable, "its report is malformed");
     }
     node.created = 0;
+    node.idle_streams.close_expired(Clock::now());
     if (node.up) continue;
     node.tag = node_tag(node.report.name());
     for (const auto& [address, other] : nodes_) {

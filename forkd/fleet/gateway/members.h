@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "forkd/fleet/gateway/idle_streams.h"
 #include "forkd/fleet/gateway/ledger_link.h"
 
 namespace forkd::fleet {
@@ -14,16 +15,17 @@ struct Node {
   bool takes_work() const { return up && registered && eligible; }
 
   std::string address;
-  bool registered = true;  // In Nomad's catalogue, when that last answered.
+  bool registered = true;  // It was in Nomad's catalogue when Nomad last answered.
   bool eligible = true;
   bool up = false;  // Its reports are arriving.
   std::string problem = "it has not answered yet";
   std::string tag;
   proto::NodeReport report;
-  uint32_t creating = 0;               // Sandboxes that this gateway is waiting for.
-  uint32_t created = 0;                // And those that it got since the report.
-  std::set<TlsStream*> streams;        // To be cut when the node goes silent.
-  std::shared_ptr<LedgerLink> ledger;  // Set while it is up.
+  uint32_t creating = 0;         // Sandboxes that this gateway is waiting for.
+  uint32_t created = 0;          // Sandboxes that this gateway has got since the last report.
+  std::set<TlsStream*> streams;  // Those that clients use. They are cut when the node goes silent.
+  IdleStreams<TlsStream> idle_streams;
+  std::shared_ptr<LedgerLink> ledger;  // It is set while the node is up.
 };
 
 using NodePtr = std::shared_ptr<Node>;
@@ -38,11 +40,11 @@ class Members {
   const TlsIdentity& identity() const { return identity_; }
 
   std::vector<NodePtr> all() const;
-  // Throws if there is none.
+  // The nodes that are up. Throws if there is none.
   std::vector<NodePtr> up() const;
   // Takes a sandbox's ID, or a prefix that is long enough.
   NodePtr node_of(const std::string& sandbox) const;
-  // Why Nomad's last answer is not current, if so.
+  // Why the list of nodes may be out of date. It is empty while Nomad answers.
   const std::string& nomad_problem() const { return nomad_problem_; }
 
  private:

@@ -6,7 +6,7 @@
 namespace forkd::fleet {
 namespace {
 
-Task<> tell(std::shared_ptr<LedgerLink> ledger, proto::LedgerRequest request) {
+Task<> update_ledger(std::shared_ptr<LedgerLink> ledger, proto::LedgerRequest request) {
   co_await ledger->ask(std::move(request));
 }
 
@@ -32,7 +32,7 @@ Task<> NameLock::acquire(daemon::Call& call) {
     release();
     co_await sleep_for(std::chrono::milliseconds(1 + (random_u64() % longest_pause_ms)));
   }
-  require_enough();
+  require_quorum();
   // The ledgers may not have heard yet of what a node reported last.
   for (const NodePtr& node : members_.all()) {
     if (!node->up && std::ranges::count(node->report.names(), name_) != 0) holders_.insert(node->name());
@@ -54,7 +54,7 @@ Task<bool> NameLock::lock_in(Ledgers ledgers) {
   co_return !busy;
 }
 
-void NameLock::require_enough() const {
+void NameLock::require_quorum() const {
   const std::vector<NodePtr> nodes = members_.all();
   if (2 * held_.size() > nodes.size()) return;
   // Two halves of a fleet must not both go on.
@@ -75,26 +75,26 @@ void NameLock::require_unused(const std::vector<NodePtr>& answered, std::string_
 Task<> NameLock::assign_to(NodePtr node) {
   proto::LedgerRequest request;
   *request.mutable_add() = one_name(*node, name_);
-  co_await tell_all(std::move(request));
-  require_enough();
+  co_await update_ledgers(std::move(request));
+  require_quorum();
 }
 
 Task<> NameLock::take_back_from(NodePtr node) {
   proto::LedgerRequest request;
   *request.mutable_remove() = one_name(*node, name_);
-  co_await tell_all(std::move(request));
+  co_await update_ledgers(std::move(request));
 }
 
-Task<> NameLock::tell_all(proto::LedgerRequest request) {
-  const std::function<Task<>(size_t)> tell_one = [&](size_t index) { return tell(held_[index], request); };
-  if (!held_.empty()) co_await run_at_once(held_.size(), held_.size(), tell_one);
+Task<> NameLock::update_ledgers(proto::LedgerRequest request) {
+  const std::function<Task<>(size_t)> update_one = [&](size_t index) { return update_ledger(held_[index], request); };
+  if (!held_.empty()) co_await run_at_once(held_.size(), held_.size(), update_one);
   std::erase_if(held_, [](const auto& ledger) { return ledger->broken(); });
 }
 
 void NameLock::release() {
   proto::LedgerRequest request;
   request.set_unlock(name_);
-  for (auto& ledger : std::exchange(held_, {})) spawn(members_.executor(), tell(std::move(ledger), request));
+  for (auto& ledger : std::exchange(held_, {})) spawn(members_.executor(), update_ledger(std::move(ledger), request));
   holders_.clear();
 }
 

@@ -14,23 +14,24 @@ class NameLock {
   NameLock& operator=(const NameLock&) = delete;
   ~NameLock() { release(); }
 
-  // Waits for whoever has it, for as long as the call lasts.
+  // Waits until nobody else holds the lock, for as long as the call lasts.
   Task<> acquire(daemon::Call& call);
-  // For when none of the nodes that `answered` has the name. Throws if another may. `what` names it in the error.
+  // Call this if none of the nodes that `answered` has the name. It throws if another node may have it. `what` names it
+  // in the error.
   void require_unused(const std::vector<NodePtr>& answered, std::string_view what) const;
-  // Comes before the node is asked to take the name, so that the ledgers know of it whenever the node dies.
+  // Call this before the node is asked to take the name, so that the ledgers know of it whenever the node dies.
   Task<> assign_to(NodePtr node);
-  // For when the node has said that it does not have the name.
+  // Call this once the node has said that it does not have the name.
   Task<> take_back_from(NodePtr node);
 
  private:
   using Ledgers = std::vector<std::shared_ptr<LedgerLink>>;
 
-  // Returns false if one was busy.
+  // Returns false if the name was locked already in one of them.
   Task<bool> lock_in(Ledgers ledgers);
-  // Drops the ledgers that do not answer.
-  Task<> tell_all(proto::LedgerRequest request);
-  void require_enough() const;
+  // Sends the request to each ledger that holds the lock, and forgets those that do not answer.
+  Task<> update_ledgers(proto::LedgerRequest request);
+  void require_quorum() const;
   void release();
 
   Members& members_;

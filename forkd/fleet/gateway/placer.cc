@@ -15,7 +15,7 @@
 namespace forkd::fleet {
 namespace {
 
-// A full fleet is to say so quickly.
+// A request to a fleet that is full must be refused quickly.
 constexpr size_t max_nodes_tried = 8;
 
 // The count of the parked VMs that the group could claim on a node, or null if the node keeps none.
@@ -56,7 +56,7 @@ void remove_all(NodeLink& link, const std::vector<std::string>& ids) {
   proto::Request request;
   for (const std::string& id : ids) {
     request.mutable_remove()->set_id(id);
-    link.tell(request);
+    link.send_ignoring_replies(request);
   }
 }
 
@@ -74,15 +74,15 @@ class Placement {
   Task<proto::Reply> try_in_turn(std::vector<NodePtr> nodes);
   Task<proto::Reply> try_node(NodePtr node, uint64_t wait_ms);
   Task<proto::Reply> create_on(NodePtr node, uint64_t wait_ms);
-  Task<> free_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply);
+  Task<> untie_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply);
 
   Session& session_;
   daemon::Call& call_;
   proto::CreateRequest request_;
-  std::string stored_name_;  // Of the snapshot, as nodes report it.
+  std::string stored_name_;  // The snapshot's name as nodes report it.
   std::string group_;        // The caller's sharing group.
   bool from_reports_ = false;
-  std::optional<NameLock> key_;       // Of the idempotency key, if there is one.
+  std::optional<NameLock> key_;       // It locks the idempotency key, if there is one.
   std::vector<NodePtr> without_key_;  // The nodes that have said that they lack it.
 };
 
@@ -95,7 +95,7 @@ std::vector<NodePtr> Placement::reported_candidates(const proto::Status& caller)
   const std::string private_name = names_owner ? name : cat(caller.tenant(), "@", name);
   std::vector<NodePtr> found;
   uint64_t newest = 0;
-  // Also those that are down: an older snapshot of that name must not stand in for theirs.
+  // Nodes that are down count too, since an older snapshot of that name must not stand in for theirs.
   for (const NodePtr& node : session_.members().all()) {
     const auto entry = node->report.snapshots().find(private_name);
     if (entry == node->report.snapshots().end() || entry->second < newest) continue;
@@ -120,7 +120,8 @@ Task<std::vector<NodePtr>> Placement::candidates() {
     }
     nodes.assign(1, node);
   }
-  if (nodes.empty() && session_.home && snapshot::is_snapshot_id(request_.snapshot())) nodes.push_back(session_.home);
+  if (nodes.empty() && session_.build_node && snapshot::is_snapshot_id(request_.snapshot()))
+    nodes.push_back(session_.build_node);
   if (!nodes.empty()) co_return nodes;
 
   const proto::Status identity = co_await session_.known_identity();
@@ -139,8 +140,8 @@ Task<NodePtr> Placement::lock_key() {
   co_await key_->acquire(call_);
   proto::Request request;
   request.mutable_list_sandboxes()->set_idempotency_key(request_.idempotency_key());
-  const std::vector<Answer> answers = co_await session_.ask_all(session_.members().up(), request);
-  for (const Answer& each : answers) {
+  const std::vector<NodeReply> answers = co_await session_.ask_all(session_.members().up(), request);
+  for (const NodeReply& each : answers) {
     client::throw_if_error(each.reply);
     if (!each.reply.sandboxes().sandboxes().empty()) co_return each.node;
     without_key_.push_back(each.node);
@@ -171,20 +172,20 @@ Task<proto::Reply> Placement::try_in_turn(std::vector<NodePtr> nodes) {
 
   const uint64_t wait_ms = request_.options().wait_ms();
   proto::Reply failure;
-  NodePtr refuser;
+  NodePtr refusing_node;
   for (const NodePtr& node : nodes) {
     call_.throw_if_ended();
     proto::Reply reply = co_await try_node(node, nodes.size() == 1 ? wait_ms : 0);
     const proto::Error& error = reply.error();
     if (!reply.has_error() || !another_node_might_do(error)) co_return reply;
-    if (from_reports_ && error.code() == proto::Error::NOT_FOUND && !refuser) co_return reply;
+    if (from_reports_ && error.code() == proto::Error::NOT_FOUND && !refusing_node) co_return reply;
     spdlog::debug("node {} made no sandbox: {}", node->name(), error.message());
     // A refusal that time can overcome is the most useful answer.
-    if (refuser) continue;
-    if (error.retry_after_ms() > 0) refuser = node;
+    if (refusing_node) continue;
+    if (error.retry_after_ms() > 0) refusing_node = node;
     failure = std::move(reply);
   }
-  if (refuser && wait_ms > 0 && nodes.size() > 1) failure = co_await try_node(refuser, wait_ms);
+  if (refusing_node && wait_ms > 0 && nodes.size() > 1) failure = co_await try_node(refusing_node, wait_ms);
   co_return failure;
 }
 
@@ -221,20 +222,20 @@ Task<proto::Reply> Placement::create_on(NodePtr node, uint64_t wait_ms) {
   if (reply.has_error()) co_return reply;
   node->created += count;
   if (from_reports_) node->report.mutable_snapshots()->insert({stored_name_, 0});
-  co_await free_from_link(link, ids_in(reply), reply);
+  co_await untie_from_link(link, ids_in(reply), reply);
   co_return reply;
 }
 
-Task<> Placement::free_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply) {
-  const auto nobody_will_know = [this] { return call_.ended() && request_.idempotency_key().empty(); };
-  if (nobody_will_know()) co_return remove_all(*link, ids);
+Task<> Placement::untie_from_link(std::shared_ptr<NodeLink> link, std::vector<std::string> ids, proto::Reply& reply) {
+  const auto reply_is_lost = [this] { return call_.ended() && request_.idempotency_key().empty(); };
+  if (reply_is_lost()) co_return remove_all(*link, ids);
   if (request_.options().remove_on_disconnect()) co_return;
   proto::Request request;
   request.mutable_keep()->mutable_sandboxes()->Add(ids.begin(), ids.end());
   try {
     NodeCall keeping(link, std::move(request));
     proto::Reply kept = co_await keeping.whole();
-    if (kept.has_error() || nobody_will_know()) remove_all(*link, ids);
+    if (kept.has_error() || reply_is_lost()) remove_all(*link, ids);
     if (kept.has_error()) reply = std::move(kept);
   } catch (const LinkLost& error) {
     // They may exist, so the client gets their IDs, as if the node had gone a moment later.

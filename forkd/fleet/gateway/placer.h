@@ -10,7 +10,7 @@ namespace forkd::fleet {
 // only once the gateway knows their IDs, after which it tries no other node.
 Task<proto::Reply> place(Session& session, daemon::Call& call, proto::CreateRequest request);
 
-// For work that needs no snapshot.
+// Chooses a node for work that needs no snapshot.
 NodePtr least_busy(std::vector<NodePtr> nodes);
 
 }  // namespace forkd::fleet

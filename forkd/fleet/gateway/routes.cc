@@ -1,9 +1,10 @@
 #include "forkd/fleet/gateway/routes.h"
 
+#include "forkd/fleet/gateway/fan_out.h"
+#include "forkd/fleet/gateway/list_merge.h"
 #include "forkd/fleet/gateway/locator.h"
 #include "forkd/fleet/gateway/name_lock.h"
 #include "forkd/fleet/gateway/placer.h"
-#include "forkd/fleet/gateway/fan_out.h"
 #include "forkd/fleet/node_tag.h"
 #include "forkd/fleet/placement.h"
 #include "forkd/relay/command_relay.h"
@@ -19,14 +20,14 @@ using To = daemon::Route::Kind;
 
 Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request request, std::string name) {
   const proto::Status identity = co_await session.known_identity();
-  // Before the lock, which would hold up that tenant.
+  // This comes before the lock, which would hold up the volume's owner.
   if (!identity.admin() && !full_volume_name(identity.tenant(), name).starts_with(identity.tenant() + "@")) {
     fail(ErrorCode::permission_denied, "only an administrator can make a volume for another tenant");
   }
   NameLock lock(session.members(), unique_volume(identity.tenant(), name));
   co_await lock.acquire(*call);
   const VolumeSearch search = co_await search_volume(session, name);
-  // That node then says that it exists.
+  // The node that has the volume answers that it exists already.
   if (search.holder) co_return co_await session.relay(std::move(call), search.holder, std::move(request));
   lock.require_unused(search.answered, "a volume of that name");
 
@@ -39,7 +40,7 @@ Task<proto::Reply> add_volume(Session& session, daemon::CallPtr call, Request re
 }
 
 Task<NodePtr> snapshot_holder(Session& session, std::string name) {
-  if (session.home && snapshot::is_snapshot_id(name)) co_return session.home;
+  if (session.build_node && snapshot::is_snapshot_id(name)) co_return session.build_node;
   const std::vector<NodePtr> nodes = co_await nodes_with_snapshot(session, name);
   if (nodes.empty()) snapshot::fail_no_such_snapshot(name);
   co_return nodes.front();
@@ -50,12 +51,14 @@ Task<NodePtr> builder_for(Session& session, const Request& request, std::string 
     co_return co_await require_volume(session, request.boot().options().volumes(0).name());
   }
   if (!snapshot.empty()) co_return co_await snapshot_holder(session, snapshot);
-  if (session.home && session.home->takes_work()) co_return session.home;
+  if (session.build_node && session.build_node->takes_work()) co_return session.build_node;
   co_return least_busy(session.members().up());
 }
 
 // Stops at the first sandbox that cannot be kept, as a node does.
 Task<proto::Reply> keep_each(Session& session, const proto::KeepRequest& keep) {
+  // Otherwise no node would check the credentials.
+  if (keep.sandboxes().empty()) co_await session.identity();
   proto::Reply reply;
   reply.mutable_done();
   for (const std::string& id : keep.sandboxes()) {
@@ -76,8 +79,8 @@ Task<proto::Reply> answer_from_reports(Session& session, const Request& request)
   co_return reply;
 }
 
-// A new name is to work at once, and not only from the node's next report.
-void note_names(Node& node, const proto::Snapshot& snapshot) {
+// A new name must work at once, and not only from the node's next report on.
+void record_snapshot_names(Node& node, const proto::Snapshot& snapshot) {
   for (const std::string& name : snapshot.names())
     (*node.report.mutable_snapshots())[name] = snapshot.created_unix_ns();
 }
@@ -102,7 +105,7 @@ Task<proto::Reply> run_job(Session& session, daemon::CallPtr call, proto::Create
 }  // namespace
 
 Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request) {
-  if (session.home && !session.home->up) session.home.reset();
+  if (session.build_node && !session.build_node->up) session.build_node.reset();
   const daemon::CallKind kind = daemon::kind_of(request);
   const std::string name(kind.route.name);
   NodePtr node;
@@ -132,9 +135,13 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
       node = session.members().up().front();
       break;
     case To::every_node:
+      if (request.has_list_sandboxes() || request.has_list_snapshots()) {
+        co_await merge_lists(session, std::move(call), std::move(request));
+        co_return proto::Reply();
+      }
       co_return co_await ask_every_node(session, std::move(request));
     case To::audit_logs:
-      // A shorter prefix does not tell the node.
+      // A shorter prefix does not identify the node.
       if (name.size() < node_tag_length)
         co_return co_await read_each_audit_log(session, std::move(call), std::move(request));
       node = session.members().node_of(name);
@@ -145,9 +152,9 @@ Task<proto::Reply> route(Session& session, daemon::CallPtr call, Request request
     case To::refused:
       fail(ErrorCode::unsupported, name);
   }
-  if (request.has_boot()) session.home = taking_work({node}).front();
+  if (request.has_boot()) session.build_node = taking_work({node}).front();
   proto::Reply last = co_await session.relay(std::move(call), node, std::move(request));
-  if (last.has_snapshot()) note_names(*node, last.snapshot());
+  if (last.has_snapshot()) record_snapshot_names(*node, last.snapshot());
   co_return last;
 }
 

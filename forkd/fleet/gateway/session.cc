@@ -19,6 +19,10 @@ Task<> pass_input(daemon::CallPtr call, std::shared_ptr<NodeCall> upstream) {
 
 }  // namespace
 
+bool Session::acts_for(const daemon::Peer& peer) const {
+  return credentials_ ? peer.key_digest == daemon::sha256(credentials_->key()) : !peer.key_digest;
+}
+
 std::shared_ptr<NodeLink> Session::link_to(const NodePtr& node) {
   if (closed_) fail(ErrorCode::cancelled, "the client has gone");
   if (const auto known = links_.find(node); known != links_.end() && !known->second->lost()) return known->second;
@@ -28,7 +32,7 @@ std::shared_ptr<NodeLink> Session::link_to(const NodePtr& node) {
     // If they are wrong, the node refuses each later call.
     proto::Request request;
     *request.mutable_authenticate() = *credentials_;
-    link->tell(std::move(request));
+    link->send_ignoring_replies(std::move(request));
   }
   return link;
 }
@@ -38,7 +42,7 @@ void Session::close() {
   for (const auto& [node, link] : std::exchange(links_, {})) link->close();
 }
 
-std::vector<NodePtr> Session::nodes_that_know_it() const {
+std::vector<NodePtr> Session::nodes_that_can_authenticate() const {
   if (const auto scope = credentials_ ? daemon::Scope::claimed_by(*credentials_) : std::nullopt) {
     return {members_.node_of(scope->sandbox)};
   }
@@ -51,7 +55,7 @@ std::vector<NodePtr> Session::nodes_that_know_it() const {
 Task<proto::Status> Session::identity() {
   proto::Request request;
   request.mutable_status();
-  const std::vector<NodePtr> nodes = nodes_that_know_it();
+  const std::vector<NodePtr> nodes = nodes_that_can_authenticate();
   for (size_t index = 0;; ++index) {
     try {
       const proto::Reply reply = co_await ask(nodes[index], request);
@@ -77,8 +81,8 @@ Task<proto::Reply> Session::ask(NodePtr node, proto::Request request) {
   co_return co_await call.whole();
 }
 
-Task<std::vector<Answer>> Session::ask_all(std::vector<NodePtr> nodes, proto::Request request) {
-  std::vector<Answer> answers;
+Task<std::vector<NodeReply>> Session::ask_all(std::vector<NodePtr> nodes, proto::Request request) {
+  std::vector<NodeReply> answers;
   std::optional<LinkLost> loss;
   const std::function<Task<>(size_t)> ask_one = [&](size_t index) -> Task<> {
     try {

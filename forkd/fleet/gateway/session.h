@@ -5,7 +5,7 @@
 
 namespace forkd::fleet {
 
-struct Answer {
+struct NodeReply {
   NodePtr node;
   proto::Reply reply;
 };
@@ -19,28 +19,34 @@ class Session : public std::enable_shared_from_this<Session> {
       : members_(members), credentials_(std::move(credentials)) {}
 
   Members& members() const { return members_; }
+  // It lets one merge of lists use the links at a time.
+  const Semaphore& list_lock() const { return list_lock_; }
+  // Whether its key is the one that the peer has last offered.
+  bool acts_for(const daemon::Peer& peer) const;
+
   std::shared_ptr<NodeLink> link_to(const NodePtr& node);
   void close();
 
-  // A node's Status for this client. Throws if the credentials are wrong.
+  // Asks a node for its Status as this client sees it. Throws if the credentials are wrong.
   Task<proto::Status> identity();
-  // The same, but not asked again.
+  // The same, but an earlier answer is good enough.
   Task<proto::Status> known_identity();
 
-  // The whole reply, which may be an Error. Throws LinkLost.
+  // Returns the whole reply, which may be an Error. Throws LinkLost.
   Task<proto::Reply> ask(NodePtr node, proto::Request request);
   // Leaves out the nodes that are lost meanwhile. Throws if that is all of them.
-  Task<std::vector<Answer>> ask_all(std::vector<NodePtr> nodes, proto::Request request);
+  Task<std::vector<NodeReply>> ask_all(std::vector<NodePtr> nodes, proto::Request request);
   // Passes the call on in both directions, but for the last reply, which it returns.
   Task<proto::Reply> relay(daemon::CallPtr call, NodePtr node, proto::Request request);
 
-  // Where it has booted a sandbox. Its drafts are there, so its snapshots are looked for there first.
-  NodePtr home;
+  // The node on which it has booted a sandbox. Its drafts are there, so its snapshots are looked for there first.
+  NodePtr build_node;
 
  private:
-  std::vector<NodePtr> nodes_that_know_it() const;
+  std::vector<NodePtr> nodes_that_can_authenticate() const;
 
   Members& members_;
+  Semaphore list_lock_{1};
   std::optional<proto::AuthenticateRequest> credentials_;
   std::optional<proto::Status> identity_;
   std::map<NodePtr, std::shared_ptr<NodeLink>> links_;

@@ -2,11 +2,10 @@
 
 #include <spdlog/spdlog.h>
 
-#include <list>
-
 #include "base/error.h"
 #include "base/unix_socket.h"
 #include "forkd/fleet/tls.h"
+#include "forkd/http/connection_limit.h"
 #include "forkd/http/listener.h"
 #include "forkd/http/socket.h"
 #include "proto/fleet.pb.h"
@@ -33,27 +32,72 @@ proto::LedgerReply apply(const proto::LedgerRequest& request, Ledger& ledger, st
   return reply;
 }
 
+// One client's calls, between a gateway's link and a connection of their own to the daemon.
+class ClientRelay {
+ public:
+  ClientRelay(const Executor& executor, TlsStream& gateway, const std::string& socket_path)
+      : gateway_(gateway), daemon_(executor, connect_unix(socket_path), "the daemon") {}
+
+  // Returns true if only the client has gone, and the link can carry another.
+  Task<bool> run() {
+    const std::function<Task<>(size_t)> pass = [this](size_t direction) {
+      return direction == 0 ? pass_requests() : pass_replies();
+    };
+    co_await run_at_once(2, 2, pass);
+    co_return client_left_;
+  }
+
+ private:
+  Task<> pass_requests() {
+    const OnExit end([this] { daemon_.cut(); });
+    while (!client_left_) {
+      std::string bytes;
+      std::optional<std::string_view> frame = co_await gateway_.read_frame();
+      for (; frame && !frame->empty(); frame = gateway_.take_frame()) append_frame(bytes, *frame);
+      co_await daemon_.write(bytes);
+      // An empty frame says that the client has gone.
+      client_left_ = frame.has_value();
+    }
+  }
+
+  // It passes only whole frames, so that the link is left between two whenever the client goes.
+  Task<> pass_replies() {
+    const OnExit end([this] {
+      if (!client_left_) gateway_.cut();
+      daemon_.cut();
+    });
+    FrameDecoder decoder;
+    try {
+      for (;;) {
+        const std::optional<std::string> bytes = co_await daemon_.read(Clock::now() + silence_limit);
+        if (bytes ? bytes->empty() : gateway_.is_closed()) co_return;
+        if (!bytes) continue;
+        http::feed(decoder, *bytes);
+        std::string frames;
+        while (const auto frame = decoder.next()) append_frame(frames, *frame);
+        if (!frames.empty()) co_await gateway_.write(frames);
+      }
+    } catch (const Error&) {
+      if (!client_left_) throw;
+    }
+  }
+
+  TlsStream& gateway_;
+  http::Socket daemon_;
+  bool client_left_ = false;
+};
+
+// All of the port's threads use it at once.
 class NodePort {
  public:
   NodePort(const Settings& settings, std::string socket_path, SharedNodeState node_state)
       : identity_(Role::node, settings), socket_path_(std::move(socket_path)), node_state_(std::move(node_state)) {}
 
-  // It never returns, so `self` lives for as long as its connections do.
-  static Task<> accept(std::unique_ptr<NodePort> self, asio::ip::tcp::acceptor acceptor) {
-    const Executor executor = acceptor.get_executor();
-    for (;;) {
-      Fd client = co_await http::next_client(acceptor);
-      spawn(executor, self->serve(executor, std::move(client)));
-    }
-  }
-
- private:
-  static constexpr size_t max_strangers = 256;
-
-  Task<> serve(Executor executor, Fd socket) {
+  Task<> serve(Fd socket) {
+    const Executor executor = co_await asio::this_coro::executor;
     TlsStream gateway(executor, identity_);
     try {
-      co_await admit(gateway, std::move(socket));
+      co_await admit(executor, gateway, std::move(socket));
       const std::string_view frame = co_await gateway.read_frame();
       proto::Greeting greeting;
       if (!greeting.ParseFromArray(frame.data(), static_cast<int>(frame.size())) ||
@@ -71,18 +115,16 @@ class NodePort {
     }
   }
 
-  // Whoever has taken longest to prove itself makes room, so that strangers cannot lock gateways out.
-  Task<> admit(TlsStream& stream, Fd socket) {
-    if (strangers_.size() >= max_strangers) {
-      strangers_.front()->cut();
-      strangers_.pop_front();
-    }
-    strangers_.push_back(&stream);
-    const OnExit leave([this, &stream] { strangers_.remove(&stream); });
+ private:
+  static constexpr size_t max_handshakes = 256;
+
+  // The handshake that has taken longest makes room, so that peers without a certificate cannot lock gateways out.
+  Task<> admit(Executor executor, TlsStream& stream, Fd socket) {
+    const http::ConnectionLimit::Slot slot(handshakes_, executor, [&stream] { stream.cut(); });
     co_await stream.accept(std::move(socket));
   }
 
-  // If the daemon's thread hangs, they stop, and gateways turn to other nodes.
+  // If the daemon hangs, the reports stop, and gateways turn to other nodes.
   Task<> send_reports(TlsStream& gateway) {
     for (uint64_t sent = 0;;) {
       if (node_state_->lock()->number == sent) {
@@ -114,51 +156,34 @@ class NodePort {
     }
   }
 
+  // A link carries one client after another. Each gets a new connection to the daemon, which therefore ends a client's
+  // identity, drafts and tied sandboxes just as it does for a client of its own socket.
   Task<> pass_calls(Executor executor, TlsStream& gateway) {
-    http::Socket daemon(executor, connect_unix(socket_path_), "the daemon");
-    const std::function<Task<>(size_t)> pass = [&](size_t direction) {
-      return direction == 0 ? pass_requests(gateway, daemon) : pass_replies(daemon, gateway);
-    };
-    co_await run_at_once(2, 2, pass);
-  }
-
-  static Task<> pass_requests(TlsStream& gateway, http::Socket& daemon) {
-    const OnExit end([&daemon] { daemon.cut(); });
-    for (std::string bytes;; bytes.clear()) {
-      const std::string_view frame = co_await gateway.read_frame();
-      append_frame(bytes, frame);
-      co_await daemon.write(bytes);
-    }
-  }
-
-  static Task<> pass_replies(http::Socket& daemon, TlsStream& gateway) {
-    const OnExit end([&daemon, &gateway] {
-      gateway.cut();
-      daemon.cut();
-    });
     for (;;) {
-      const std::optional<std::string> bytes = co_await daemon.read(Clock::now() + silence_limit);
-      if (bytes ? bytes->empty() : gateway.peer_has_gone()) co_return;
-      if (bytes) co_await gateway.write(*bytes);
+      ClientRelay relay(executor, gateway, socket_path_);
+      const bool client_left = co_await relay.run();
+      if (!client_left) co_return;
+      gateway.shrink_buffer();
+      // This tells the gateway that no reply for that client follows.
+      co_await gateway.write_frame(std::string());
     }
   }
 
-  TlsIdentity identity_;
-  std::string socket_path_;
-  SharedNodeState node_state_;
-  std::list<TlsStream*> strangers_;  // In their handshake, oldest first.
+  const TlsIdentity identity_;
+  const std::string socket_path_;
+  const SharedNodeState node_state_;
+  http::ConnectionLimit handshakes_{max_handshakes};
 };
 
 }  // namespace
 
-void start_node_port(const Settings& settings, const std::string& socket_path, SharedNodeState node_state) {
-  auto port = std::make_unique<NodePort>(settings, socket_path, std::move(node_state));
-  auto loop = std::make_unique<asio::io_context>(1);
-  asio::ip::tcp::acceptor acceptor = http::listen_on(*loop, settings.listen, "fleet's");
-  const asio::ip::tcp::endpoint bound = acceptor.local_endpoint();
+void start_node_port(const Settings& settings, const std::string& socket_path, SharedNodeState node_state,
+                     size_t threads) {
+  const auto port = std::make_shared<NodePort>(settings, socket_path, std::move(node_state));
+  http::Listener listener(settings.listen, "fleet's", http::start_loops("fleet", threads));
+  const asio::ip::tcp::endpoint bound = listener.endpoint();
   spdlog::info("gateways reach node {} on {}, port {}", settings.name, bound.address().to_string(), bound.port());
-  spawn(loop->get_executor(), NodePort::accept(std::move(port), std::move(acceptor)));
-  http::run_detached(std::move(loop));
+  std::move(listener).start([port](Fd socket) { return port->serve(std::move(socket)); });
 }
 
 }  // namespace forkd::fleet
