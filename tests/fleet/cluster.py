@@ -21,6 +21,8 @@ NODES = ["ash", "birch", "cedar"]
 NOMAD = "http://127.0.0.1:4646"
 REGISTRY = "127.0.0.1:5000/team"
 KEYS = {"owner": "forkd_owner", "other": "forkd_other", "small": "forkd_small"}
+# A node serves HTTP at this address, on the same port number as it serves gateways.
+NODE_HTTP_IP = "127.0.0.2"
 # Only a fault should reach it.
 HANG_LIMIT = 120
 
@@ -86,6 +88,29 @@ def nomad_get(path):
         return json.load(response)
 
 
+def running_allocations(job, count):
+    """By their names. Nomad hears of a task's start or end a moment after the task's clients do."""
+
+    def settled():
+        running = [each for each in nomad_get(f"/v1/job/{job}/allocations") if each["ClientStatus"] == "running"]
+        return len(running) == count and sorted(running, key=lambda each: each["Name"])
+
+    return eventually(settled)
+
+
+def port_of(allocation, label):
+    ports = nomad_get(f"/v1/allocation/{allocation['ID']}")["AllocatedResources"]["Shared"]["Ports"]
+    return next(port["Value"] for port in ports if port["Label"] == label)
+
+
+def call_http(address, method, path, headers, body=None):
+    request = urllib.request.Request(
+        f"http://{address}{path}", body and json.dumps(body).encode(), headers, method=method
+    )
+    with urllib.request.urlopen(request, timeout=HANG_LIMIT) as response:
+        return json.loads(response.read() or "null")
+
+
 def run(*words):
     done = subprocess.run(
         [str(word) for word in words], capture_output=True, text=True, timeout=HANG_LIMIT, check=False
@@ -130,11 +155,8 @@ class Cluster:
             self.builder,
         )
         self.start_server()
-        for index, name in enumerate(NODES, 1):
-            first = 20000 + 1000 * index
-            self.start_agent(
-                name, index, CLIENT.replace("FIRST_PORT", str(first)).replace("LAST_PORT", str(first + 999))
-            )
+        for name in NODES:
+            self.start_machine(name)
         eventually(lambda: [node["Status"] for node in nomad_get("/v1/nodes")] == ["ready"] * len(NODES))
 
         config = [
@@ -143,6 +165,8 @@ class Cluster:
             'fleet.refresh = "2s"',
             "fleet.pools.pooled.min = 2",
             "shells = 1",
+            "threads = 2",
+            f'http.address = "{NODE_HTTP_IP}:{{{{ env "NOMAD_PORT_fleet" }}}}"',
             "limits.memory_pressure = 100",
             "limits.memory_overcommit = 100",
             "limits.vcpu_overcommit = 1000",
@@ -151,8 +175,32 @@ class Cluster:
         ]
         own = f"{self.folder}/${{node.unique.name}}"
         self.run_job("node", state_dir=own, socket=own + ".sock", config="\n".join(config))
-        self.run_job("gateway", socket_dir=self.folder)
+        self.run_job("gateway", socket_dir=self.folder, config="threads = 2")
         self.await_nodes(NODES)
+        self.app_checksum = self.publish("app", 1)
+        for path in self.sockets.values():
+            with forkd.Client(path) as node:
+                node.create("app").remove()
+
+    def reset(self):
+        """Undoes what a test has done. All nodes are then up, and have no sandbox, volume or unpublished snapshot."""
+        for name in set(NODES) - set(self.processes):
+            self.start_machine(name)
+        self.await_nodes(NODES)
+        with forkd.Client(self.gateways[0]) as client:
+            for sandbox in client.list():
+                # One that was tied to a client may end by itself first.
+                with suppress(forkd.NotFoundError, forkd.ConflictError):
+                    sandbox.remove()
+            for volume in client.volumes.list():
+                client.volumes.remove(volume.name, wait=HANG_LIMIT)
+            names = {name for snapshot in client.snapshots.list() for name in snapshot.names}
+            for name in names - {"app:latest", "pooled:latest"}:
+                client.snapshots.remove(name)
+        # Gateways place sandboxes by the nodes' reports.
+        for path in self.gateways:
+            with forkd.Client(path) as client:
+                eventually(lambda client=client: client.status().sandboxes == 0)
 
     def stop(self):
         """The tasks end with the namespace."""
@@ -171,6 +219,11 @@ class Cluster:
     def start_server(self):
         self.start_agent("server", 0, SERVER)
         eventually(lambda: nomad_get("/v1/status/leader"))
+
+    def start_machine(self, name):
+        index = NODES.index(name) + 1
+        first = 20000 + 1000 * index
+        self.start_agent(name, index, CLIENT.replace("FIRST_PORT", str(first)).replace("LAST_PORT", str(first + 999)))
 
     def start_agent(self, name, index, role):
         port = 4646 + 10 * index
@@ -191,8 +244,15 @@ class Cluster:
 
     def gateway_machines(self):
         """Where Nomad has put each gateway, by its index."""
-        running = [each for each in nomad_get("/v1/job/forkd-gateway/allocations") if each["ClientStatus"] == "running"]
-        return [each["NodeName"] for each in sorted(running, key=lambda each: each["Name"])]
+        return [each["NodeName"] for each in running_allocations("forkd-gateway", len(self.gateways))]
+
+    def gateway_http(self, index):
+        """Its address, as IP:PORT."""
+        return f"127.0.0.1:{port_of(running_allocations('forkd-gateway', len(self.gateways))[index], 'http')}"
+
+    def node_port(self, name):
+        allocations = running_allocations("forkd-node", len(NODES))
+        return port_of(next(each for each in allocations if each["NodeName"] == name), "fleet")
 
     def features(self, gateway=0):
         with forkd.Client(self.gateways[gateway]) as client:

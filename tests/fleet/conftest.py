@@ -8,6 +8,16 @@ from cluster import Cluster
 import forkd
 
 
+def pytest_addoption(parser):
+    parser.addoption("--reverse", action="store_true", help="runs the tests from the last to the first")
+    parser.addoption("--full-benchmark", action="store_true", help="gives the benchmark the sizes of docs/fleet.md")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("reverse"):
+        items.reverse()
+
+
 @pytest.fixture(scope="session")
 def running_cluster():
     assert socket.if_nameindex()[0][1] == "lo", "run these through tests/fleet/run"
@@ -15,7 +25,6 @@ def running_cluster():
     cluster = Cluster(Path(os.environ["FLEET_FOLDER"]))
     try:
         cluster.start()
-        cluster.app_checksum = cluster.publish("app", 1)
         yield cluster
     finally:
         print(cluster.logs())
@@ -24,10 +33,8 @@ def running_cluster():
 
 @pytest.fixture
 def cluster(running_cluster):
-    yield running_cluster
-    with forkd.Client(running_cluster.gateways[0]) as client:
-        for sandbox in client.list():
-            sandbox.remove()
+    running_cluster.reset()
+    return running_cluster
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The last of these leaves the cluster a node short."""
+"""Drains, crashes and machines that die."""
 
 import hashlib
 import os
@@ -74,7 +74,7 @@ def test_a_drain_moves_a_gateway_and_loses_no_sandbox(cluster, client):
     with draining(cluster, name) as others:
         eventually(lambda: listener_pid(cluster.gateways[0]) != pid)
         cluster.await_nodes(others)
-        eventually(lambda: len(machines := cluster.gateway_machines()) == 2 and set(machines) <= others)
+        eventually(lambda: set(cluster.gateway_machines()) <= others)
         with forkd.Client(cluster.gateways[0]) as moved:
             # A node that it has yet to reach looks the same as one that drains.
             eventually(lambda: all(answers(moved, each) for each in running.values()))

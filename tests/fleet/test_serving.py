@@ -3,28 +3,41 @@ import socket
 import ssl
 import subprocess
 import urllib.error
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import KEYS, NODES, PROGRAMS, checksum, eventually, node_of, nomad_get, run
+from cluster import (
+    KEYS,
+    NODE_HTTP_IP,
+    NODES,
+    PROGRAMS,
+    call_http,
+    checksum,
+    eventually,
+    node_of,
+    nomad_get,
+    run,
+    running_allocations,
+)
 
 import forkd
+from forkd import proto
 
 
 def test_600_sandboxes_spread_over_the_nodes_from_one_push(cluster, client, second):
+    expected = cluster.publish("spread", 4)
     with ThreadPoolExecutor(8) as threads:
-        made = list(threads.map(lambda n: (client, second)[n % 2].create("app"), range(600)))
+        made = list(threads.map(lambda n: (client, second)[n % 2].create("spread"), range(600)))
     spread = Counter(node_of(sandbox.id) for sandbox in made)
     print(spread)
     assert all(spread[name] >= 100 for name in NODES)
-    assert {checksum(sandbox) for sandbox in second.list()} == {cluster.app_checksum}
+    assert {checksum(sandbox) for sandbox in second.list()} == {expected}
     assert {sandbox.id for sandbox in client.list()} == {sandbox.id for sandbox in made}
     eventually(lambda: client.status().sandboxes == 600)
 
     log = (cluster.folder / "registry.log").read_text().splitlines()
-    downloads = Counter(line.split()[6] for line in log if '"GET /v2/team/app/blobs/' in line)
+    downloads = Counter(line.split()[6] for line in log if '"GET /v2/team/spread/blobs/' in line)
     assert max(downloads.values()) == len(NODES)
 
 
@@ -35,7 +48,7 @@ def test_a_tag_that_moves_rolls_each_pool(cluster, client):
                 if not any(pool.parked for pool in node.pools.list() if not pool.automatic):
                     return False
                 with node.sandbox("pooled") as sandbox:
-                    if sandbox.info.tier != forkd.proto.Sandbox.CLAIM or checksum(sandbox) != expected:
+                    if sandbox.info.tier != proto.Sandbox.CLAIM or checksum(sandbox) != expected:
                         return False
         return True
 
@@ -96,7 +109,7 @@ def test_a_sandbox_lives_a_whole_life_through_either_gateway(cluster, client, se
 
     with forkd.Client(cluster.gateways[1]) as brief:
         tied = brief.create("app", remove_on_disconnect=True)
-    eventually(lambda: client.get(tied.id).info.state == forkd.proto.Sandbox.ENDED)
+    eventually(lambda: client.get(tied.id).info.state == proto.Sandbox.ENDED)
 
     cluster.forkctl(cluster.gateways[0], "build", "built", "--probe", "--memory", "128M")
     assert cluster.forkctl(cluster.gateways[0], "run", "built", "--", "ping") == "pong"
@@ -153,28 +166,29 @@ def test_a_volume_streams_out_and_in(cluster):
     assert run("bash", "-c", f"cmp <({forkctl} export v -) <({forkctl} export w -) && {forkctl} rm v w") == ""
 
 
-def test_the_http_api_is_served_by_each_gateway(client):
-    first, second = (f"http://{each['Address']}:{each['Port']}" for each in nomad_get("/v1/service/forkd-gateway"))
+def test_the_http_api_is_served_by_each_gateway(cluster, client):
+    first, second = map(cluster.gateway_http, range(2))
+    eventually(
+        lambda: (
+            {f"{each['Address']}:{each['Port']}" for each in nomad_get("/v1/service/forkd-gateway")} == {first, second}
+        )
+    )
 
-    def call(method, url, tenant, body=None):
-        headers = {"X-API-Key": KEYS[tenant], "Content-Type": "application/json"}
-        request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
-        with urllib.request.urlopen(request) as response:
-            return json.loads(response.read() or "null")
+    def call(method, address, path, tenant, body=None):
+        return call_http(address, method, path, {"X-API-Key": KEYS[tenant]}, body)
 
-    made = call("POST", first + "/sandboxes", "owner", {"templateID": "app"})
+    made = call("POST", first, "/sandboxes", "owner", {"templateID": "app"})
     path = "/sandboxes/" + made["sandboxID"]
-    assert call("GET", second + path, "owner")["sandboxID"] == made["sandboxID"]
+    assert call("GET", second, path, "owner")["sandboxID"] == made["sandboxID"]
     headers = {
         "E2b-Sandbox-Id": made["sandboxID"],
         "E2b-Sandbox-Port": "49983",
         "X-Access-Token": made["envdAccessToken"],
     }
-    with urllib.request.urlopen(urllib.request.Request(second + "/health", headers=headers)) as response:
-        assert response.status < 300
+    assert call_http(second, "GET", "/health", headers) is None
     with pytest.raises(urllib.error.HTTPError, match="404"):
-        call("GET", second + path, "other")
-    call("DELETE", second + path, "owner")
+        call("GET", second, path, "other")
+    call("DELETE", second, path, "owner")
     assert client.list() == []
 
 
@@ -198,18 +212,39 @@ def test_only_a_gateways_certificate_opens_a_node(cluster):
     assert not any(map(first_report, [None, "tls/node", "foreign/gateway"]))
 
 
-def test_nomad_finds_each_node_healthy():
+def test_nomad_finds_each_node_healthy(cluster):
     def statuses():
-        allocations = nomad_get("/v1/job/forkd-node/allocations")
+        allocations = running_allocations("forkd-node", len(NODES))
         checks = [nomad_get(f"/v1/client/allocation/{each['ID']}/checks") for each in allocations]
         return [check["Status"] for each in checks for check in each.values()]
 
     eventually(lambda: statuses() == ["success"] * len(NODES))
 
 
-def test_the_benchmark_compares_a_gateway_with_a_node(cluster):
-    command = [PROGRAMS / "forkd-bench", "gateway", "--json", "--requests", "200", "--snapshot", "app"]
-    sockets = ["--gateway", cluster.gateways[0], "--node", cluster.sockets[NODES[0]]]
-    output = subprocess.check_output(command + sockets, text=True)
-    print(output)
-    assert {"direct_create_us", "gateway_create_us", "gateway_connect_us"} <= json.loads(output).keys()
+def test_keep_unties_sandboxes_on_several_nodes_from_their_client(cluster, client):
+    def keep(caller, *sandboxes):
+        return caller.call(proto.Request(keep=proto.KeepRequest(sandboxes=[each.id for each in sandboxes])))
+
+    with forkd.Client(cluster.gateways[0], api_key=KEYS["small"]) as brief:
+        # This tenant has room for one sandbox on each node.
+        *kept, dropped = (brief.create("app", remove_on_disconnect=True) for _ in NODES)
+        assert keep(brief, *kept).HasField("done")
+        with forkd.Client(cluster.gateways[1], api_key=KEYS["other"]) as other, pytest.raises(forkd.NotFoundError):
+            keep(other, dropped)
+    eventually(lambda: client.get(dropped.id).info.state == proto.Sandbox.ENDED)
+    assert [checksum(client.get(each.id)) for each in kept] == [cluster.app_checksum] * len(kept)
+    with pytest.raises(forkd.ForkdError, match=dropped.id):
+        keep(client, kept[0], dropped)
+
+
+def test_the_benchmark_compares_a_gateway_with_a_node(cluster, pytestconfig):
+    command = [PROGRAMS / "forkd-bench", "gateway", "--json", "--snapshot", "app"]
+    command += ["--gateway", cluster.gateways[0], "--gateway-http", cluster.gateway_http(0)]
+    command += ["--node", cluster.sockets[NODES[0]], "--node-http", f"{NODE_HTTP_IP}:{cluster.node_port(NODES[0])}"]
+    command += ["--key", KEYS["owner"], "--neighbour-key", KEYS["other"]]
+    full = pytestconfig.getoption("full_benchmark")
+    command += ["--requests", "200"] if full else ["--requests", "20", "--clients", "4", "--listed", "20"]
+    results = json.loads(subprocess.check_output(command, text=True))
+    print(*(f"{name}: {value}" for name, value in results.items()), sep="\n")
+    assert {"direct_create_us", "gateway_connect_us", "http_command_ratio", "creations_per_second"} <= results.keys()
+    assert results["gateway_lists_mib"] > 0
