@@ -38,6 +38,14 @@ struct GatewayOptions {
   std::string node_socket;
   std::string snapshot = "probe";
   size_t requests = 500;
+  // Without these, HTTP and throughput are not measured.
+  std::string gateway_http;
+  std::string node_http;
+  std::string key;
+  size_t clients = 16;
+  // Without another tenant's key, lists are not measured.
+  std::string neighbour_key;
+  size_t listed_sandboxes = 500;
 };
 void measure_gateway(const GatewayOptions& options, Report& report);
 

@@ -58,6 +58,27 @@ CLI::App* add_compare_command(CLI::App& app, GuestChoice& choice, CompareOptions
   return compare;
 }
 
+CLI::App* add_gateway_command(CLI::App& app, GatewayOptions& options) {
+  CLI::App* gateway =
+      app.add_subcommand("gateway", "What a running fleet's gateway adds to a request, and how many it carries");
+  gateway->add_option("--gateway", options.gateway_socket, "A gateway's socket")->required();
+  gateway->add_option("--node", options.node_socket, "A node's socket")->required();
+  gateway->add_option("--snapshot", options.snapshot, "Of the probe guest");
+  gateway->add_option("--requests", options.requests, "For each route, and for each client")
+      ->check(CLI::PositiveNumber);
+  CLI::Option* node_http = gateway->add_option("--node-http", options.node_http, "That node's HTTP API, as IP:PORT");
+  CLI::Option* key = gateway->add_option("--key", options.key, "A tenant's API key");
+  CLI::Option* http =
+      gateway->add_option("--gateway-http", options.gateway_http, "That gateway's HTTP API, as IP:PORT");
+  http->needs(node_http, key);
+  gateway->add_option("--clients", options.clients, "At once, for the throughput")->check(CLI::Range(1, 256));
+  gateway
+      ->add_option("--neighbour-key", options.neighbour_key, "Of a tenant whose commands are timed beside long lists")
+      ->needs(http);
+  gateway->add_option("--listed", options.listed_sandboxes, "Sandboxes in each long list")->check(CLI::PositiveNumber);
+  return gateway;
+}
+
 // Runs this program again, with the same arguments, and returns its exit status.
 int count_on_emulated_host(Argv arguments, const std::string& files) {
   arguments.front() = std::filesystem::read_symlink("/proc/self/exe");
@@ -99,11 +120,7 @@ int run_benchmark(CLI::App& app, int argc, char** argv) {
   scale->add_option("--threads", threads, "Of the daemon whose threads are measured")->check(CLI::PositiveNumber);
   scale->add_option("--only", only, "One of the three parts")
       ->check(CLI::IsMember({"growth", "threads", "neighbours"}));
-  CLI::App* gateway = app.add_subcommand("gateway", "What a running fleet's gateway adds to a direct request");
-  gateway->add_option("--gateway", gateway_options.gateway_socket, "A gateway's socket")->required();
-  gateway->add_option("--node", gateway_options.node_socket, "A node's socket")->required();
-  gateway->add_option("--snapshot", gateway_options.snapshot, "Of the probe guest");
-  gateway->add_option("--requests", gateway_options.requests, "For each of the two")->check(CLI::PositiveNumber);
+  CLI::App* gateway = add_gateway_command(app, gateway_options);
   for (CLI::App* command : app.get_subcommands({})) command->add_flag("--json", json, "Prints one JSON object");
   plan::Arguments plan_arguments;
   const CLI::App* planner = plan::add_command(app, std::span(argv, argc), plan_arguments);

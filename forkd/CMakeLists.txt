@@ -1,11 +1,11 @@
 # Each part links only those that come before it.
-foreach(part rpc allowlist host relay snapshots volumes sandbox network audit http fleet api)
+foreach(part rpc allowlist host relay snapshots volumes sandbox network audit http fleet e2b api)
   add_subdirectory(${part})
 endforeach()
 
 add_library(forkd_daemon STATIC config_file.cc daemon.cc services.cc settings.cc systemd.cc)
 target_link_libraries(forkd_daemon PUBLIC forkd_api forkd_node PRIVATE forkd_toml_text)
 
-add_executable(forkd main.cc http/metrics_server.cc)
-target_link_libraries(forkd PRIVATE forkd_daemon forkd_gateway forkd_client forkd_emulated CLI11::CLI11)
+add_executable(forkd main.cc)
+target_link_libraries(forkd PRIVATE forkd_daemon forkd_e2b forkd_gateway forkd_metrics_server forkd_emulated CLI11::CLI11)
 add_dependencies(forkd forkd-vmm)

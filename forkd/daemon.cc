@@ -60,7 +60,8 @@ void serve_until_stopped(const Settings& settings) {
   if (!settings.socket_group.empty()) open_to_group(settings.socket_path, settings.socket_group);
   Fd accepting = duplicate(listener->fd());
   const auto node_state = std::make_shared<Locked<fleet::NodeState>>();
-  if (!settings.fleet.listen.empty()) fleet::start_node_port(settings.fleet, settings.socket_path, node_state);
+  if (!settings.fleet.listen.empty())
+    fleet::start_node_port(settings.fleet, settings.socket_path, node_state, settings.threads);
   Services services(settings);
   Loops& loops = services.loops;
   asio::signal_set stop_signals(loops.home(), SIGTERM, SIGINT, SIGUSR2);

@@ -13,9 +13,9 @@
 #include "emulated-host/daemon_launch.h"
 #include "emulated-host/kvm_check.h"
 #include "forkd/daemon.h"
+#include "forkd/e2b/server.h"
 #include "forkd/fleet/gateway/gateway.h"
 #include "forkd/http/metrics_server.h"
-#include "forkd/http/server.h"
 
 namespace forkd::daemon {
 namespace {
@@ -159,7 +159,7 @@ int run_invocation(const Invocation& invocation) {
     start_health_server(settings.health_address, settings.socket_path);
   }
   if (!settings.http.address.empty() && !settings.inside_emulated_host) {
-    forkd::http::start_server(settings.http, [path = settings.socket_path] { return connect_unix(path); });
+    e2b::start_server(settings.http, settings.threads, [path = settings.socket_path] { return connect_unix(path); });
   }
   if (settings.fleet.gateway) fleet::run_gateway(settings);
   if (emulate) return run_emulated(invocation);
