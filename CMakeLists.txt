@@ -14,6 +14,7 @@ foreach(part base proto files snapshot vmm guest-init pool client emulated-host 
   add_subdirectory(${part})
 endforeach()
 include(cmake/install.cmake)
+include(cmake/layers.cmake)
 
 if(FORKD_TESTS)
   enable_testing()

@@ -25,7 +25,7 @@ set_target_properties(forkd-qemu-jail PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FORK
 pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3>=3.14)
 add_library(forkd_file_server STATIC file_server.cc shared_folder.cc)
 target_compile_definitions(forkd_file_server PRIVATE FUSE_USE_VERSION=314)
-target_link_libraries(forkd_file_server PUBLIC forkd_base PRIVATE PkgConfig::fuse)
+target_link_libraries(forkd_file_server PUBLIC forkd_base PRIVATE forkd_relay PkgConfig::fuse)
 
 add_library(forkd_emulated STATIC
   boot_files.cc

@@ -161,7 +161,7 @@ int run_invocation(const Invocation& invocation) {
   if (!settings.http.address.empty() && !settings.inside_emulated_host) {
     e2b::start_server(settings.http, settings.threads, [path = settings.socket_path] { return connect_unix(path); });
   }
-  if (settings.fleet.gateway) fleet::run_gateway(settings);
+  if (settings.fleet.gateway) fleet::run_gateway(settings.fleet, settings.socket_path);
   if (emulate) return run_emulated(invocation);
   serve_until_stopped(settings);
 }

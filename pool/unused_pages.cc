@@ -1,13 +1,13 @@
 #include "pool/unused_pages.h"
 
 #include "pool/launcher.h"
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::pool {
 
 Task<std::vector<bool>> list_unused_pages(Vm& vm, uint64_t memory_bytes) {
   constexpr uint64_t pages_per_request = 512 * mib / page_bytes;
-  constexpr uint64_t hole_start = vmm::layout::hole_start / page_bytes, hole_end = vmm::layout::hole_end / page_bytes;
+  constexpr uint64_t hole_start = layout::hole_start / page_bytes, hole_end = layout::hole_end / page_bytes;
   static_assert(hole_start % pages_per_request == 0);
   std::vector<bool> unused(memory_bytes / page_bytes);
   for (uint64_t first = 0; first < unused.size(); first += pages_per_request) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::vmm {
 

@@ -4,11 +4,11 @@
 
 #include <utility>
 
+#include "proto/guest_layout.h"
 #include "vmm/boot/acpi.h"
 #include "vmm/boot/long_mode.h"
 #include "vmm/kick.h"
 #include "vmm/kvm/clock.h"
-#include "vmm/layout.h"
 
 namespace forkd::vmm {
 namespace {

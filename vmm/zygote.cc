@@ -14,6 +14,7 @@
 #include <chrono>
 #include <optional>
 
+#include "base/descriptor_limit.h"
 #include "base/mapping.h"
 #include "base/packet_socket.h"
 #include "proto/errors.h"
@@ -112,6 +113,8 @@ class Zygote {
     ::close_range(STDIN_FILENO, STDERR_FILENO, 0);
     // Its memory holders need no reaping.
     static_cast<void>(std::signal(SIGCHLD, SIG_IGN));
+    // A restore can bring a packet full of descriptors, on top of the shell's own.
+    grow_descriptor_table(descriptors.control.get(), 2 * max_descriptors_per_packet);
     run_shell(inheritance_, request, std::move(descriptors));
   }
 

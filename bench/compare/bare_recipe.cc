@@ -8,7 +8,7 @@
 
 #include "base/file.h"
 #include "bench/compare/contender.h"
-#include "bench/compare/serial_protocol.h"
+#include "bench/serial/protocol.h"
 #include "vmm/boot/kernel_loader.h"
 #include "vmm/boot/long_mode.h"
 #include "vmm/kick.h"

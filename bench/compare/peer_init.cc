@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
-#include "bench/compare/serial_protocol.h"
+#include "bench/serial/protocol.h"
 #include "guest-init/boot/modules.h"
 #include "guest-init/boot/root_tree.h"
 #include "guest-init/runtime/console.h"

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "bench/compare/serial_protocol.h"
+#include "bench/serial/protocol.h"
 #include "tools/builder/startup.h"
 
 namespace forkd::bench {

@@ -2,8 +2,8 @@
 
 #include <linux/serial_reg.h>
 
-#include "bench/compare/serial_protocol.h"
 #include "bench/probe/cpu.h"
+#include "bench/serial/protocol.h"
 
 namespace forkd::probe {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "snapshot/format/description.h"
+#include "snapshot/store/description.h"
 
 namespace forkd::snapshot {
 namespace {

@@ -3,18 +3,18 @@
 
 #include "base/fd.h"
 #include "base/mapping.h"
+#include "proto/guest_layout.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
 #include "tests/vmm/kernel_headers.h"
 #include "vmm/boot/kernel_loader.h"
-#include "vmm/layout.h"
 #include "vmm/struct_bytes.h"
 
 namespace forkd::fuzz {
 namespace kernel {
 namespace {
 
-namespace layout = vmm::layout;
+namespace layout = layout;
 
 // The file is its parts in a row, so that a mutation can stay within one header.
 enum Kind : uint8_t { part = 1, zeros, initramfs_bytes, command_line_bytes };

@@ -18,7 +18,7 @@ namespace forkd::fuzz {
 namespace virtio {
 namespace {
 
-namespace layout = vmm::layout;
+namespace layout = layout;
 using test::Descriptor;
 using test::FakeDriver;
 using test::FakeGuest;

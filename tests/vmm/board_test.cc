@@ -11,7 +11,7 @@ namespace forkd::test {
 namespace {
 
 using Catch::Contains;
-namespace layout = vmm::layout;
+namespace layout = layout;
 
 struct Entropy {
   FakeGuest guest;

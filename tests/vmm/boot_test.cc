@@ -45,13 +45,13 @@ TEST_CASE_METHOD(Kernels, "an ELF file or a bzImage is loaded with its initramfs
   CHECK(load(GENERATE(true, false) ? elf_file() : bzimage_file()) == load_address + 0x200);
   CHECK(guest.peek(load_address, code.size()) == code);
 
-  const auto parameters = field_at<boot_params>(guest.peek(vmm::layout::boot_parameters, page_bytes), 0);
+  const auto parameters = field_at<boot_params>(guest.peek(layout::boot_parameters, page_bytes), 0);
   CHECK(guest.peek(parameters.hdr.ramdisk_image, parameters.hdr.ramdisk_size) == initramfs);
   CHECK(uint64_t{parameters.hdr.ramdisk_image} == 2 * gib - page_bytes);
   CHECK(guest.peek(parameters.hdr.cmd_line_ptr, command_line.size() + 1) == command_line + '\0');
   REQUIRE(int{parameters.e820_entries} == 3);
-  CHECK(parameters.e820_table[1].addr + parameters.e820_table[1].size == vmm::layout::hole_start);
-  CHECK(uint64_t{parameters.e820_table[2].addr} == vmm::layout::hole_end);
+  CHECK(parameters.e820_table[1].addr + parameters.e820_table[1].size == layout::hole_start);
+  CHECK(uint64_t{parameters.e820_table[2].addr} == layout::hole_end);
   CHECK(uint64_t{parameters.e820_table[2].size} == FakeGuest::high_bytes);
 }
 
@@ -71,7 +71,7 @@ TEST_CASE_METHOD(Kernels, "a malformed ELF file is refused") {
     check_refused(elf_file(), "cut short");
   }
   SECTION("a segment over the boot structures") {
-    segment.p_paddr = vmm::layout::boot_parameters;
+    segment.p_paddr = layout::boot_parameters;
     check_refused(elf_file(), "below the first MiB");
   }
   SECTION("an entry point outside the code") {
@@ -121,7 +121,7 @@ TEST_CASE("every ACPI table is reachable from the RSDP and sums to zero") {
   const std::string all = vmm::make_acpi_tables(vcpus, vmm::DeviceTable::for_new_guests());
   const auto sum = [](const std::string& bytes) { return std::accumulate(bytes.begin(), bytes.end(), 0) & 0xff; };
   const auto follow = [&](const std::string& from, size_t pointer, const std::string& signature) {
-    const uint64_t offset = field_at<uint64_t>(from, pointer) - vmm::layout::acpi_tables;
+    const uint64_t offset = field_at<uint64_t>(from, pointer) - layout::acpi_tables;
     std::string table = all.substr(offset, field_at<uint32_t>(all, offset + signature.size()));
     CHECK(table.starts_with(signature));
     CHECK(sum(table) == 0);
@@ -130,7 +130,7 @@ TEST_CASE("every ACPI table is reachable from the RSDP and sums to zero") {
   CHECK(all.starts_with("RSD PTR "));
   CHECK(sum(all.substr(0, 20)) == 0);
   CHECK(sum(all.substr(0, 36)) == 0);
-  CHECK(vmm::layout::acpi_tables + all.size() <= vmm::layout::extended_memory);
+  CHECK(layout::acpi_tables + all.size() <= layout::extended_memory);
   const std::string xsdt = follow(all, rsdp_xsdt, "XSDT");
   follow(follow(xsdt, header, "FACP"), fadt_dsdt, "DSDT");
   // Two words, a LAPIC for each vCPU, and the IOAPIC.

@@ -20,14 +20,14 @@ using vmm::DeviceTable;
 
 uint32_t slot_register(FakeGuest& guest, uint64_t slot, uint64_t offset) {
   uint32_t value = 0;
-  guest.board.mmio(vmm::Access::read, vmm::layout::virtio_base + slot * vmm::layout::virtio_slot_bytes + offset,
+  guest.board.mmio(vmm::Access::read, layout::virtio_base + slot * layout::virtio_slot_bytes + offset,
                    std::as_writable_bytes(std::span(&value, 1)));
   return value;
 }
 
 DeviceTable full_table() {
   std::vector kinds{VirtioDevice::VSOCK, VirtioDevice::ROOT_DISK};
-  kinds.resize(vmm::layout::virtio_slots, VirtioDevice::SPARE_DISK);
+  kinds.resize(layout::virtio_slots, VirtioDevice::SPARE_DISK);
   return DeviceTable(kinds);
 }
 
@@ -55,8 +55,8 @@ TEST_CASE("a Linux guest's state without a table of devices gets the first relea
 TEST_CASE("a restored board has the devices, addresses and interrupt lines of its saved table") {
   FakeGuest parent;
   proto::MachineState state = parent.save();
-  constexpr uint32_t far_slot = vmm::layout::virtio_slots - 1, low_gsi = 5;
-  state.mutable_devices(rng_slot)->set_address(vmm::layout::virtio_base + far_slot * vmm::layout::virtio_slot_bytes);
+  constexpr uint32_t far_slot = layout::virtio_slots - 1, low_gsi = 5;
+  state.mutable_devices(rng_slot)->set_address(layout::virtio_base + far_slot * layout::virtio_slot_bytes);
   state.mutable_devices(rng_slot)->set_gsi(low_gsi);
   // The balloon goes, and so do all spare disks but one.
   state.mutable_devices()->DeleteSubrange(balloon_slot, 4);
@@ -85,14 +85,14 @@ TEST_CASE("a saved table that no board can have is refused") {
     return failure_of(code, [&] { const FakeGuest clone(parent, state); });
   };
   using Catch::Contains;
-  constexpr uint64_t base = vmm::layout::virtio_base, slot_bytes = vmm::layout::virtio_slot_bytes;
+  constexpr uint64_t base = layout::virtio_base, slot_bytes = layout::virtio_slot_bytes;
   for (const uint64_t address : {uint64_t{0}, base - slot_bytes, base + 9 * slot_bytes + 4,
-                                 base + vmm::layout::virtio_slots * slot_bytes, base + 9 * slot_bytes + 4 * gib}) {
+                                 base + layout::virtio_slots * slot_bytes, base + 9 * slot_bytes + 4 * gib}) {
     CHECK_THAT(failure_after([&](auto& state) { state.mutable_devices(1)->set_address(address); }),
                Contains("no slot's"));
   }
   CHECK_THAT(failure_after([&](auto& state) { state.mutable_devices(1)->set_address(base); }), Contains("one address"));
-  for (const uint32_t gsi : {0U, vmm::layout::serial_gsi, 24U, UINT32_MAX}) {
+  for (const uint32_t gsi : {0U, layout::serial_gsi, 24U, UINT32_MAX}) {
     CHECK_THAT(failure_after([&](auto& state) { state.mutable_devices(1)->set_gsi(gsi); }), Contains("interrupt line"));
   }
   const auto failure_with_kind = [&](int slot, int kind, ErrorCode code = ErrorCode::damaged) {
@@ -123,10 +123,10 @@ TEST_CASE("a table uses every interrupt line before it shares one, and ACPI desc
   CHECK(used.count(table.devices().front().gsi) == 1);
 
   const std::string acpi = vmm::make_acpi_tables(1, table);
-  CHECK(vmm::layout::acpi_tables + acpi.size() <= vmm::layout::extended_memory);
+  CHECK(layout::acpi_tables + acpi.size() <= layout::extended_memory);
   for (const DeviceTable::Device& device : table.devices()) {
     // The end of its memory descriptor, and its interrupt descriptor.
-    const std::array<uint32_t, 2> registers{static_cast<uint32_t>(device.address), vmm::layout::virtio_slot_bytes};
+    const std::array<uint32_t, 2> registers{static_cast<uint32_t>(device.address), layout::virtio_slot_bytes};
     const std::array<uint8_t, 5> interrupt{0x89, 6, 0, static_cast<uint8_t>(used.count(device.gsi) > 1 ? 11 : 3), 1};
     CHECK(acpi.find(vmm::struct_bytes(registers) + vmm::struct_bytes(interrupt) + vmm::struct_bytes(device.gsi)) !=
           std::string::npos);

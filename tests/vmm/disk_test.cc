@@ -109,7 +109,7 @@ TEST_CASE_METHOD(Disk, "two disks on one base each read their own writes") {
 }
 
 TEST_CASE_METHOD(Disk, "a request's buffer may lie on both sides of the memory hole") {
-  constexpr uint64_t low = vmm::layout::hole_start - 1000, high = vmm::layout::hole_end;
+  constexpr uint64_t low = layout::hole_start - 1000, high = layout::hole_end;
   constexpr uint16_t in = Descriptor::writable;
   CHECK(request(VIRTIO_BLK_T_IN, 0, {{low, 1000, in}, {high, page_bytes - 1000, in}}) == VIRTIO_BLK_S_OK);
   CHECK(driver.completion(0, 0).written == page_bytes + 1);

@@ -27,8 +27,7 @@ std::string failure_of(ErrorCode code, const std::function<void()>& action) {
 }
 
 FakeGuest::FakeGuest()
-    : mapping(vmm::layout::hole_start + high_bytes, PROT_READ | PROT_WRITE,
-              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE),
+    : mapping(layout::hole_start + high_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE),
       sockets(make_packet_socket_pair()),
       board({.memory = memory,
              .interrupt = [this](uint32_t gsi) { interrupts.push_back(gsi); },
@@ -61,7 +60,7 @@ proto::MachineState FakeGuest::save() {
 }
 
 FakeDriver::FakeDriver(FakeGuest& owner, uint32_t slot, uint32_t queue_count)
-    : guest(&owner), registers_(vmm::layout::virtio_base + slot * vmm::layout::virtio_slot_bytes) {
+    : guest(&owner), registers_(layout::virtio_base + slot * layout::virtio_slot_bytes) {
   constexpr uint32_t negotiated = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER | VIRTIO_CONFIG_S_FEATURES_OK;
   write(VIRTIO_MMIO_STATUS, 0);
   for (const uint32_t page : {0, 1}) {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/mapping.h"
+#include "proto/guest_layout.h"
 #include "vmm/devices/board.h"
-#include "vmm/layout.h"
 
 namespace forkd::test {
 

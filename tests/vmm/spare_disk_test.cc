@@ -78,7 +78,7 @@ TEST_CASE_METHOD(SpareDisk, "a spare disk has no blocks until it announces a vol
   const uint32_t generation = driver.read(VIRTIO_MMIO_CONFIG_GENERATION);
   guest.interrupts.clear();
   attach(guest, false);
-  CHECK(guest.interrupts == std::vector{vmm::layout::first_gsi_above_pic + first_spare_slot});
+  CHECK(guest.interrupts == std::vector{layout::first_gsi_above_pic + first_spare_slot});
   CHECK((driver.read(VIRTIO_MMIO_INTERRUPT_STATUS) & VIRTIO_MMIO_INT_CONFIG) != 0);
   CHECK(driver.read(VIRTIO_MMIO_CONFIG_GENERATION) != generation);
   CHECK(driver.read(VIRTIO_MMIO_CONFIG) == volume_bytes / 512);

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/text.h"
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::vmm {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "base/fd.h"
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::vmm {
 namespace {

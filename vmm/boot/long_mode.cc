@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::vmm {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 
 namespace forkd::vmm {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "base/error.h"
+#include "proto/guest_layout.h"
 #include "proto/wire_limits.h"
-#include "vmm/layout.h"
 
 namespace forkd::vmm {
 namespace {

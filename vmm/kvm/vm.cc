@@ -3,7 +3,7 @@
 #include <sys/ioctl.h>
 
 #include "base/kvm_abi.h"
-#include "vmm/layout.h"
+#include "proto/guest_layout.h"
 #include "vmm/struct_bytes.h"
 
 namespace forkd::vmm {

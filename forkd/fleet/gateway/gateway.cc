@@ -55,16 +55,16 @@ class Gateway final : public daemon::Service {
 
 }  // namespace
 
-void run_gateway(const daemon::Settings& settings) {
+void run_gateway(const Settings& settings, const std::string& socket_path) {
   raise_descriptor_limit();
   asio::io_context loop(1);
-  Gateway gateway(loop.get_executor(), settings.fleet);
-  make_folders_above(settings.socket_path);
-  std::optional<UnixListener> listener(settings.socket_path);
+  Gateway gateway(loop.get_executor(), settings);
+  make_folders_above(socket_path);
+  std::optional<UnixListener> listener(socket_path);
   spawn(loop.get_executor(), daemon::accept_connections(duplicate(listener->fd()), gateway));
   asio::signal_set stop_signals(loop, SIGTERM, SIGINT);
   stop_signals.async_wait([&](const boost::system::error_code&, int) { loop.stop(); });
-  spdlog::info("forkd {} is a gateway on {}", FORKD_VERSION, settings.socket_path);
+  spdlog::info("forkd {} is a gateway on {}", FORKD_VERSION, socket_path);
   loop.run();
   listener.reset();
   // Other threads still serve HTTP, and there is nothing to save.

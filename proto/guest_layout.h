@@ -5,7 +5,7 @@
 #include "base/units.h"
 
 // The guest's physical addresses, ports and interrupt lines. A snapshot's guest remembers them, so they never move.
-namespace forkd::vmm::layout {
+namespace forkd::layout {
 
 constexpr uint64_t boot_gdt = 0x500;
 constexpr uint64_t boot_parameters = 0x7000;
@@ -41,4 +41,4 @@ constexpr uint32_t first_virtio_gsi = 5;
 constexpr uint32_t first_gsi_above_pic = 16;
 constexpr uint32_t last_virtio_gsi = 23;
 
-}  // namespace forkd::vmm::layout
+}  // namespace forkd::layout

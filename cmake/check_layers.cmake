@@ -1,0 +1,48 @@
+# Fails if a file includes a header of a library that its own target does not link. A header belongs to the target that
+# builds the source of the same name, or else to any in its folder. It runs in the top folder, with the `table` that
+# layers.cmake writes.
+cmake_minimum_required(VERSION 3.25)
+
+macro(builds target source)
+  get_filename_component(folder ${source} DIRECTORY)
+  list(APPEND folders ${folder})
+  list(APPEND targets_in_${folder} ${target})
+  list(APPEND targets_of_${source} ${target})
+endmacro()
+include(${table})
+list(REMOVE_DUPLICATES folders)
+# What protoc writes belongs to this one.
+set(targets_in_proto forkd_proto)
+
+function(find_owners file result)
+  string(REGEX REPLACE "\\.h$" ".cc" source ${file})
+  get_filename_component(folder ${file} DIRECTORY)
+  set(owners ${targets_of_${source}})
+  if(NOT owners)
+    set(owners ${targets_in_${folder}})
+    list(REMOVE_DUPLICATES owners)
+  endif()
+  set(${result} ${owners} PARENT_SCOPE)
+endfunction()
+
+foreach(folder ${folders})
+  file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.h ${folder}/*.cc)
+  foreach(file ${files})
+    find_owners(${file} own_targets)
+    set(linked "")
+    foreach(target ${own_targets})
+      list(APPEND linked ${links_of_${target}})
+    endforeach()
+
+    file(STRINGS ${file} headers REGEX "^#include \"")
+    list(TRANSFORM headers REPLACE "^#include \"([^\"]*)\".*" "\\1")
+    foreach(header ${headers})
+      find_owners(${header} owners)
+      set(unlinked ${owners})
+      list(REMOVE_ITEM unlinked ${linked})
+      if(owners AND "${unlinked}" STREQUAL "${owners}")
+        message(SEND_ERROR "${file} includes ${header}, but does not link ${owners}")
+      endif()
+    endforeach()
+  endforeach()
+endforeach()
