@@ -4,6 +4,8 @@
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
+#include <csignal>
+
 #include "base/folders.h"
 #include "base/number.h"
 #include "base/unix_socket.h"
@@ -31,26 +33,25 @@ void open_to_group(const std::string& socket_path, const std::string& name) {
   check(::chmod(socket_path.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP), "open ", socket_path, " to group ", name);
 }
 
-// Stored state is whole at every instant. Unwinding would kill the sandboxes that are to be kept.
-[[noreturn]] void end_process(Services& services, int status) {
-  services.release_host();
-  std::_Exit(status);
+Task<> wind_down(Services& services, OnStop on_stop, int& status) {
+  const OnExit stop([&services] { services.loops.stop(); });
+  const bool all_put_away = co_await services.wind_down(on_stop);
+  if (all_put_away) status = EXIT_SUCCESS;
 }
 
-Task<> wind_down(Services& services, OnStop on_stop) {
-  int status = EXIT_FAILURE;
-  try {
-    const bool all_put_away = co_await services.wind_down(on_stop);
-    if (all_put_away) status = EXIT_SUCCESS;
-  } catch (const std::exception& error) {
-    spdlog::error("{}", error.what());
-  }
-  end_process(services, status);
+// `how` is SIG_BLOCK or SIG_UNBLOCK.
+void mask_stop_signals(int how) {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR2}) ::sigaddset(&signals, signal);
+  ::pthread_sigmask(how, &signals, nullptr);
 }
 
 }  // namespace
 
 void serve_until_stopped(const Settings& settings) {
+  // One that comes during the start is to act on the sandboxes that the last daemon left.
+  mask_stop_signals(SIG_BLOCK);
   make_folders_above(settings.socket_path);
   // Snapshots hold whatever their guests had in memory.
   ::umask(S_IRWXG | S_IRWXO);
@@ -65,6 +66,7 @@ void serve_until_stopped(const Settings& settings) {
   Services services(settings);
   Loops& loops = services.loops;
   asio::signal_set stop_signals(loops.home(), SIGTERM, SIGINT, SIGUSR2);
+  mask_stop_signals(SIG_UNBLOCK);
   std::optional<fleet::Reporter> reporter;
   if (!settings.fleet.listen.empty()) {
     reporter.emplace(fleet::Reporter::Uses{loops.home(), settings.fleet, services.status, services.directory,
@@ -75,12 +77,16 @@ void serve_until_stopped(const Settings& settings) {
   services.recover();
   services.monitor.start();
   spawn(loops.home(), accept_connections(std::move(accepting), services.dispatcher, loops.all()));
+  int status = EXIT_FAILURE;
   stop_signals.async_wait([&](const boost::system::error_code&, int signal) {
     spdlog::info("stopping");
     listener.reset();
-    spawn(loops.home(), wind_down(services, signal == SIGUSR2 ? OnStop::keep : settings.on_stop));
+    spawn(loops.home(), wind_down(services, signal == SIGUSR2 ? OnStop::keep : settings.on_stop, status));
     // After a second signal, the next daemon adopts the sandboxes that are left.
-    stop_signals.async_wait([&](const boost::system::error_code&, int) { end_process(services, EXIT_SUCCESS); });
+    stop_signals.async_wait([&](const boost::system::error_code&, int) {
+ status = EXIT_SUCCESS;
+ loops.stop();
+ });
   });
 
   for (const auto& feature : services.status.features()) {
@@ -94,9 +100,11 @@ void serve_until_stopped(const Settings& settings) {
   } catch (const std::exception& error) {
     spdlog::error("{}", error.what());
   }
-  // Only a failure ends the loops.
+
   listener.reset();
-  end_process(services, EXIT_FAILURE);
+  services.release_host();
+  // Stored state is whole at every instant. Unwinding would kill the sandboxes that are to be kept.
+  std::_Exit(status);
 }
 
 }  // namespace forkd::daemon

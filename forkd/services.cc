@@ -77,7 +77,7 @@ Services::Services(Settings daemon_settings)
       lifecycle({table, editor, pins, gate, disk, quota, launcher, volumes.folder()}),
       capturer({lifecycle, snapshots, gate, disk, quota, launcher, store, workers, volumes.folder()}),
       creator({table, directory, snapshots, volumes, gate, pools, launcher, metrics, cgroups, settings.network}),
-      timeouts(loops, table, lifecycle),
+      timeouts(loops, table, lifecycle, editor),
       monitor({directory,
                tenants,
                gate,
@@ -141,8 +141,9 @@ Task<bool> Services::wind_down(OnStop on_stop) {
   creator.close();
   pools.stop();
   const size_t left_running = co_await put_sandboxes_away(loops, directory, lifecycle, on_stop);
-  co_await dispatcher.end_open_calls();
+  // First, since a removal replies only after this.
   co_await journal.flush();
+  co_await dispatcher.end_open_calls();
   // This visits each loop once more, so the last replies have reached their connections by its end.
   co_await loops.call_on_each([] {});
   co_await audit.close();

@@ -83,6 +83,17 @@ std::string CoreGuard::problem() const {
 
 std::optional<Refusal> CoreGuard::refusal_for(const std::string& group) const {
   const std::scoped_lock lock(mutex_);
+  return check(group);
+}
+
+std::optional<Refusal> CoreGuard::start_running(const std::string& group, uint32_t count) {
+  const std::scoped_lock lock(mutex_);
+  std::optional<Refusal> refusal = check(group);
+  if (!refusal && count > 0) running_[group] += count;
+  return refusal;
+}
+
+std::optional<Refusal> CoreGuard::check(const std::string& group) const {
   if (rule() != CoreRule::one_group_at_a_time || running_.size() == running_.count(group)) return std::nullopt;
   return Refusal("cores", describe_exposure(facts_), std::chrono::seconds(1));
 }

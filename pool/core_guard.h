@@ -43,9 +43,13 @@ class CoreGuard {
 
   // Why the group cannot run a VM now, if it cannot.
   std::optional<Refusal> refusal_for(const std::string& group) const;
+  // The same, and if it can, counts so many as running in the same step.
+  std::optional<Refusal> start_running(const std::string& group, uint32_t count);
   void count_running(const std::string& group, int64_t change);
 
  private:
+  // These two need the lock.
+  std::optional<Refusal> check(const std::string& group) const;
   CoreRule rule() const { return choose_core_rule(facts_, sharing_allowed_); }
 
   bool sharing_allowed_;

@@ -24,11 +24,19 @@ void ParkedStock::drop_oldest() {
 }
 
 bool ParkedStock::drop_dead() {
-  return std::erase_if(parked_, [this](const ParkedVm& parked) {
-           const bool dead = parked.launched.vm->has_ended();
-           if (dead) private_bytes_ -= parked.private_bytes;
-           return dead;
-         }) > 0;
+  constexpr size_t most_checks = 256;
+  const size_t before = size();
+  for (size_t checks = std::min(before, most_checks); checks > 0; --checks) {
+    next_checked_ %= size();
+    const auto checked = parked_.begin() + static_cast<ptrdiff_t>(next_checked_);
+    if (checked->launched.vm->has_ended()) {
+      private_bytes_ -= checked->private_bytes;
+      parked_.erase(checked);
+    } else {
+      ++next_checked_;
+    }
+  }
+  return size() < before;
 }
 
 void ParkedStock::clear() {

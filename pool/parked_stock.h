@@ -34,7 +34,7 @@ class ParkedStock {
   // The stock must not be empty.
   Launched take_newest();
   void drop_oldest();
-  // Returns whether there were any.
+  // Looks at the next few, since each takes a system call. Returns whether any had died.
   bool drop_dead();
   // Ends all VMs, also those that are launching.
   void clear();
@@ -46,6 +46,7 @@ class ParkedStock {
  private:
   std::deque<ParkedVm> parked_;
   uint64_t private_bytes_ = 0;
+  size_t next_checked_ = 0;
   std::list<RefillPtr> refills_;
 };
 

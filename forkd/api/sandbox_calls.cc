@@ -1,12 +1,16 @@
 #include "forkd/api/sandbox_calls.h"
 
+#include "forkd/sandbox/order.h"
 #include "pool/start_trace.h"
 
 namespace forkd::daemon {
 
 Task<> SandboxCalls::inspect(const CallContext& context) const {
   const Sandbox& sandbox = *context.sandbox;
-  if (sandbox.vm) co_await run_blocking([&] { sandbox.measure(); });
+  if (sandbox.vm) {
+    const auto permit = co_await context.caller.readings.acquire();
+    co_await run_blocking([&] { sandbox.measure(); });
+  }
   proto::Sandbox described = sandbox.describe();
   described.set_stored_bytes(store.unshared_bytes(sandbox.base ? sandbox.base->id() : sandbox.paused_snapshot_id));
   if (context.request.inspect().with_steps() && sandbox.requested) {
@@ -34,10 +38,13 @@ Task<> SandboxCalls::update(const CallContext& context) const {
 }
 
 Task<> SandboxCalls::keep(const CallContext& context) const {
-  for (const std::string& id : context.request.keep().sandboxes()) {
-    const SandboxPtr sandbox = directory.find(context.caller, id);
-    co_await run_on(loops[sandbox->loop], editor.keep(sandbox));
-  }
+  const auto& ids = context.request.keep().sandboxes();
+  const std::function<Task<>(size_t)> keep_one = [&](size_t index) {
+    const SandboxPtr sandbox = directory.find(context.caller, ids[static_cast<int>(index)]);
+    return run_on(loops[sandbox->loop], editor.keep(sandbox));
+  };
+  // All at once, so that they wait for the journal together.
+  co_await run_at_once(ids.size(), Order::max_count, keep_one);
   context.done();
 }
 

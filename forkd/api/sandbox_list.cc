@@ -45,6 +45,8 @@ Task<> list_sandboxes(const CallContext& context, const Directory& directory) {
   if ((context.caller.admin ? directory.count() : directory.count_of(context.caller)) <= few) {
     choose();
   } else {
+    const auto permit = co_await context.caller.readings.acquire();
+    context.call->throw_if_ended();
     co_await run_blocking(choose);
   }
 
@@ -68,7 +70,7 @@ Task<> list_sandboxes(const CallContext& context, const Directory& directory) {
     turn.reset();
     co_await context.call->until_writable();
     context.call->throw_if_ended();
-    turn = co_await context.caller.list_parts.acquire();
+    turn = co_await context.caller.readings.acquire();
   }
 }
 

@@ -131,7 +131,6 @@ Task<> Service::pace_connection(daemon::SandboxPtr sandbox) {
 Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
   const TrailPtr trail = trail_of(*sandbox);
   if (!trail) co_return;
-  if (!urgent && sandbox->options.audit_changes()) co_await collect_changes(trail);
   if (urgent && !sandbox->state.is(daemon::Phase::removing) && trail->tracking) {
     trail->write("changes", {{"incomplete", "the sandbox was paused in a hurry; they follow after its resume"}});
   }
@@ -140,6 +139,8 @@ Task<> Service::before_stop(daemon::SandboxPtr sandbox, bool urgent) {
   std::optional<pool::Usage> usage;
   co_await run_blocking([&] { usage = gauge.measure(); });
   if (usage) trail->final_usage = usage;
+  // Last, so that nothing is written between this and the guest's end.
+  if (sandbox->options.audit_changes()) co_await collect_changes(trail);
 }
 
 Task<> Service::admit(daemon::Call& call, const daemon::Tenant& caller, const daemon::Sandbox* sandbox,

@@ -12,9 +12,7 @@ Reservation& Reservation::operator=(Reservation&& other) noexcept {
 Reservation::~Reservation() {
   if (holding_ == pool::Holding()) return;
   gate_->cores_.count_running(tenant_->sharing_group, -int64_t{holding_.running});
-  const auto state = gate_->state_.lock();
-  state->admission.release(tenant_->name, holding_);
-  state->decide();
+  gate_->release(*tenant_, holding_);
 }
 
 Reservation Reservation::split(const pool::Holding& part) {
@@ -55,10 +53,11 @@ Task<Reservation> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wa
                               Clock::duration wait) {
   const Executor executor = co_await asio::this_coro::executor;
   pool::Admission::Request request{.wanted = wanted, .cache_bytes = cache_bytes};
-  wait = std::max(wait, make_way(tenant, request));
-  request.deadline = Clock::now() + wait;
   const Wakeup changed(executor);
   {
+    const std::scoped_lock alone(entrance_);
+    wait = std::max(wait, make_way(tenant, request));
+    request.deadline = Clock::now() + wait;
     const auto state = state_.lock();
     // A connection's requests then keep their order, whichever loops bring them here.
     request.id = call.arrival().time_since_epoch().count();
@@ -81,9 +80,11 @@ Task<Reservation> Gate::enter(Call& call, const Tenant& tenant, pool::Holding wa
   }
   if (!decision) call.throw_if_ended();
   if (decision->refusal) refuse(*decision->refusal);
-  cores_.count_running(tenant.sharing_group, wanted.running);
+  if (const auto refusal = cores_.start_running(tenant.sharing_group, wanted.running)) {
+    release(tenant, wanted);
+    refuse(*refusal);
+  }
   Reservation reservation(*this, tenant, wanted);
-  if (const auto refusal = cores_.refusal_for(tenant.sharing_group)) refuse(*refusal);
   pools_.fit_to_host();
   co_return reservation;
 }
@@ -95,9 +96,15 @@ Reservation Gate::take(const Tenant& tenant, const pool::Holding& holding) {
 }
 
 Reservation Gate::take_to_run(const Tenant& tenant, const pool::Holding& holding) {
-  Reservation reservation = take(tenant, holding);
-  if (const auto refusal = cores_.refusal_for(tenant.sharing_group)) throw Refusal(*refusal);
-  return reservation;
+  if (const auto refusal = cores_.start_running(tenant.sharing_group, holding.running)) throw Refusal(*refusal);
+  state_.lock()->admission.take(tenant.name, holding);
+  return {*this, tenant, holding};
+}
+
+void Gate::release(const Tenant& tenant, const pool::Holding& holding) {
+  const auto state = state_.lock();
+  state->admission.release(tenant.name, holding);
+  state->decide();
 }
 
 void Gate::refuse(const Refusal& refusal) {

@@ -72,9 +72,12 @@ class Gate {
 
   // Returns how long the request should wait at least.
   Clock::duration make_way(const Tenant& tenant, const pool::Admission::Request& request);
+  void release(const Tenant& tenant, const pool::Holding& holding);
   bool is_decided(uint64_t id) const { return state_.lock()->waiters.at(id).decision.has_value(); }
   Task<> decide_as_time_passes();
 
+  // Held while a request makes way and is submitted. It comes before the pools' lock, which comes before the state's.
+  std::mutex entrance_;
   mutable Locked<State> state_;
   Metrics& metrics_;
   pool::WarmPools& pools_;

@@ -29,6 +29,7 @@ Task<> Editor::edit(SandboxPtr sandbox, const Change& change) {
     } else {
       co_await pins_.repin(*sandbox, record);
     }
+    if (state.is(Phase::removing)) sandbox->running_vm();
     // A pause that has begun meanwhile may have taken the earlier record.
     stored = !vm || (sandbox->vm == vm && !state.is(Phase::pausing));
     if (stored) sandbox->take_terms(record);
@@ -58,8 +59,6 @@ Task<> Editor::keep(SandboxPtr sandbox) {
   if (sandbox->owner == 0 && lasts) co_return;
   const Change change = [](proto::SandboxRecord& record) { record.mutable_options()->clear_remove_on_disconnect(); };
   co_await edit(sandbox, change);
-  // Its connection may have closed meanwhile.
-  if (sandbox->state.is(Phase::removing)) sandbox->running_vm();
   table_.disown(*sandbox);
 }
 

@@ -59,6 +59,8 @@ Task<> Lifecycle::resume(Call& call, SandboxPtr sandbox) {
     proto::UpdateRequest time_anew;
     time_anew.set_ttl_ms(sandbox->options.ttl_ms());
     if (state.is(Phase::frozen)) co_await uses_.editor.update(sandbox, time_anew);
+    // Another attempt to pause it may have come in between.
+    if (state.is_on_disk()) co_await resume(call, sandbox);
     co_return;
   }
 
@@ -143,9 +145,10 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
     const auto turn = co_await state.take_turn();
     co_await uses_.pins.unpin(*sandbox);
   }
-  // Hundreds of processes that end at once would take the CPUs from all other tenants.
+  // Hundreds of processes that end at once would take the CPUs from all other tenants. One whose changed paths
+  // have just been collected must not run on, though.
   Semaphore::Permit ending;
-  if (sandbox->vm && !emergency) ending = co_await sandbox->tenant.removals.acquire();
+  if (sandbox->vm && !emergency && !sandbox->options.audit_changes()) ending = co_await sandbox->tenant.removals.acquire();
   const std::shared_ptr<pool::Vm> vm = sandbox->vm;
   if (!problem.empty() && !state.is(Phase::ended)) {
     spdlog::warn("sandbox {} ends, and {}", sandbox->id, problem);

@@ -1,5 +1,6 @@
 #include "forkd/sandbox/memory_relief.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/syscall.h>
@@ -41,7 +42,8 @@ Task<Fd> push_out(Lifecycle& lifecycle, SandboxPtr sandbox, bool ends) {
     co_await lifecycle.pause(sandbox, proto::Sandbox::MEMORY, true);
     spdlog::warn("memory has run out: paused sandbox {}, whose tenant held the most", sandbox->id);
   }
-  co_return duplicate(vm->pidfd());
+  // It is no failure of the pause if descriptors have run out.
+  co_return Fd(::fcntl(vm->pidfd(), F_DUPFD_CLOEXEC, 0));
 }
 
 // Of a VM that is being ended. Without this wait, one shortage would cost two sandboxes.

@@ -56,7 +56,12 @@ Task<size_t> put_sandboxes_away(const Loops& loops, const Directory& directory, 
     problems.clear();
     std::vector<SandboxPtr> sandboxes;
     co_await run_blocking([&] { sandboxes = smallest_first(directory.all()); });
+    const Semaphore in_order(1);
     const std::function<Task<>(size_t)> step = [&](size_t index) -> Task<> {
+      // Once the loop of the one before has answered, that one has joined the line for the disk.
+      Semaphore::Permit first = co_await in_order.acquire();
+      if (index > 0) co_await call_on(loops[sandboxes[index - 1]->loop], [] {});
+      first.reset();
       const SandboxPtr& sandbox = sandboxes[index];
       std::string problem = co_await run_on(loops[sandbox->loop], put_away(sandbox, lifecycle, on_stop));
       if (!problem.empty()) problems[sandbox->id] = std::move(problem);

@@ -4,8 +4,8 @@
 
 namespace forkd::daemon {
 
-Timeouts::Timeouts(const Loops& loops, SandboxTable& table, Lifecycle& lifecycle)
-    : lifecycle_(lifecycle), schedules_(loops.size()) {
+Timeouts::Timeouts(const Loops& loops, SandboxTable& table, Lifecycle& lifecycle, Editor& editor)
+    : lifecycle_(lifecycle), editor_(editor), schedules_(loops.size()) {
   table.observe([this](proto::Event::Kind, const SandboxPtr& sandbox) { follow(sandbox); });
   for (size_t loop = 0; loop < loops.size(); ++loop) spawn(loops[loop], run(schedules_[loop]));
 }
@@ -39,6 +39,9 @@ Task<> Timeouts::run(Schedule& schedule) {
 }
 
 Task<> Timeouts::expire(SandboxPtr sandbox) {
+  // An extension that came in time counts, however long it takes to store.
+  co_await editor_.until_settled(sandbox);
+  if (!sandbox->has_timed_out()) co_return follow(sandbox);
   if (sandbox->options.on_timeout() != proto::ON_TIMEOUT_PAUSE) {
     co_return co_await lifecycle_.remove(sandbox, proto::Sandbox::TIMEOUT, "its time ran out");
   }

@@ -7,7 +7,7 @@ namespace forkd::daemon {
 // Removes or pauses each sandbox when its time is up. A pause that fails is tried again.
 class Timeouts {
  public:
-  Timeouts(const Loops& loops, SandboxTable& table, Lifecycle& lifecycle);
+  Timeouts(const Loops& loops, SandboxTable& table, Lifecycle& lifecycle, Editor& editor);
 
  private:
   // Of one loop's sandboxes.
@@ -22,6 +22,7 @@ class Timeouts {
   Task<> expire(SandboxPtr sandbox);
 
   Lifecycle& lifecycle_;
+  Editor& editor_;
   std::vector<Schedule> schedules_;
 };
 

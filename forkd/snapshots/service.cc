@@ -72,6 +72,7 @@ Task<pool::SnapshotPtr> SnapshotService::resolve(const Tenant& caller, std::stri
 Task<proto::SnapshotList> SnapshotService::list(const Tenant& caller,
                                                 const proto::ListSnapshotsRequest& request) const {
   proto::SnapshotList visible;
+  const auto permit = co_await caller.readings.acquire();
   co_await run_blocking([&] {
     for (auto& found : uses_.store.list()) {
       proto::Snapshot seen = as_seen_by(caller, std::move(found));

@@ -49,7 +49,9 @@ TEST_CASE("A stop that does not fit says so ahead, saves the smallest first, and
   if (!can_mount()) return;
   const Setup setup{.flags = {"--on-stop", "pause"}};
   SmallRig rig(200 * mib, setup);
-  Client large = rig.tenant("large"), small = rig.tenant("small");
+  // Connections take the loops in turn, so the large ones are on the loop that runs the stop, and the small ones are not.
+  Client& large = rig.admin();
+  Client small = rig.tenant("small");
   std::map<std::string, uint32_t> pages;
   for (int count = 0; count < 20; ++count) pages[small.create("probe").id()] = pages_per_mib;
   for (const auto& [id, count] : pages) rig.write(id, 0, count, 1);

@@ -18,7 +18,6 @@ namespace forkd::fuzz {
 namespace virtio {
 namespace {
 
-namespace layout = layout;
 using test::Descriptor;
 using test::FakeDriver;
 using test::FakeGuest;

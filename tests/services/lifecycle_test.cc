@@ -67,4 +67,20 @@ TEST_CASE_METHOD(InProcess, "An update that a pause overtakes is in the paused s
   CHECK(sandbox->describe().labels().contains("step"));
 }
 
+TEST_CASE_METHOD(InProcess, "An extension that comes in time counts, however long it takes to store") {
+  const SandboxPtr sandbox = create();
+  proto::UpdateRequest brief, longer;
+  brief.set_ttl_ms(1);
+  longer.set_ttl_ms(std::chrono::milliseconds(std::chrono::hours(1)).count());
+  const auto set_both = [&]() -> Task<> {
+    co_await services.editor.update(sandbox, brief);
+    // The time runs out before the loop can notice, and so while the next change waits for the journal.
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    co_await services.editor.update(sandbox, longer);
+  };
+  start(sandbox, set_both()).get();
+  CHECK(answers(sandbox));
+  CHECK(events_of(sandbox) == "CREATED UPDATED UPDATED");
+}
+
 }  // namespace forkd::test
