@@ -69,7 +69,7 @@ class ServerProcess {
   }
 
   double resident_mib() const {
-    return static_cast<double>(proc_field(read_file(cat("/proc/", pid_, "/status")), "RssAnon")) / (mib / kib);
+    return static_cast<double>(proc_field(read_file(cat("/proc/", pid_, "/status")), "RssAnon") * kib) / mib;
   }
   double cpu_us() const {
     clockid_t clock = 0;

@@ -178,6 +178,8 @@ class Cluster:
         self.run_job("gateway", socket_dir=self.folder, config="threads = 2")
         self.await_nodes(NODES)
         self.app_checksum = self.publish("app", 1)
+        # The longer a node has looked for its pool's snapshot in vain, the later it looks again.
+        self.publish("pooled", 5)
         for path in self.sockets.values():
             with forkd.Client(path) as node:
                 node.create("app").remove()

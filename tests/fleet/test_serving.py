@@ -52,10 +52,20 @@ def test_a_tag_that_moves_rolls_each_pool(cluster, client):
                         return False
         return True
 
+    def groups_on(path):
+        with forkd.Client(path) as node:
+            return sum(pool.groups for pool in node.pools.list() if not pool.automatic)
+
     for seed in (2, 3):
         expected = cluster.publish("pooled", seed)
         eventually(lambda: each_pool_serves(expected))  # noqa: B023
-    eventually(lambda: [pool.parked for pool in client.pools.list() if not pool.automatic] == [2 * len(NODES)])
+    # A pool keeps its minimum for each sharing group, and may have begun with the group of another test's tenant.
+    eventually(
+        lambda: (
+            [pool.parked for pool in client.pools.list() if not pool.automatic]
+            == [2 * sum(map(groups_on, cluster.sockets.values()))]
+        )
+    )
     assert checksum(client.create("pooled")) == expected
 
 
