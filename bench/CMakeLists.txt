@@ -21,8 +21,8 @@ add_executable(forkd-bench
   scenarios/cold_start.cc
   scenarios/contention.cc
   scenarios/density.cc
+  scenarios/e2b_client.cc
   scenarios/gateway.cc
-  scenarios/http_client.cc
   scenarios/latency.cc
   main.cc
   scenarios/pool_sizing.cc
@@ -30,4 +30,4 @@ add_executable(forkd-bench
   scenarios/sharing.cc
   scenarios/trace.cc)
 target_link_libraries(forkd-bench
-  PRIVATE forkd_compare forkd_bench_rig forkd_plan forkd_files forkd_http forkd_image CLI11::CLI11)
+  PRIVATE forkd_compare forkd_bench_rig forkd_plan forkd_files forkd_http_client forkd_image CLI11::CLI11)

@@ -11,7 +11,7 @@
 #include "bench/benchmarks.h"
 #include "bench/load.h"
 #include "bench/probe_client.h"
-#include "bench/scenarios/http_client.h"
+#include "bench/scenarios/e2b_client.h"
 #include "snapshot/store/snapshot_name.h"
 
 namespace forkd::bench {
@@ -104,7 +104,7 @@ class TenantClient {
   void create_and_remove(const std::string& snapshot) { client_.remove(client_.create(snapshot).id()); }
 
   // Makes a sandbox, and returns the header fields with which E2B's SDKs would reach it.
-  http::Fields create_for_http(const std::string& snapshot) {
+  HttpFields create_for_http(const std::string& snapshot) {
     const std::string id = create(snapshot);
     proto::Request request;
     request.mutable_tokens()->set_sandbox(id);
@@ -116,7 +116,7 @@ class TenantClient {
   client::Client client_;
 };
 
-double time_ping(HttpClient& client) {
+double time_ping(E2bClient& client) {
   const Stopwatch running;
   client.ping();
   return running.microseconds();
@@ -124,8 +124,8 @@ double time_ping(HttpClient& client) {
 
 void measure_http_commands(const GatewayOptions& options, Report& report) {
   TenantClient tenant(options.node_socket, options.key);
-  const http::Fields sandbox = tenant.create_for_http(options.snapshot);
-  HttpClient to_node(options.node_http, sandbox), to_gateway(options.gateway_http, sandbox);
+  const HttpFields sandbox = tenant.create_for_http(options.snapshot);
+  E2bClient to_node(options.node_http, sandbox), to_gateway(options.gateway_http, sandbox);
   Samples direct, through_gateway;
   Pace pace(10ms);
   for (size_t count = 0; count < options.requests; ++count) {
@@ -166,7 +166,7 @@ void measure_rate(const std::string& name, const GatewayOptions& options, const 
 
 void measure_throughput(const GatewayOptions& options, Report& report) {
   std::vector<TenantClient> tenants;
-  std::vector<HttpClient> clients;
+  std::vector<E2bClient> clients;
   for (size_t index = 0; index < options.clients; ++index) {
     TenantClient& tenant = tenants.emplace_back(options.gateway_socket, options.key);
     clients.emplace_back(options.gateway_http, tenant.create_for_http(options.snapshot));
@@ -177,9 +177,9 @@ void measure_throughput(const GatewayOptions& options, Report& report) {
 
 // Times a neighbour's commands while one tenant lists its sandboxes eight times at once.
 void measure_beside_lists(const std::string& name, const std::string& address, const ServerProcess& server,
-                          const http::Fields& neighbours_sandbox, const GatewayOptions& options, Report& report) {
+                          const HttpFields& neighbours_sandbox, const GatewayOptions& options, Report& report) {
   constexpr size_t lists_at_once = 8;
-  HttpClient neighbour(address, neighbours_sandbox);
+  E2bClient neighbour(address, neighbours_sandbox);
   neighbour.ping();
   const double resident_before = server.resident_mib();
   const Stopwatch listing;
@@ -188,7 +188,7 @@ void measure_beside_lists(const std::string& name, const std::string& address, c
     // Half ask for one long page, which takes more work than a list without a limit.
     const std::string target = index % 2 == 0 ? "/sandboxes" : cat("/v2/sandboxes?limit=", options.listed_sandboxes);
     lists.push_back(std::async(std::launch::async,
-                               [&, target] { return HttpClient(address, {{"X-API-Key", options.key}}).get(target); }));
+                               [&, target] { return E2bClient(address, {{"X-API-Key", options.key}}).get(target); }));
   }
   Samples commands;
   double most_resident = resident_before;
@@ -212,7 +212,7 @@ void measure_lists(const GatewayOptions& options, Report& report) {
   for (size_t number = 0; number < labels; ++number) (*labelled.mutable_labels())[cat("label-", number)] = "some-value";
   TenantClient owner(options.node_socket, options.key), neighbour(options.node_socket, options.neighbour_key);
   for (size_t count = 0; count < options.listed_sandboxes; ++count) owner.create(options.snapshot, labelled);
-  const http::Fields sandbox = neighbour.create_for_http(options.snapshot);
+  const HttpFields sandbox = neighbour.create_for_http(options.snapshot);
   measure_beside_lists("direct", options.node_http, ServerProcess(options.node_socket), sandbox, options, report);
   measure_beside_lists("gateway", options.gateway_http, ServerProcess(options.gateway_socket), sandbox, options,
                        report);

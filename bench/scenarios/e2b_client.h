@@ -1,15 +1,16 @@
 #pragma once
 
-#include "base/fd.h"
-#include "forkd/http/message_parser.h"
+#include "base/net/http_client.h"
 
 namespace forkd::bench {
 
+using HttpFields = std::vector<std::pair<std::string, std::string>>;
+
 // A blocking client of E2B's API, on one connection that stays open.
-class HttpClient {
+class E2bClient {
  public:
   // `address` is IP:PORT. Each request gets the `fields`.
-  HttpClient(const std::string& address, http::Fields fields);
+  E2bClient(const std::string& address, const HttpFields& fields);
 
   // Returns the size of the response's body, which it does not keep. Throws unless the status is 200.
   size_t get(const std::string& target);
@@ -17,11 +18,11 @@ class HttpClient {
   void ping();
 
  private:
-  // Returns the end of the response's body, and adds the whole body's size to `body_bytes`.
-  std::string exchange(std::string_view method, std::string_view target, std::string_view body, size_t& body_bytes);
+  HttpResponse send(HttpRequest request, const std::string& target);
 
-  Fd socket_;
-  http::Fields fields_;
+  HttpClient client_{{.direct = true}};
+  std::string origin_;
+  std::vector<std::string> headers_;
 };
 
 }  // namespace forkd::bench
