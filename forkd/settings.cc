@@ -8,6 +8,7 @@
 #include <sstream>
 #include <thread>
 
+#include "base/async/loop_count.h"
 #include "base/install_paths.h"
 #include "base/number.h"
 #include "snapshot/store/snapshot_name.h"
@@ -302,7 +303,7 @@ Setters setters_of_table(Settings& settings, const std::vector<std::string>& tab
 Settings::Settings()
     : state_dir(default_state_dir()),
       socket_path(default_socket_path()),
-      threads(std::clamp(std::thread::hardware_concurrency() / 2, 1U, 32U)) {
+      threads(default_loop_count(std::thread::hardware_concurrency())) {
   utsname names{};
   check(::uname(&names), "read the host name");
   fleet.name = names.nodename;

@@ -4,8 +4,8 @@
 #include "base/file.h"
 #include "pool/admission.h"
 #include "pool/secret_scan.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/data_folder.h"
-#include "snapshot/store/description.h"
 
 namespace forkd::pool {
 namespace {

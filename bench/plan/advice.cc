@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/async/loop_count.h"
 #include "base/units.h"
 #include "bench/plan/guard.h"
 #include "bench/plan/ramp.h"
@@ -137,7 +138,8 @@ Estimate extrapolate(const Request& request, const Mix& mix, const Step& held, c
 
   Estimate estimate{.host = target};
   estimate.bounds = {memory_bound(held.memory, target), {"cpu", measured * cpu_growth * target.cpus / cpus}};
-  if (held.cpu.daemon_thread > 0) estimate.bounds.push_back({"daemon_thread", measured * thread_growth});
+  const double loop_growth = static_cast<double>(default_loop_count(target.cpus)) / held.cpu.daemon_loops;
+  if (held.cpu.daemon_thread > 0) estimate.bounds.push_back({"daemon_thread", measured * thread_growth * loop_growth});
   // Neither more CPUs nor more memory would have helped with these.
   if (limit.resource == "disk_io" || limit.resource == "disk" || limit.resource == "failures") {
     estimate.bounds.push_back({limit.resource, measured});

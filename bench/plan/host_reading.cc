@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <filesystem>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "base/error.h"
@@ -59,8 +61,18 @@ CpuReading read_cpus(pid_t daemon) {
   // The time of guests is part of the first two.
   line >> label >> user >> nice >> system >> idle >> io_wait >> irq >> soft_irq >> stolen;
   const uint64_t busy = user + nice + system + irq + soft_irq;
-  int64_t daemon_ns = 0;
-  std::ifstream(cat("/proc/", daemon, "/schedstat")) >> daemon_ns;
+  std::map<std::string, std::chrono::nanoseconds> threads;
+  // The main thread runs the first loop under the program's name. A thread that another loop starts has that loop's.
+  std::set<std::string> named_loops;
+  std::error_code unseen;
+  for (const auto& thread : std::filesystem::directory_iterator(cat("/proc/", daemon, "/task"), unseen)) {
+    int64_t ns = 0;
+    std::string name;
+    std::ifstream(thread.path() / "schedstat") >> ns;
+    std::ifstream(thread.path() / "comm") >> name;
+    threads.emplace(thread.path(), ns);
+    if (name.starts_with("loop-")) named_loops.insert(name);
+  }
   timespec own{};
   check(::clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &own), "read the planner's CPU time");
   return {.time = std::chrono::steady_clock::now(),
@@ -68,7 +80,8 @@ CpuReading read_cpus(pid_t daemon) {
           .busy_ticks = busy,
           .stolen_ticks = stolen,
           .io_wait_ticks = io_wait,
-          .daemon_thread = std::chrono::nanoseconds(daemon_ns),
+          .daemon_threads = std::move(threads),
+          .daemon_loops = static_cast<uint32_t>(named_loops.size() + 1),
           .generator = std::chrono::seconds(own.tv_sec) + std::chrono::nanoseconds(own.tv_nsec)};
 }
 
@@ -79,11 +92,16 @@ CpuUse cpu_use_between(const CpuReading& first, const CpuReading& last) {
   };
   const double all = std::max(rise(&CpuReading::all_ticks), 1.0);
   const std::chrono::duration<double> elapsed = last.time - first.time;
+  std::chrono::nanoseconds busiest{};
+  for (const auto& [thread, time] : first.daemon_threads) {
+    if (last.daemon_threads.contains(thread)) busiest = std::max(busiest, last.daemon_threads.at(thread) - time);
+  }
   return {.busy = rise(&CpuReading::busy_ticks) / all,
           .stolen = rise(&CpuReading::stolen_ticks) / all,
           .io_wait = rise(&CpuReading::io_wait_ticks) / all,
-          .daemon_thread = (last.daemon_thread - first.daemon_thread) / elapsed,
-          .generator = (last.generator - first.generator) / elapsed};
+          .daemon_thread = busiest / elapsed,
+          .generator = (last.generator - first.generator) / elapsed,
+          .daemon_loops = last.daemon_loops};
 }
 
 bool cpu_is_emulated() {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 
 #include "bench/plan/step.h"
 
@@ -30,7 +31,8 @@ struct CpuReading {
   uint64_t busy_ticks = 0;
   uint64_t stolen_ticks = 0;
   uint64_t io_wait_ticks = 0;
-  std::chrono::nanoseconds daemon_thread{};  // Zero if the daemon cannot be seen from here.
+  std::map<std::string, std::chrono::nanoseconds> daemon_threads;  // None if the daemon cannot be seen from here.
+  uint32_t daemon_loops = 1;
   std::chrono::nanoseconds generator{};
 };
 CpuReading read_cpus(pid_t daemon);

@@ -105,7 +105,7 @@ Limit find_limit(const Step& broken, const Objective& objective) {
   if (cpu.generator >= full_thread)
     return {"generator", share("the planner itself took {:.0f}% of a CPU", cpu.generator)};
   if (cpu.daemon_thread >= full_thread) {
-    return {"daemon_thread", share("the daemon's main thread took {:.0f}% of a CPU", cpu.daemon_thread)};
+    return {"daemon_thread", share("the daemon's busiest thread took {:.0f}% of a CPU", cpu.daemon_thread)};
   }
   if (cpu.busy + cpu.stolen >= full_cpus) return {"cpu", share("the CPUs were {:.0f}% busy", cpu.busy + cpu.stolen)};
   if (cpu.io_wait >= much_io_wait)

@@ -26,8 +26,10 @@ struct CpuUse {
   double stolen = 0;  // By a hypervisor.
   double io_wait = 0;
   // Shares of one CPU's time.
-  double daemon_thread = 0;
+  double daemon_thread = 0;  // The busiest.
   double generator = 0;
+
+  uint32_t daemon_loops = 1;
 };
 
 struct MemoryUse {

@@ -94,7 +94,7 @@ Section costs(const Plan& plan, const Step& step) {
   facts.emplace_back("Shared memory", format_size(memory.shared_bytes) + " in all");
   facts.emplace_back("Disk", format_bytes(memory.disk_bytes) + " each");
   if (plan.emulated) return section;
-  facts.emplace_back("CPU", fmt::format("{} for each life; the CPUs were {} busy, and the daemon's thread {}",
+  facts.emplace_back("CPU", fmt::format("{} for each life; the CPUs were {} busy, and the daemon's busiest thread {}",
                                         format_ms(cpu_ms_per_sandbox(step, plan.host.cpus)),
                                         format_percent(step.cpu.busy), format_percent(step.cpu.daemon_thread)));
   facts.emplace_back("Threads", fmt::format("{:.1f} each", memory.tasks));

@@ -4,4 +4,4 @@ add_library(forkd_snapshot_format STATIC
   disk_reader.cc
   index.cc
   layer.cc)
-target_link_libraries(forkd_snapshot_format PUBLIC forkd_base zstd xxhash)
+target_link_libraries(forkd_snapshot_format PUBLIC forkd_proto zstd xxhash)

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/huge_pages.h"
-#include "snapshot/store/description.h"
+#include "snapshot/format/description.h"
 
 namespace forkd::snapshot {
 namespace {

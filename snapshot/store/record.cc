@@ -4,8 +4,8 @@
 
 #include "base/file.h"
 #include "proto/wire_limits.h"
+#include "snapshot/format/description.h"
 #include "snapshot/format/layer.h"
-#include "snapshot/store/description.h"
 #include "snapshot/store/snapshot_name.h"
 
 namespace forkd::snapshot {

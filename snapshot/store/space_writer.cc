@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "proto/wire_limits.h"
-#include "snapshot/store/description.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/record.h"
 
 namespace forkd::snapshot {

@@ -6,8 +6,8 @@
 #include "base/file.h"
 #include "base/folders.h"
 #include "proto/api.pb.h"
+#include "snapshot/format/description.h"
 #include "snapshot/store/catalog.h"
-#include "snapshot/store/description.h"
 #include "snapshot/store/eviction.h"
 
 namespace forkd::snapshot {

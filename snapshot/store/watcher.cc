@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "snapshot/store/description.h"
+#include "snapshot/format/description.h"
 
 namespace forkd::snapshot {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/units.h"
 #include "proto/bundle.pb.h"
-#include "snapshot/store/description.h"
+#include "snapshot/format/description.h"
 
 // A bundle describes a snapshot between machines. Its indices and the pieces of its layers are blobs: the store's
 // files with this blank in place of their ID, so that equal contents have equal digests everywhere.

@@ -233,7 +233,9 @@ TEST_CASE("An estimate is the lowest of its bounds") {
   using Lowest = std::pair<std::string, long>;
   CHECK(lowest({2, 24 * gib}) == Lowest("cpu", 400));
   CHECK(lowest({8, 100 * gib}) == Lowest("cpu", 1600));
-  CHECK(lowest({64, 100 * gib}) == Lowest("daemon_thread", 2800));
+  // The daemon's loops grow with the CPUs, but only up to 32.
+  CHECK(lowest({64, 1000 * gib}) == Lowest("cpu", 12800));
+  CHECK(lowest({1024, 10000 * gib}) == Lowest("daemon_thread", 32 * 2800));
   // Four fifths of the 8 GiB beside the floor and the caches, at 10 MiB each.
   CHECK(lowest({64, 10 * gib}) == Lowest("memory", 655));
   CHECK(lowest({64, gib}) == Lowest("memory", 0));

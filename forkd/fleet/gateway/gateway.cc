@@ -24,7 +24,7 @@ class Gateway final : public daemon::Service {
     // Its connection may have gone before this began.
     call->throw_if_ended();
     const SessionPtr session = session_for(call->connection_number(), request);
-    // An `authenticate` that was cancelled at once never got here, and must not leave the earlier identity in force.
+    // If an `authenticate` is ever cancelled before it gets here, the earlier identity must not stay in force.
     if (!session->acts_for(call->peer())) fail(ErrorCode::permission_denied, "`authenticate` was cancelled; repeat it");
     proto::Reply reply = co_await route(*session, call, std::move(request));
     daemon::finish_in_parts(*call, std::move(reply));
