@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "base/async/workers.h"
 #include "forkd/host/journal_file.h"
 
@@ -16,20 +18,16 @@ class Journal {
   std::vector<proto::JournalEntry> take_inherited() { return std::exchange(inherited_, {}); }
   bool from_this_boot(const proto::JournalEntry& entry) const { return file_.from_this_boot(entry); }
 
-  Task<> put(std::vector<proto::JournalEntry> entries) {
-    co_await writer_.run([&] {
-      for (proto::JournalEntry& entry : entries) file_.put(std::move(entry));
-    });
-  }
-  void erase(std::string id) {
-    writer_.post([this, id = std::move(id)] { file_.erase(id); });
-  }
+  Task<> put(std::vector<proto::JournalEntry> entries);
+  // For the first entry of an ID. It writes on the caller's thread, and returns false if it would have to wait for the
+  // writer's.
+  bool try_put_first(proto::JournalEntry& entry);
+  void erase(std::string id);
   // Returns once the earlier changes have been made.
-  Task<> flush() {
-    return writer_.run([] {});
-  }
+  Task<> flush();
 
  private:
+  std::mutex file_mutex_;
   JournalFile file_;
   std::vector<proto::JournalEntry> inherited_;
   Workers writer_{1};

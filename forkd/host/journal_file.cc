@@ -80,13 +80,12 @@ std::vector<proto::JournalEntry> JournalFile::entries() const {
   return all;
 }
 
-void JournalFile::put(proto::JournalEntry entry) {
+void JournalFile::put(proto::JournalEntry& entry) {
   entry.set_boot_id(boot_id_);
   std::string bytes = entry.SerializeAsString();
   const Extent extent = append(frame_of(bytes));
   retire(entry.id());
   entries_[entry.id()] = {std::move(bytes), has_secrets(entry), extent};
-  rewrite_if_due();
 }
 
 void JournalFile::erase(const std::string& id) {
@@ -99,7 +98,6 @@ void JournalFile::erase(const std::string& id) {
     spdlog::warn("{}", error.what());
   }
   retire(id);
-  rewrite_if_due();
 }
 
 JournalFile::Extent JournalFile::append(const std::string& frame) {

@@ -23,9 +23,12 @@ class JournalFile {
   // Any thread may call this one.
   bool from_this_boot(const proto::JournalEntry& entry) const { return entry.boot_id() == boot_id_; }
 
-  void put(proto::JournalEntry entry);
+  // It adds the boot's ID to the entry.
+  void put(proto::JournalEntry& entry);
   // Never throws: an entry that stays names a process that has ended, and is passed over.
   void erase(const std::string& id);
+  // Drops the entries that later ones have replaced. It never throws, since the file is whole without that.
+  void rewrite_if_due();
 
  private:
   // Where a frame's payload lies in the file.
@@ -44,8 +47,6 @@ class JournalFile {
   // These two never throw. The first drops the sandbox's entry, if it has one.
   void retire(const std::string& id);
   void blank(Extent extent);
-  // Never throws, since the file is whole without it.
-  void rewrite_if_due();
   void rewrite();
 
   std::string path_;

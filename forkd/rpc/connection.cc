@@ -7,6 +7,7 @@
 #include <boost/asio/use_awaitable.hpp>
 
 #include "forkd/rpc/call_table.h"
+#include "forkd/rpc/calls_on_loop.h"
 #include "proto/errors.h"
 #include "proto/wire_limits.h"
 
@@ -31,6 +32,8 @@ Task<> run_counted(std::shared_ptr<Connection> connection, std::atomic<size_t>& 
 }
 
 Task<> serve_call(Service& service, CallPtr call, proto::Request request) {
+  ++calls_on_this_loop();
+  const OnExit served([] { --calls_on_this_loop(); });
   try {
     co_await service.serve(call, std::move(request));
   } catch (const std::exception& error) {

@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include "forkd/rpc/calls_on_loop.h"
+
 namespace forkd::daemon {
 namespace {
 
@@ -19,7 +21,9 @@ proto::JournalEntry journal_entry_for(const Sandbox& sandbox, proto::SandboxReco
 Task<> SandboxTable::journal_vms(std::vector<SandboxPtr> sandboxes) {
   std::vector<proto::JournalEntry> entries;
   for (const SandboxPtr& sandbox : sandboxes) entries.push_back(journal_entry_for(*sandbox, sandbox->record()));
-  co_await journal_.put(std::move(entries));
+  // The way to the journal's thread and back would make a lone fork a tenth slower, and no other call waits for it.
+  const bool is_lone = calls_on_this_loop() == 1 && sandboxes.size() == 1 && sandboxes[0]->state.is(Phase::starting);
+  if (!is_lone || !journal_.try_put_first(entries[0])) co_await journal_.put(std::move(entries));
   for (const SandboxPtr& sandbox : sandboxes) {
     // One that is being resumed may have been removed meanwhile.
     if (!sandbox->vm) sandbox->running_vm();
