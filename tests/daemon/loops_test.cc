@@ -1,5 +1,7 @@
 #include <list>
 
+#include "base/packet_socket.h"
+#include "base/proc_fields.h"
 #include "tests/audit/records.h"
 #include "tests/daemon/rig.h"
 
@@ -97,6 +99,13 @@ TEST_CASE("A long list comes in small parts, and in pages that hold while sandbo
   }
   if (page.newest_first()) std::ranges::reverse(paged);
   CHECK(std::ranges::equal(paged, all.whole.sandboxes(), {}, {}, &Sandbox::id));
+}
+
+TEST_CASE("Neither the daemon nor a VMM has to grow its table of descriptors while its threads run") {
+  Rig rig({.wrapper = {"prlimit", "--nofile=4096:4096"}});
+  const auto table_size = [](auto pid) { return proc_field(read_file(cat("/proc/", pid, "/status")), "FDSize"); };
+  CHECK(table_size(rig.daemon.pid()) >= 4096);
+  CHECK(table_size(rig.admin().create("probe").vmm_pid()) > max_descriptors_per_packet);
 }
 
 TEST_CASE("Changes to pools and ports, and garbage collections, leave audit records") {
