@@ -1,7 +1,5 @@
 #include "forkd/api/host_calls.h"
 
-#include "forkd/sandbox/census.h"
-
 namespace forkd::daemon {
 
 proto::Status HostCalls::status_for(const Tenant& caller) const {
@@ -23,8 +21,9 @@ Task<> HostCalls::read_metrics(const CallContext& context) const {
   proto::Metrics rendered;
   co_await run_blocking([&] {
     const proto::Status described = status_for(context.caller);
+    const auto has_vm = [](const SandboxPtr& sandbox) { return sandbox->summary.lock()->vm.has_value(); };
     // Sandboxes may have come since they were counted.
-    const size_t running = std::min<size_t>(take_census(directory).size(), described.sandboxes());
+    const size_t running = std::min<size_t>(std::ranges::count_if(directory.all(), has_vm), described.sandboxes());
     rendered.set_text(metrics.render(described, running, host.pools.list(), host.pages.statistics()));
   });
   context.answer(&proto::Reply::mutable_metrics, std::move(rendered));

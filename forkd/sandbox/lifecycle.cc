@@ -148,15 +148,18 @@ Task<> Lifecycle::remove(SandboxPtr sandbox, proto::Sandbox::Cause cause, std::s
   // Hundreds of processes that end at once would take the CPUs from all other tenants. One whose changed paths
   // have just been collected must not run on, though.
   Semaphore::Permit ending;
-  if (sandbox->vm && !emergency && !sandbox->options.audit_changes()) ending = co_await sandbox->tenant.removals.acquire();
+  if (sandbox->vm && !emergency && !sandbox->options.audit_changes())
+    ending = co_await sandbox->tenant.removals.acquire();
   const std::shared_ptr<pool::Vm> vm = sandbox->vm;
   if (!problem.empty() && !state.is(Phase::ended)) {
     spdlog::warn("sandbox {} ends, and {}", sandbox->id, problem);
     reason += cat(", and ", problem);
   }
+  const bool has_variables = !sandbox->options.env().empty();
   uses_.table.end(sandbox, cause, reason);
   if (vm && ending) spawn_later(executor, hold_until_process_ends(vm, std::move(ending)));
-  co_await uses_.table.flush_journal();
+  // They may be secrets. Any other entry can stay for a moment, since it names a process that has been killed.
+  if (has_variables) co_await uses_.table.flush_journal();
 }
 
 // The memory of one that was not ready for its pause may hold writes that its volumes lack. It takes no admission,

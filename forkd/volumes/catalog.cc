@@ -26,6 +26,20 @@ std::pair<std::string, std::string> split_name(const std::string& name, const st
   return {name.substr(0, at), name.substr(at + 1)};
 }
 
+proto::Volume describe_volume(const daemon::Tenant& caller, const Volume& volume, uint64_t stored_bytes) {
+  proto::Volume description;
+  description.set_name(volume.tenant == caller.name ? volume.name : cat(volume.tenant, "@", volume.name));
+  description.set_size_bytes(volume.header.size_bytes());
+  description.set_stored_bytes(stored_bytes);
+  description.set_created_unix_ns(volume.header.created_unix_ns());
+  description.set_problem(volume.problem);
+  for (const Claim& claim : volume.claims) {
+    if (!claim.granted) continue;
+    claim.access == Access::write ? description.set_writer(claim.holder) : description.add_readers(claim.holder);
+  }
+  return description;
+}
+
 // The entries of one tenant.
 template <typename Map>
 auto owned_by(Map& map, const std::string& tenant) {
@@ -90,29 +104,22 @@ void Catalog::note_size(const Volume& volume) {
 Task<proto::Volume> Catalog::describe(const daemon::Tenant& caller, VolumePtr volume) const {
   uint64_t stored_bytes = 0;
   co_await workers_.run([&] { stored_bytes = measure_volume_data(volume->path); });
-  proto::Volume description;
-  description.set_name(volume->tenant == caller.name ? volume->name : cat(volume->tenant, "@", volume->name));
-  description.set_size_bytes(volume->header.size_bytes());
-  description.set_stored_bytes(stored_bytes);
-  description.set_created_unix_ns(volume->header.created_unix_ns());
-  description.set_problem(volume->problem);
-  for (const Claim& claim : volume->claims) {
-    if (!claim.granted) continue;
-    claim.access == Access::write ? description.set_writer(claim.holder) : description.add_readers(claim.holder);
-  }
-  co_return description;
+  co_return describe_volume(caller, *volume, stored_bytes);
 }
 
 Task<proto::VolumeList> Catalog::list(const daemon::Tenant& caller) const {
-  std::vector<VolumePtr> visible;
+  std::vector<std::pair<VolumePtr, uint64_t>> visible;
   for (const auto& [key, volume] : volumes_) {
-    if (volume->lasting && !volume->is_copy() && (caller.admin || key.first == caller.name)) visible.push_back(volume);
+    if (volume->lasting && !volume->is_copy() && (caller.admin || key.first == caller.name))
+      visible.emplace_back(volume, 0);
   }
+  const auto permit = co_await caller.readings.acquire();
+  co_await workers_.run([&] {
+    for (auto& [volume, stored_bytes] : visible) stored_bytes = measure_volume_data(volume->path);
+  });
   proto::VolumeList descriptions;
-  for (const VolumePtr& volume : visible) {
-    proto::Volume description = co_await describe(caller, volume);
-    *descriptions.add_volumes() = std::move(description);
-  }
+  for (const auto& [volume, stored_bytes] : visible)
+    *descriptions.add_volumes() = describe_volume(caller, *volume, stored_bytes);
   co_return descriptions;
 }
 
