@@ -84,9 +84,9 @@ void serve_until_stopped(const Settings& settings) {
     spawn(loops.home(), wind_down(services, signal == SIGUSR2 ? OnStop::keep : settings.on_stop, status));
     // After a second signal, the next daemon adopts the sandboxes that are left.
     stop_signals.async_wait([&](const boost::system::error_code&, int) {
- status = EXIT_SUCCESS;
- loops.stop();
- });
+      status = EXIT_SUCCESS;
+      loops.stop();
+    });
   });
 
   for (const auto& feature : services.status.features()) {

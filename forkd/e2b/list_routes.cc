@@ -33,7 +33,9 @@ template <typename Item>
 class ListReader {
  public:
   ListReader(Context& context, ListQuery<Item> query, bool newest_first, uint64_t expected_items)
-      : context_(context), query_(std::move(query)), page_items_(std::min(expected_items, max_page_items)) {
+      : context_(context), query_(std::move(query)), page_items_(max_page_items) {
+    // Each page of snapshots costs the daemon a walk over all of them.
+    if (of_sandboxes) page_items_ = std::min(expected_items, max_page_items);
     page().set_newest_first(newest_first);
   }
 

@@ -36,7 +36,7 @@ struct Tenant {
   Semaphore removals{removals_at_once()};
   Semaphore last_wakings{1};  // Of paused sandboxes that run once more, to write out their volumes as they are removed.
   Semaphore lookups{8};       // Half of the resolver's threads, which a name server that never answers can hold.
-  Semaphore readings{1};  // Each is a measurement of a sandbox, or a step of a list.
+  Semaphore readings{1};      // Each is a measurement of a sandbox, or a step of a list.
   std::atomic<size_t> calls = 0;
   std::atomic<size_t> connections = 0;  // Of its guests.
   std::atomic<size_t> published_ports = 0;

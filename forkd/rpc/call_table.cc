@@ -43,6 +43,7 @@ Audit recorded_input(const proto::SteerRequest& steer) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(readability-function-size): it is one table, with a row for each call.
 CallKind kind_of(const Request& request) {
   // With no default, so that the compiler finds a kind that is missing.
   switch (request.body_case()) {

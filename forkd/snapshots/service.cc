@@ -77,6 +77,8 @@ Task<proto::SnapshotList> SnapshotService::list(const Tenant& caller,
     for (auto& found : uses_.store.list()) {
       proto::Snapshot seen = as_seen_by(caller, std::move(found));
       if (!request.all() && !seen.names().empty() && std::ranges::all_of(seen.names(), is_build_cache_name)) continue;
+      // A name that cannot be read has no ID, and each item of a page needs a place of its own.
+      if (request.has_page() && seen.id().empty() && !seen.names().empty()) seen.set_id(seen.names(0));
       if (caller.admin || !seen.names().empty()) *visible.add_snapshots() = std::move(seen);
     }
     if (request.has_page()) visible.set_more(cut_to_page(*visible.mutable_snapshots(), request.page()));

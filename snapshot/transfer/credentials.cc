@@ -65,7 +65,8 @@ std::optional<Credentials> ask_helper(const std::string& helper, const Reference
   return Credentials{.basic = to_base64(cat(user, ":", secret))};
 }
 
-std::optional<Credentials> find_in(const Json& file, const Reference& reference) {
+std::optional<Credentials> find_in(const Json& file, const Reference& reference,
+                                   const std::function<void(std::string_view)>& notify) {
   if (const Json helper = closest_member(member(file, "credHelpers"), reference); helper.is_string()) {
     return ask_helper(helper.get_string().c_str(), reference);
   }
@@ -76,19 +77,26 @@ std::optional<Credentials> find_in(const Json& file, const Reference& reference)
   }
   if (!stored.basic.empty() || !stored.identity_token.empty()) return stored;
   const std::string store = text_member(file, "credsStore");
-  return store.empty() ? std::nullopt : ask_helper(store, reference);
+  try {
+    return store.empty() ? std::nullopt : ask_helper(store, reference);
+  } catch (const Error& error) {
+    // It is named for all registries, and this one may need no login.
+    notify(cat("going on without a login: ", error.what()));
+    return std::nullopt;
+  }
 }
 
 }  // namespace
 
-std::optional<Credentials> find_credentials(const Reference& reference) {
+std::optional<Credentials> find_credentials(const Reference& reference,
+                                            const std::function<void(std::string_view)>& notify) {
   for (const std::string& path : auth_files()) {
     const std::string text = read_if_readable(path).value_or("");
     if (text.empty()) continue;
     const Json file = parse_or_null(text);
     if (!file.is_object())
       fail(ErrorCode::invalid_argument, path, " is not JSON; mend it, or remove it and log in again");
-    if (auto found = find_in(file, reference)) return found;
+    if (auto found = find_in(file, reference, notify)) return found;
   }
   return std::nullopt;
 }

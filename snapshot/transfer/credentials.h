@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -13,6 +14,7 @@ struct Credentials {
 };
 
 // What `skopeo login`, `podman login` or `docker login` has stored, in a file or with a credential helper.
-std::optional<Credentials> find_credentials(const Reference& reference);
+std::optional<Credentials> find_credentials(const Reference& reference,
+                                            const std::function<void(std::string_view)>& notify);
 
 }  // namespace forkd::transfer

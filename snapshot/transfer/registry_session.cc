@@ -150,8 +150,13 @@ HttpResponse RegistrySession::send_to_first_scheme(const HttpRequest& request) {
 
 HttpResponse RegistrySession::send_logged_in(const HttpRequest& request) {
   HttpResponse response = send_to_first_scheme(request);
-  const bool asks = response.status == http_unauthorized && origin_of(response.url) == origin_of(base_url_);
-  return asks && log_in(request, response) ? follow(request) : response;
+  // Some registries hide a private repository from strangers, and ask for a login only at their root.
+  const bool may_hide = response.status == http_forbidden || response.status == http_not_found;
+  const bool asks_root = may_hide && authorization_.empty() && !std::exchange(asked_root_, true);
+  const HttpResponse from_root = asks_root ? follow({.url = origin_of(base_url_) + "/v2/"}) : HttpResponse();
+  const HttpResponse& refusal = asks_root ? from_root : response;
+  const bool asks = refusal.status == http_unauthorized && origin_of(refusal.url) == origin_of(base_url_);
+  return asks && log_in(request, refusal) ? follow(request) : response;
 }
 
 HttpResponse RegistrySession::send(const HttpRequest& request) {
@@ -168,7 +173,7 @@ HttpResponse RegistrySession::send(const HttpRequest& request) {
 }
 
 bool RegistrySession::log_in(const HttpRequest& request, const HttpResponse& refusal) {
-  if (!std::exchange(looked_for_credentials_, true)) credentials_ = find_credentials(reference_);
+  if (!std::exchange(looked_for_credentials_, true)) credentials_ = find_credentials(reference_, notify_);
   bool takes_basic = false;
   for (auto [header, end] = refusal.headers.equal_range("www-authenticate"); header != end; ++header) {
     for (const std::string_view text : split_challenges(header->second)) {

@@ -57,6 +57,7 @@ class RegistrySession {
   std::set<std::string> warnings_;
   bool may_fall_back_;  // To plain HTTP, until the registry has answered.
   std::string base_url_;
+  bool asked_root_ = false;
   bool looked_for_credentials_ = false;
   std::optional<Credentials> credentials_;
   std::string authorization_;

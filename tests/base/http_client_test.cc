@@ -19,7 +19,7 @@ struct SocketServer {
     return std::async(std::launch::async, [this, response] {
       pollfd waiting{.fd = listener.fd(), .events = POLLIN};
       check(::poll(&waiting, 1, -1), "wait for the client");
-      const Fd client(check(::accept(listener.fd(), nullptr, nullptr), "accept the client"));
+      const Fd client(check(::accept4(listener.fd(), nullptr, nullptr, SOCK_CLOEXEC), "accept the client"));
       std::string head;
       for (char c = 0; !head.ends_with("\r\n\r\n") && ::read(client.get(), &c, 1) == 1;) head += c;
       write_all(client.get(), bytes_of(response), "the response");

@@ -91,7 +91,7 @@ TEST_CASE("A tenant reads only its own audit records, and forkctl filters them")
   CHECK(column(shown({"--label", "agent=b"}), "sandbox") == second);
   CHECK(column(shown({"--tenant", "other"}), "sandbox") == second);
   CHECK(column(shown({"--tenant", "acme", "--kind", "exit", "--kind", "created"}), "kind") == "created exit");
-  CHECK(column(shown({"--since", all[1]["time"]}), "kind") == "exec exit");
+  CHECK(column(shown({"--tenant", "acme", "--since", all[1]["time"]}), "kind") == "exec exit");
   CHECK(shown({"--since", "1h"}).size() == shown({}).size());
   CHECK(shown({"--since", "2200-01-01"}).empty());
 

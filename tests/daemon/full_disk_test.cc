@@ -49,7 +49,8 @@ TEST_CASE("A stop that does not fit says so ahead, saves the smallest first, and
   if (!can_mount()) return;
   const Setup setup{.flags = {"--on-stop", "pause"}};
   SmallRig rig(200 * mib, setup);
-  // Connections take the loops in turn, so the large ones are on the loop that runs the stop, and the small ones are not.
+  // Connections take the loops in turn, so the large ones are on the loop that runs the stop, and the small ones are
+  // not.
   Client& large = rig.admin();
   Client small = rig.tenant("small");
   std::map<std::string, uint32_t> pages;

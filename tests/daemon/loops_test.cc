@@ -101,6 +101,27 @@ TEST_CASE("A long list comes in small parts, and in pages that hold while sandbo
   CHECK(std::ranges::equal(paged, all.whole.sandboxes(), {}, {}, &Sandbox::id));
 }
 
+TEST_CASE("Pages of snapshots get past names that cannot be read") {
+  Rig rig;
+  for (const char* name : {"first", "second"}) rig.admin().tag_snapshot("probe", name);
+  rig.daemon.stop(SIGTERM);
+  for (const char* name : {"first", "second"}) {
+    replace_file(cat(rig.daemon.state_dir(), "/snapshots/refs/", name, ":latest.name"), "damaged");
+  }
+  rig.start();
+
+  proto::Request request;
+  proto::Page& page = *request.mutable_list_snapshots()->mutable_page();
+  page.set_limit(1);
+  for (const std::string name : {"first", "second", "probe"}) {
+    const proto::SnapshotList list = outcome(rig.admin(), rig.admin().connection().start(request)).snapshots();
+    REQUIRE(list.snapshots(0).names(0) == name + ":latest");
+    CHECK(list.more() == (name != "probe"));
+    page.set_after_created_unix_ns(list.snapshots(0).created_unix_ns());
+    page.set_after_id(list.snapshots(0).id());
+  }
+}
+
 TEST_CASE("Neither the daemon nor a VMM has to grow its table of descriptors while its threads run") {
   Rig rig({.wrapper = {"prlimit", "--nofile=4096:4096"}});
   const auto table_size = [](auto pid) { return proc_field(read_file(cat("/proc/", pid, "/status")), "FDSize"); };

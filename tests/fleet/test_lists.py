@@ -1,9 +1,11 @@
 """A gateway joins its nodes' lists, and pages them."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster import KEYS, call_http
+from forkd._wire import HEADER_BYTES, frame
 
 import forkd
 from forkd import proto
@@ -56,3 +58,18 @@ def test_lists_that_are_longer_than_a_links_buffer_arrive_whole_and_at_once(clus
             assert [(each.id, dict(each.info.labels)) for each in listed] == [(each, labels) for each in made]
     page = call_http(cluster.gateway_http(0), "GET", "/v2/sandboxes?limit=50", {"X-API-Key": KEYS["owner"]})
     assert [(each["sandboxID"], each["metadata"]) for each in page] == [(each, labels) for each in made[:-51:-1]]
+
+
+def test_cancelled_lists_cannot_pile_up_behind_one_that_is_not_read(cluster):
+    on_each_node(cluster, 20, labels={f"label-{number}": "x" * 1000 for number in range(30)})
+    requests = [proto.Request(id=1, list_sandboxes={})]
+    for number in range(2, 100):
+        requests += [proto.Request(id=number, list_sandboxes={}), proto.Request(id=number, cancel={})]
+    requests.append(proto.Request(id=100, list_sandboxes={}))
+    with socket.socket(socket.AF_UNIX) as raw, raw.makefile("rb") as replies:
+        raw.connect(str(cluster.gateways[0]))
+        raw.sendall(b"".join(map(frame, requests)))
+        reply = proto.Reply()
+        while reply.id != 100:
+            reply = proto.Reply.FromString(replies.read(int.from_bytes(replies.read(HEADER_BYTES), "big")))
+    assert "lists under way already" in reply.error.message

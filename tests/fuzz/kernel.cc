@@ -14,7 +14,6 @@ namespace forkd::fuzz {
 namespace kernel {
 namespace {
 
-
 // The file is its parts in a row, so that a mutation can stay within one header.
 enum Kind : uint8_t { part = 1, zeros, initramfs_bytes, command_line_bytes };
 

@@ -211,7 +211,8 @@ TEST_CASE("The first room that comes free goes to the quiet tenant, however long
 
 TEST_CASE("A full queue drops the newest request, also if an older one is submitted after it") {
   Admission admission({.sandboxes = 1, .queue = 1});
-  admission.observe({.memory_bytes = 64 * gib, .available_memory_bytes = 64 * gib, .disk_bytes = gib, .available_disk_bytes = gib});
+  admission.observe(
+      {.memory_bytes = 64 * gib, .available_memory_bytes = 64 * gib, .disk_bytes = gib, .available_disk_bytes = gib});
   const Holding one{1, 1, 1, mib};
   admission.take("acme", one);
   const Admission::TimePoint now, much_later = now + std::chrono::hours(1);

@@ -220,6 +220,17 @@ TEST_CASE("A registry may redirect uploads, limit the rate, warn, and leave out 
   CHECK_THAT(hosts.fails(cat("two pull ", front, "/busy")), Contains("429: TOOMANYREQUESTS; try again in 86400 s"));
 }
 
+TEST_CASE("A login reaches a repository that hides from strangers, and a public one needs no credential store") {
+  TwoHosts hosts;
+  const std::string front = hosts.serve("front", "python3 $TESTS/token_front.py " + hosts.serve_registry());
+  hosts.succeeds(auth_file("containers/auth.json", cat(R"({"auths":{")", front, R"(":{"auth":"dXNlcjpzZWNyZXQ="}}})")));
+  for (const char* repository : {"/hidden", "/public"}) hosts.succeeds(cat("one push probe ", front, repository));
+  hosts.succeeds(cat("two pull ", front, "/hidden"));
+
+  hosts.succeeds("rm containers/auth.json; " + auth_file(".docker/config.json", R"({"credsStore":"missing"})"));
+  CHECK_THAT(hosts.succeeds(cat("two pull ", front, "/public")), Contains("going on without a login"));
+}
+
 TEST_CASE("Other OCI tools carry a snapshot between a file and a registry") {
   TwoHosts hosts;
   const std::string app = hosts.serve_registry() + "/app";

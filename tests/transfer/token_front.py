@@ -5,7 +5,8 @@ each off after 1 MiB. While the file `hold` exists, large transfers stall half-w
 
 The repository `terse` uses more of what the specification allows: its challenge has no scope and shares a header,
 uploads are redirected, errors have only a code, the first request has to wait, and answers carry a warning.
-The repository `busy` asks for a day's wait.
+The repository `busy` asks for a day's wait. The repository `hidden` answers strangers with 404, and anyone may pull
+from `public`.
 
 usage: token_front.py REGISTRY_ADDRESS
 """
@@ -68,6 +69,7 @@ class Front(Handler):
     def give_token(self, form: dict[str, list[str]]) -> None:
         password = "Basic " + base64.b64encode(b"user:secret").decode()
         known = self.headers["Authorization"] == password or form.get("refresh_token") == ["a+b/c="]
+        known = known or form["scope"] == ["repository:public:pull"]
         if not known or form["service"] != ["front"]:
             self.answer(401, {})
             return
@@ -90,6 +92,9 @@ class Front(Handler):
         if repository == "busy" or (terse and not slowed.is_set()):
             slowed.set()
             self.answer(429, {"Retry-After": "1" if terse else "86400"}, b'{"errors":[{"code":"TOOMANYREQUESTS"}]}')
+            return
+        if repository == "hidden" and "Authorization" not in self.headers:
+            self.answer(404, {})
             return
         if terse and self.command in ("POST", "PUT") and not self.path.endswith("moved"):
             location = self.path + ("&moved" if url.query else "?moved")

@@ -109,8 +109,10 @@ class ListMerge {
   ListMerge(Session& session, daemon::Call& call, proto::Request request)
       : call_(call), of_snapshots_(request.has_list_snapshots()), page_(page_of(request)) {
     proto::Page& asked = page_of(request);
-    // One item beyond the limit shows that there is more.
-    if (page_.limit() != 0 && page_.limit() != UINT32_MAX) asked.set_limit(page_.limit() + 1);
+    // One item beyond the limit shows that there is more. Pages are short, since a node's parts lie unread on its link
+    // while the merge waits for another node, and too many would hold up the client's other calls there.
+    constexpr uint32_t most_items = 1000;
+    asked.set_limit(page_.limit() == 0 ? most_items : std::min(page_.limit(), most_items) + 1);
     // A snapshot's copies have one time but different IDs, and its first copy may have been on the page before. So the
     // nodes start again with all items of that time. These two sort after and before each ID.
     if (of_snapshots_ && !page_.after_id().empty()) asked.set_after_id(page_.newest_first() ? "~" : "!");
@@ -192,6 +194,12 @@ class ListMerge {
 }  // namespace
 
 Task<> merge_lists(Session& session, daemon::CallPtr call, proto::Request request) {
+  // A call that is cancelled keeps its place in the line, and no longer counts against its connection's limit.
+  constexpr size_t most_in_line = 64;
+  const OnExit leave([&session] { --session.lists_in_line; });
+  if (++session.lists_in_line > most_in_line) {
+    fail(ErrorCode::exhausted, "the connection has ", most_in_line, " lists under way already");
+  }
   // A merge leaves one node's parts unread while it waits for another's. Two on the same links could block each other.
   const Semaphore::Permit only_merge = co_await session.list_lock().acquire();
   call->throw_if_ended();

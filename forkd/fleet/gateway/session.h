@@ -41,6 +41,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // The node on which it has booted a sandbox. Its drafts are there, so its snapshots are looked for there first.
   NodePtr build_node;
+  size_t lists_in_line = 0;  // Those that hold the list lock, or wait for it.
 
  private:
   std::vector<NodePtr> nodes_that_can_authenticate() const;
