@@ -79,7 +79,11 @@ std::shared_ptr<Vm> Vm::adopt(const Executor& executor, Workers& workers, const 
       fail(ErrorCode::damaged, "its memory is not that of snapshot ", base->id(), " as it is now");
     }
   }
+  // The last daemon may have died between the journal's entry and this. The answer comes ahead of the nonce, and is
+  // dropped.
   proto::VmmRequest request;
+  request.mutable_keep();
+  vm->tell(request);
   request.mutable_adopt()->set_nonce(vm->adoption_nonce_.emplace(random_u64()));
   request.mutable_adopt()->set_memory_floor_bytes(memory_floor_bytes);
   vm->tell(request);

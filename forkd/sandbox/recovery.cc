@@ -81,6 +81,10 @@ void adopt(const proto::JournalEntry& entry, const std::string& group, const Rec
   try {
     pidfd = pool::find_process(entry.vm());
     if (!pidfd) fail(ErrorCode::guest_failed, "its VM ended while no daemon ran");
+    // Its VM may be about to end with the last daemon's zygote, and no client has used it. The pin has all of it.
+    if (pins.contains(entry.id()) && pins.at(entry.id()).snapshot_id == entry.base_snapshot_id()) {
+      fail(ErrorCode::cancelled, "its resume had not finished");
+    }
     sandbox = sandbox_from(entry.record(), host);
     sandbox->base = host.store.resolve(entry.base_snapshot_id());
     // Once the VM runs on, the pin's memory no longer matches the volumes.
@@ -111,7 +115,7 @@ void Recovery::run() const {
   PinsById pins;
   for (auto& pin : store.pins()) pins[pin.key] = pin;
 
-  // A sandbox that is in both places was pausing or resuming. Its VM is no older than its snapshot.
+  // A sandbox that is in both places was pausing or resuming. The first goes on running, and the second stays paused.
   size_t adopted = 0;
   const std::vector<proto::JournalEntry> entries = journal.take_inherited();
   const CacheGroups groups = groups_of_caches(entries, tenants);

@@ -129,6 +129,25 @@ TEST_CASE("A new daemon drops VMs that died or were tied to a client, and counts
   CHECK_REFUSED(rig.create(), "sandboxes");
 }
 
+TEST_CASE("A resume that a kill of the daemon cuts short leaves the sandbox paused") {
+  Rig rig;
+  const std::string id = rig.create(), pin = cat(rig.daemon.state_dir(), "/snapshots/refs/", id, ".pin");
+  rig.write(id, 0, 16, 1);
+  const std::string sum = rig.checksum(id, 0, 16);
+  rig.admin().pause(id);
+  const std::string pinned = read_file(pin);
+  rig.admin().resume(id);
+  rig.daemon.stop(SIGKILL);
+  // As it is between the journal's entry and the removal of the pin.
+  replace_file(pin, pinned);
+
+  rig.start();
+  CHECK(rig.state(id) == Sandbox::PAUSED);
+  EVENTUALLY(rig.vms().empty());
+  rig.admin().resume(id);
+  CHECK(rig.checksum(id, 0, 16) == sum);
+}
+
 TEST_CASE("The journal keeps a sandbox's variables only while it runs") {
   Rig rig;
   const std::string path = rig.daemon.state_dir() + "/running";

@@ -46,8 +46,9 @@ struct VolumeRig : Rig {
   }
 };
 
-// Makes it look as if a daemon had died while it resumed its only sandbox, whose VMM has closed its socket.
-void leave_pin_and_unadoptable_vm(const std::string& state_dir) {
+// Makes it look as if a daemon had died while its only sandbox had a pin, and as if the VMM had closed its socket.
+// A resume's pin names the VM's base, and a pause's names another snapshot.
+void leave_pin_and_unadoptable_vm(const std::string& state_dir, const std::string& pinned) {
   constexpr snapshot::FileType entry_type{"FORKDRUN", 1};
   const std::string path = state_dir + "/running", frames = read_file(path);
   const std::string last = frames.substr(frames.rfind(entry_type.magic));
@@ -59,7 +60,7 @@ void leave_pin_and_unadoptable_vm(const std::string& state_dir) {
   append_frame(changed, snapshot::wrap_checked(entry_type, entry.SerializeAsString()));
   replace_file(path, changed);
   snapshot::Store store(state_dir);
-  store.pin(entry.id(), store.resolve(entry.base_snapshot_id()), entry.record().SerializeAsString());
+  store.pin(entry.id(), store.resolve(pinned), entry.record().SerializeAsString());
 }
 
 }  // namespace
@@ -161,12 +162,24 @@ TEST_CASE_METHOD(VolumeRig, "A removal waits for a pause in which the guest flus
 
 TEST_CASE_METHOD(VolumeRig, "A VM that cannot be adopted falls back on its pin, unless it could write to a volume") {
   const bool writes = GENERATE(true, false);
+  const std::string other = create();
+  admin().commit(other, "later");
+  admin().remove(other);
   const std::string id = hold(writes ? "work" : "work:ro");
   daemon.stop(SIGKILL);
-  leave_pin_and_unadoptable_vm(daemon.state_dir());
+  leave_pin_and_unadoptable_vm(daemon.state_dir(), "later");
   start();
   CHECK(state(id) == (writes ? Sandbox::ENDED : Sandbox::PAUSED));
   if (writes) CHECK_THAT(admin().inspect(id).end_reason(), Catch::Contains("has closed a descriptor"));
+}
+
+TEST_CASE_METHOD(VolumeRig, "A resume that was cut short keeps its pin, since its VM had no volume yet") {
+  const std::string id = hold("work");
+  daemon.stop(SIGKILL);
+  leave_pin_and_unadoptable_vm(daemon.state_dir(), "probe");
+  start();
+  CHECK(state(id) == Sandbox::PAUSED);
+  CHECK(first().writer() == "sandbox " + id);
 }
 
 TEST_CASE_METHOD(VolumeRig, "A branch's copies of volumes last exactly as long as the branch") {
